@@ -1,0 +1,1 @@
+"""The values that every other layer shares. Nothing here opens a file or a connection."""

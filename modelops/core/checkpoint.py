@@ -1,0 +1,75 @@
+"""The one value that readers give, steps transform and writers take."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from modelops.core import tree as trees
+from modelops.core.findings import Finding, warning
+from modelops.core.inert import Dropped
+from modelops.core.layout import UNKNOWN, Layout
+from modelops.core.state_dicts import is_state_dict
+from modelops.core.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """What `torch.load` would return, with lazy tensors, and the small files that travel with it.
+
+    Never change one in place: each `with_` method gives a new checkpoint.
+    """
+
+    tree: Any
+    sidecars: Mapping[str, bytes] = field(default_factory=dict)
+    layout: Layout = UNKNOWN
+    """Detected from the contents, before each step."""
+    findings: tuple[Finding, ...] = ()
+    has_unknown: bool = field(default=False, repr=False)
+    """Whether the tree still marks the places where `--drop-unknown` left values out. Steps never see them."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A top-level entry, or `default` if there is none or the file is not a dict."""
+        return self.tree.get(key, default) if isinstance(self.tree, Mapping) else default
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor by path, such as `state_dict/encoder.weight`, in file order."""
+        return {path: leaf for path, leaf in trees.leaves(self.tree) if isinstance(leaf, Tensor)}
+
+    def state_dicts(self) -> dict[str | None, Mapping[str, Any]]:
+        """The model's weights by top-level entry, the main ones first. A bare state dict is under None."""
+        named: dict[str | None, Mapping[str, Any]] = {
+            key: self.tree[key] for key in self.layout.weights if is_state_dict(self.get(key))
+        }
+        return named or ({None: self.tree} if is_state_dict(self.tree) else {})
+
+    def with_tree(self, tree: Any) -> "Checkpoint":
+        return replace(self, tree=tree)
+
+    def with_entries(self, entries: Mapping[Any, Any]) -> "Checkpoint":
+        """Set top-level entries. The key None, as `state_dicts` uses it, stands for the whole tree."""
+        if None in entries:
+            return self.with_tree(entries[None])
+        return self.with_tree(trees.like(self.tree, {**self.tree, **entries}))
+
+    def without_entries(self, *keys: Any) -> "Checkpoint":
+        return self.with_tree(trees.like(self.tree, {key: item for key, item in self.tree.items() if key not in keys}))
+
+    def with_sidecar(self, name: str, content: bytes) -> "Checkpoint":
+        return replace(self, sidecars={**self.sidecars, name: content})
+
+    def with_findings(self, *findings: Finding) -> "Checkpoint":
+        """Add checks, metrics and notes to the job's report."""
+        return replace(self, findings=self.findings + findings)
+
+    def with_warning(self, text: str) -> "Checkpoint":
+        return self.with_findings(warning(text))
+
+    def without_unknown(self) -> "Checkpoint":
+        if not self.has_unknown:
+            return self
+        tree = trees.replace_values(self.tree, lambda value: trees.REMOVE if isinstance(value, Dropped) else value)
+        return replace(self, tree=tree, has_unknown=False)
+
+    def map_tensors(self, function: Callable[[str, Tensor], Tensor]) -> "Checkpoint":
+        """Put `function(path, tensor)` in each tensor's place. Tied tensors that it maps apart come untied."""
+        return self.with_tree(trees.map_tensors(self.tree, function))

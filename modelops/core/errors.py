@@ -1,0 +1,47 @@
+"""The errors that users see. Each kind has its own exit code."""
+
+from collections.abc import Iterable
+
+
+class ModelopsError(Exception):
+    """A failure whose message names the cause, with a hint at what to do next."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+
+class InputError(ModelopsError):
+    """Bad usage or bad input. Running the same thing again will not help."""
+
+    exit_code = 2
+
+
+class CheckError(ModelopsError):
+    """A check failed: the data is damaged, or the result is not what was promised."""
+
+    exit_code = 3
+
+
+class StoreError(ModelopsError):
+    """The registry or the storage failed. Running the same thing again may help."""
+
+    exit_code = 4
+
+
+class CannotRunError(InputError):
+    """This checkpoint has no network that modelops can run; the message says why."""
+
+
+def listed(heading: str, problems: Iterable[str], limit: int = 20) -> str:
+    """Join several problems into one message, so that all can be mended in one go."""
+    found = list(problems)
+    if len(found) == 1:
+        return f"{heading}: {found[0]}"
+    lines = [f"  - {problem}" for problem in found[:limit]]
+    if len(found) > limit:
+        lines.append(f"  - and {len(found) - limit} more")
+    return "\n".join([f"{heading}:", *lines])

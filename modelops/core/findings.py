@@ -1,0 +1,81 @@
+"""What steps and checks have to say about a checkpoint. The runner puts it all in the report."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+from modelops.core.dtypes import Chunk
+from modelops.core.tensor import Tensor
+from modelops.core.text import some
+
+
+@dataclass(frozen=True)
+class Check:
+    """The outcome of one check. A failed one stops the job before any version is made."""
+
+    name: str
+    outcome: Literal["passed", "failed", "not run"]
+    detail: str = ""
+
+    @classmethod
+    def of(cls, name: str, problems: Sequence[str], detail: str = "") -> "Check":
+        """Failed with the `problems` if there are any, and otherwise passed with `detail`."""
+        return cls(name, "failed", some(problems, 8)) if problems else cls(name, "passed", detail)
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Note:
+    """A sentence for the report. A warning is also shown at the terminal and returned with the result."""
+
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A PNG that is logged with the run and shown on the version's page."""
+
+    file_name: str
+    png: bytes
+    caption: str
+
+
+class Watcher(Protocol):
+    def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
+        """Called for each chunk of each distinct output tensor, one tensor after another."""
+
+    def verdict(self) -> Check: ...
+
+
+@dataclass(frozen=True)
+class StreamCheck:
+    """A check of the output's bytes as they are written. `start` gets the output's tensors by path."""
+
+    name: str
+    start: Callable[[dict[str, Tensor]], Watcher]
+
+
+Finding: TypeAlias = Check | Metric | Note | Picture | StreamCheck
+
+
+def warning(text: str) -> Note:
+    return Note(text, warning=True)
+
+
+def checks_in(findings: Iterable[Finding]) -> list[Check]:
+    return [finding for finding in findings if isinstance(finding, Check)]
+
+
+def metrics_in(findings: Iterable[Finding]) -> dict[str, float]:
+    return {finding.name: finding.value for finding in findings if isinstance(finding, Metric)}
+
+
+def notes_in(findings: Iterable[Finding], *, warnings: bool) -> list[str]:
+    texts = (finding.text for finding in findings if isinstance(finding, Note) and finding.warning == warnings)
+    return list(dict.fromkeys(texts))

@@ -1,0 +1,168 @@
+"""What happened to every tensor, other value and sidecar. The runner builds it; steps have no say."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.step import Effects
+from modelops.core.tensor import Tensor
+from modelops.core.tree import leaves, value_sha256
+
+Kind: TypeAlias = Literal["tensor", "value", "sidecar"]
+Action: TypeAlias = Literal["kept", "renamed", "changed", "dropped", "added"]
+ACTIONS: tuple[Action, ...] = ("kept", "renamed", "changed", "dropped", "added")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A flat snapshot of a checkpoint: tensors by path, and the hashes of everything else."""
+
+    tensors: Mapping[str, Tensor]
+    values: Mapping[str, str]
+    sidecars: Mapping[str, str]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Contents":
+        tensors, values = {}, {}
+        for path, leaf in leaves(checkpoint.tree):
+            if isinstance(leaf, Tensor):
+                tensors[path] = leaf
+            else:
+                values[path] = value_sha256(leaf)
+        sidecars = {name: hashlib.sha256(content).hexdigest() for name, content in checkpoint.sidecars.items()}
+        return cls(tensors, values, sidecars)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    kind: Kind
+    action: Action
+    path: str
+    """Where it is now or, if it was dropped, where it was."""
+    origins: tuple[str, ...] = ()
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Entries that differ only in their numbers, or in the last parts of their names."""
+
+    kind: Kind
+    action: Action
+    path: str
+    origin: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Ledger:
+    entries: tuple[Entry, ...]
+
+    @property
+    def is_all_kept(self) -> bool:
+        return all(entry.action == "kept" for entry in self.entries)
+
+    def counts(self) -> dict[str, int]:
+        tally = Counter(entry.action for entry in self.entries if entry.kind == "tensor")
+        return {f"tensors.{action}": tally[action] for action in ACTIONS}
+
+    def undeclared(self, effects: Effects) -> list[str]:
+        found = []
+        for entry in self.entries:
+            old = entry.origins[0] if entry.origins and entry.action != "added" else entry.path
+            if entry.action == "kept":
+                continue
+            if entry.action == "changed":
+                if not (effects.allows("changed", old) or effects.allows("changed", entry.path)):
+                    found.append(f"changed {entry.path}")
+                if old != entry.path and not effects.allows("renamed", old):
+                    found.append(f"renamed {old}")
+            elif not effects.allows(entry.action, old):
+                found.append(f"{entry.action} {old}")
+        return found
+
+    def groups(self, limit: int = 24) -> list[Group]:
+        """The entries by pattern, as finely as fits in `limit` rows, with what was kept last."""
+        for parts in (None, 4, 3, 2, 1, 0):
+            tally = Counter(
+                (entry.kind, entry.action, _pattern(entry.path, parts), _pattern(_moved_from(entry), parts))
+                for entry in self.entries
+            )
+            if len(tally) <= limit:
+                break
+        order = ("changed", "renamed", "added", "dropped", "kept")
+        return sorted((Group(*key, count) for key, count in tally.items()), key=lambda row: order.index(row.action))
+
+
+def _moved_from(entry: Entry) -> str:
+    return entry.origins[0] if entry.origins and entry.origins[0] != entry.path else ""
+
+
+_INDEX = re.compile(r"(?<![^./])\d+(?![^./])")
+_PART = re.compile(r"[^./]*[./]?")
+
+
+def _pattern(path: str, parts: int | None) -> str:
+    if path.startswith("sidecar:"):
+        return path
+    path = _INDEX.sub("#", path)
+    if parts is None:
+        return path
+    head = "".join(_PART.findall(path)[:parts])
+    return path if head == path else f"{head}*"
+
+
+def with_own_origins(checkpoint: Checkpoint) -> Checkpoint:
+    """Mark each tensor with its own path, so that it can be followed through a step."""
+    return checkpoint.map_tensors(lambda path, tensor: replace(tensor, origins=(path,)))
+
+
+def build_ledger(before: Contents, after: Contents, *, by_hash: bool) -> Ledger:
+    """Compare two snapshots. The origins of the tensors in `after` are paths in `before`.
+
+    Without `by_hash` no tensor is read, and every computed tensor counts as changed.
+    """
+    sidecars = [{f"sidecar:{name}": sha for name, sha in side.sidecars.items()} for side in (before, after)]
+    return Ledger(
+        (
+            *_tensor_entries(before.tensors, after.tensors, by_hash),
+            *_hashed_entries("value", before.values, after.values),
+            *_hashed_entries("sidecar", *sidecars),
+        )
+    )
+
+
+def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], by_hash: bool) -> Iterator[Entry]:
+    # A source tensor lives on in at most one place: its own path if it is still there, else its first use.
+    heirs = {path: path for path, tensor in after.items() if tensor.origins[:1] == (path,)}
+    for path, tensor in after.items():
+        if tensor.origins:
+            heirs.setdefault(tensor.origins[0], path)
+    continues = {heir: origin for origin, heir in heirs.items()}
+    for path in after:
+        if path not in continues and path in before and path not in heirs:
+            continues[path] = heirs[path] = path
+
+    for path, tensor in after.items():
+        if path not in continues:
+            yield Entry("tensor", "added", path, tensor.origins, repr(tensor))
+            continue
+        origin = continues[path]
+        old = before[origin]
+        same = tensor.equals(old) if by_hash else (tensor.data is old.data and tensor.shape == old.shape)
+        action: Action = "changed" if not same else "kept" if origin == path else "renamed"
+        detail = repr(tensor) if (old.dtype, old.shape) == (tensor.dtype, tensor.shape) else f"{old!r} -> {tensor!r}"
+        yield Entry("tensor", action, path, tuple(dict.fromkeys((origin, *tensor.origins))), detail)
+    for path, tensor in before.items():
+        if path not in heirs:
+            yield Entry("tensor", "dropped", path, (), repr(tensor))
+
+
+def _hashed_entries(kind: Kind, before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[Entry]:
+    for path, sha256 in after.items():
+        yield Entry(kind, "added" if path not in before else "kept" if before[path] == sha256 else "changed", path)
+    yield from (Entry(kind, "dropped", path) for path in before if path not in after)

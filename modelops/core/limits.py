@@ -1,0 +1,24 @@
+"""Bounds on what a file may claim, checked before anything is allocated. See docs/limits.md."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+CHUNK_BYTES = 4 * MIB
+"""How much tensor data moves at a time. A multiple of every element size."""
+
+MAX_DEPTH = 100
+MAX_NODES = 20_000_000
+MAX_DIMENSIONS = 32
+MAX_STRUCTURE_BYTES = 1 * GIB
+MAX_SIDECAR_BYTES = 16 * MIB
+
+
+def expanded_bytes(file_size: int) -> int:
+    """How much data a file may stand for, through strides, shared storage or compression."""
+    return 1 * GIB + 64 * file_size
+
+
+def expanded_nodes(file_size: int) -> int:
+    """How many values a pickle may stand for, counting a shared one at each of its places."""
+    return min(MAX_NODES, 200_000 + 16 * file_size)

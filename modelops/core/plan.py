@@ -1,0 +1,183 @@
+"""From what was asked for to the steps that will run, with every problem reported at once."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from modelops.core.catalogue import Catalogue
+from modelops.core.errors import InputError, listed
+from modelops.core.layout import UNKNOWN
+from modelops.core.step import Params, Step
+from modelops.core.text import suggest
+
+
+@dataclass(frozen=True)
+class Call:
+    """A step as someone asked for it, not yet checked."""
+
+    step: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    where: str = ""
+    """Such as `release.yaml, line 4`, for messages."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    step: Step
+    params: Params
+
+    def as_json(self) -> dict[str, Any]:
+        return {"step": self.step.name, "revision": self.step.revision, "params": self.params.model_dump(mode="json")}
+
+
+def flag_for(param: str) -> str:
+    return "--" + param.replace("_", "-")
+
+
+def param_for(word: str) -> str:
+    return word.strip().removeprefix("--").replace("-", "_").lower()
+
+
+def make_plan(
+    catalogue: Catalogue,
+    source: str,
+    layout: str,
+    to: str | None,
+    calls: Sequence[Call],
+    settings: Mapping[str, Any],
+) -> tuple[Planned, ...]:
+    """The conversion to `to`, then `calls`.
+
+    `settings` override parameters. A key is `step.param`, or `param` for the one step that has it.
+    """
+    route = _route(catalogue, source, layout, to) if to is not None or not calls else ()
+    problems: list[InputError] = []
+    chosen: list[tuple[Step, dict[str, Any], str]] = [(step, {}, "") for step in route]
+    current = route[-1].to if route else layout
+    for call in calls:
+        try:
+            step = catalogue.step(call.step)
+            if current is not None and not step.works_on(current):
+                raise not_for_layout(step, source, current)
+            # An edit such as rename-keys can turn an unknown checkpoint into anything, so the runner decides then.
+            current = step.to or (None if current == UNKNOWN.name else current)
+            chosen.append((step, {param_for(key): value for key, value in call.params.items()}, call.where))
+        except InputError as error:
+            problems.append(_at(call.where, error))
+    # With a step missing, its settings would only be reported a second time.
+    if not problems:
+        for key, value in settings.items():
+            try:
+                for params in _owners(catalogue, key, chosen):
+                    params[param_for(key.rpartition(".")[2])] = value
+            except InputError as error:
+                problems.append(error)
+    plan = []
+    for step, params, where in chosen:
+        try:
+            plan.append(Planned(step, parse_params(step, params)))
+        except InputError as error:
+            problems.append(_at(where, error))
+    raise_all("the job cannot run", problems)
+    return tuple(plan)
+
+
+def raise_all(heading: str, problems: Sequence[InputError]) -> None:
+    if len(problems) == 1:
+        raise problems[0]
+    if problems:
+        raise InputError(listed(heading, (f"{error.message} {_sentence(error.hint)}".strip() for error in problems)))
+
+
+def not_for_layout(step: Step, source: str, layout: str) -> InputError:
+    return InputError(
+        f"{step.name} works on {' or '.join(step.accepts)}, but {source} is {_layout_text(layout)}.",
+        f"see what it holds with `modelops inspect {source}`.",
+    )
+
+
+def parse_params(step: Step, values: Mapping[str, Any]) -> Params:
+    try:
+        return step.params.model_validate(values)
+    except ValidationError as error:
+        problems = [_param_problem(step, detail) for detail in error.errors()]
+        raise InputError(listed(step.name, problems), f"see its flags with `modelops steps {step.name}`.") from None
+
+
+def _param_problem(step: Step, detail: Mapping[str, Any]) -> str:
+    reason = detail["msg"].removeprefix("Value error, ").rstrip(".")
+    if not detail["loc"]:
+        return f"{reason}."
+    name = str(detail["loc"][0])
+    if detail["type"] == "extra_forbidden" and len(detail["loc"]) == 1:
+        return f"there is no parameter '{name}'; {suggest(name, step.params.model_fields)}"
+    if detail["type"] == "missing":
+        return f"{flag_for(name)} is required."
+    return f"{flag_for(name)} {detail['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+
+def _route(catalogue: Catalogue, source: str, layout: str, to: str | None) -> tuple[Step, ...]:
+    routes = catalogue.routes(layout)
+    if layout == UNKNOWN.name and len(routes) == 1:
+        families = ", ".join(dict.fromkeys(known.family for known in catalogue.layouts.values()))
+        raise InputError(
+            f"{source} is not a checkpoint of a known family ({families}), so it has no layout to convert to.",
+            f"see what it holds with `modelops inspect {source}`; general steps work through --apply.",
+        )
+    if to is None:
+        return routes[catalogue.newest(layout)]
+    wanted = to.strip().lower()
+    for name, route in routes.items():
+        if wanted in (name, name.partition(":")[2]):
+            return route
+    choices = ", ".join(f"{name.partition(':')[2]} ({name})" for name in routes)
+    raise InputError(
+        f"{source} is {layout}, which cannot be converted to '{to}'.",
+        f"the valid values of --to are {choices}.",
+    )
+
+
+def _owners(catalogue: Catalogue, key: str, chosen: Iterable[tuple[Step, dict[str, Any], str]]) -> list[dict[str, Any]]:
+    """The parameters of each chosen step that the setting `key` is for."""
+    step_name, _, word = key.rpartition(".")
+    param, running = param_for(word), [(step, params) for step, params, _ in chosen]
+    if step_name:
+        wanted = catalogue.step(step_name)
+        if owners := [params for step, params in running if step is wanted]:
+            return owners
+        raise InputError(f"'{key}' is for the step {wanted.name}, which will not run.", _how_to_choose(wanted))
+    matching = [(step, params) for step, params in running if param in step.params.model_fields]
+    if len(names := {step.name for step, _ in matching}) > 1:
+        raise InputError(
+            f"{flag_for(param)} could be for {' or '.join(sorted(names))}.", f"say which with --set STEP.{param}=VALUE."
+        )
+    if matching:
+        return [params for _, params in matching]
+    for step in catalogue.steps.values():
+        if param in step.params.model_fields:
+            raise InputError(
+                f"{flag_for(param)} is for the step {step.name}, which will not run.", _how_to_choose(step)
+            )
+    flags = [flag_for(name) for step, _ in running for name in step.params.model_fields]
+    hint = suggest(flag_for(param), flags) if flags else "see `modelops transform --help`."
+    raise InputError(f"there is no option {flag_for(param)}.", hint)
+
+
+def _how_to_choose(step: Step) -> str:
+    if step.to is None:
+        return f"add --apply {step.name}, or leave the setting out."
+    return f"it runs only when {' or '.join(step.accepts)} is converted to {step.to}."
+
+
+def _layout_text(layout: str) -> str:
+    return "of no known layout" if layout == UNKNOWN.name else layout
+
+
+def _at(where: str, error: InputError) -> InputError:
+    return InputError(f"{where}: {error.message}", error.hint) if where else error
+
+
+def _sentence(text: str | None) -> str:
+    return text[0].upper() + text[1:] if text else ""

@@ -1,0 +1,100 @@
+"""Refs: the ways to say where a checkpoint is."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import TypeAlias
+from urllib.parse import unquote
+
+from modelops.core.errors import InputError
+from modelops.core.text import without_credentials
+
+_FORMS = "a ref is NAME@v1, NAME@ALIAS, NAME@latest, models:/NAME/1, runs:/RUN/PATH, s3://..., https://... or a path."
+_ALIAS = re.compile(r"[\w\-]{1,255}")
+_NUMBER = re.compile(r"[vV]([0-9]+)")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.\-]+):/")
+
+
+@dataclass(frozen=True)
+class VersionRef:
+    name: str
+    selector: int | str
+    """A version number, an alias, or `latest`."""
+
+    def __str__(self) -> str:
+        return f"{self.name}@v{self.selector}" if isinstance(self.selector, int) else f"{self.name}@{self.selector}"
+
+
+@dataclass(frozen=True)
+class ArtifactRef:
+    """A `runs:/` path or a logged model: something that only MLflow can find."""
+
+    uri: str
+
+    def __str__(self) -> str:
+        return self.uri
+
+
+@dataclass(frozen=True)
+class FileRef:
+    """A path, or a URL that may hold credentials."""
+
+    uri: str
+
+    def __str__(self) -> str:
+        return without_credentials(self.uri)
+
+
+Ref: TypeAlias = VersionRef | ArtifactRef | FileRef
+
+
+def parse_ref(ref: str | os.PathLike[str]) -> Ref:
+    """Text of the form `NAME@SELECTOR` names a registry version; write `./a@b` for a file of that name."""
+    if not isinstance(ref, str):
+        return FileRef(os.path.abspath(ref))
+    text = ref.strip()
+    if not text or "\0" in text:
+        raise InputError(f"{ref!r} is not a ref.", _FORMS)
+    if found := _SCHEME.match(text):
+        scheme, rest = found[1].lower(), text[found.end() :]
+        if scheme == "models":
+            return _models_ref(text, rest.strip("/"))
+        if scheme == "runs" and rest.strip("/"):
+            return ArtifactRef(f"runs:/{rest.strip('/')}")
+        if scheme in ("s3", "http", "https", "file") and rest.startswith("/"):
+            return FileRef(f"{scheme}:/{rest}")
+        raise InputError(f"modelops cannot read '{without_credentials(text)}'.", _FORMS)
+    name, at, selector = text.rpartition("@")
+    if at and name and "/" not in text and _ALIAS.fullmatch(selector):
+        return VersionRef(name, _selector(selector))
+    return FileRef(ref)
+
+
+def _selector(text: str) -> int | str:
+    if number := _NUMBER.fullmatch(text):
+        return int(number[1])
+    return "latest" if text.lower() == "latest" else text
+
+
+def _models_ref(text: str, rest: str) -> Ref:
+    name, slash, tail = rest.partition("/")
+    if slash and re.fullmatch(r"[vV]?[0-9]{1,18}|(?i:latest)", tail):
+        return VersionRef(unquote(name), int(tail) if tail.isdigit() else _selector(tail))
+    name, at, alias = rest.rpartition("@")
+    if at and name and not slash and _ALIAS.fullmatch(alias):
+        return VersionRef(unquote(name), _selector(alias))
+    if re.fullmatch(r"m-[0-9a-f]{32}", rest):
+        return ArtifactRef(f"models:/{rest}")
+    raise InputError(f"'{text}' does not name one version.", _FORMS)
+
+
+def check_model_name(name: str) -> None:
+    if not name.strip() or name in (".", "..") or len(name) > 256 or re.search(r"[/:\x00-\x1f]", name):
+        raise InputError(f"{name!r} cannot be a model's name.", "a name has 1 to 256 characters, without / or :.")
+
+
+def check_alias(alias: str) -> None:
+    if _NUMBER.fullmatch(alias) or alias.lower() == "latest":
+        raise InputError(f"MLflow reserves the alias '{alias}'.", "choose another, such as 'candidate'.")
+    if not _ALIAS.fullmatch(alias):
+        raise InputError(f"'{alias}' cannot be an alias.", "an alias is made of letters, digits, _ and -.")

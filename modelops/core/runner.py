@@ -1,0 +1,126 @@
+"""Applying a plan's steps, and holding each to what it declared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from modelops.core.catalogue import Catalogue
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import CheckError
+from modelops.core.findings import Check, Finding, Metric, warning
+from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
+from modelops.core.plan import Planned, not_for_layout
+from modelops.core.pump import distinct
+from modelops.core.tensor import Tensor
+from modelops.core.text import counted
+from modelops.core.tree import path_of
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A source and its lazy result, whose tensors' origins are paths in the source."""
+
+    before: Contents
+    after: Contents
+    result: Checkpoint
+    findings: tuple[Finding, ...]
+    has_steps: bool
+
+    @cached_property
+    def planned_ledger(self) -> Ledger:
+        """From provenance alone, so without reading any tensor."""
+        return build_ledger(self.before, self.after, by_hash=False)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return build_ledger(self.before, self.after, by_hash=True)
+
+
+def apply_plan(catalogue: Catalogue, name: str, source: Checkpoint, plan: Sequence[Planned]) -> Outcome:
+    """Run the steps and the structural checks. A failed check ends the run, and is among the findings."""
+    before = Contents.of(source)
+    checkpoint, findings = source.without_unknown(), list(source.findings)
+    contents = before if checkpoint is source else Contents.of(checkpoint)
+    roots: dict[str, tuple[str, ...]] = {path: (path,) for path in before.tensors}
+    for planned in plan:
+        step = planned.step
+        if not step.works_on(checkpoint.layout.name):
+            raise not_for_layout(step, name, checkpoint.layout.name)
+        given = replace(with_own_origins(checkpoint), findings=())
+        effects = step.effects_on(given, planned.params)
+        try:
+            result = step(given, planned.params)
+            if not isinstance(result, Checkpoint):
+                raise CheckError(f"it returned {type(result).__name__}, not a Checkpoint")
+            checkpoint = catalogue.classify(result)
+            new_contents = Contents.of(checkpoint)
+        except CheckError as error:
+            findings.append(Check(step.name, "failed", " ".join(filter(None, [error.message, error.hint]))))
+            break
+        ledger = build_ledger(contents, new_contents, by_hash=False)
+        problems = [f"undeclared: {effect}" for effect in ledger.undeclared(effects)]
+        if ledger.is_all_kept:
+            problems.append("the step matched nothing")
+        if step.to not in (None, checkpoint.layout.name):
+            problems.append(f"the result is {checkpoint.layout.name}, not {step.to}")
+        findings += [*checkpoint.findings, Check.of(f"{step.name} did only what it declares", problems)]
+        if step.to is None and given.layout.name not in (checkpoint.layout.name, "unknown"):
+            findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {given.layout.name}."))
+        contents = new_contents
+        roots = {
+            path: tuple(dict.fromkeys(root for origin in tensor.origins for root in roots[origin]))
+            for path, tensor in contents.tensors.items()
+        }
+        if problems:
+            break
+    else:
+        findings += layout_findings(checkpoint)
+
+    traced = {path: replace(tensor, origins=roots[path]) for path, tensor in contents.tensors.items()}
+    return Outcome(before, replace(contents, tensors=traced), checkpoint, tuple(findings), bool(plan))
+
+
+def layout_findings(checkpoint: Checkpoint) -> list[Finding]:
+    check = checkpoint.layout.check
+    return [] if check is None else list(check(checkpoint))
+
+
+def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The tensors of every state dict by path, or all tensors if the checkpoint has no state dict."""
+    found = {
+        path_of(key) if entry is None else path_of(entry, key): tensor
+        for entry, state in checkpoint.state_dicts().items()
+        for key, tensor in state.items()
+        if isinstance(tensor, Tensor)
+    }
+    return found or checkpoint.tensors()
+
+
+def measure(outcome: Outcome) -> list[Finding]:
+    """What the hashes show, once the tensors have been read."""
+    before, after, ledger = outcome.before.tensors, outcome.after.tensors, outcome.ledger
+    findings: list[Finding] = [Metric(name, count) for name, count in ledger.counts().items()]
+    non_finite = sum(tensor.data.facts().non_finite for tensor in distinct(after.values()))
+    findings.append(Metric("non_finite", non_finite))
+    if non_finite:
+        findings.append(warning(f"The checkpoint holds {counted(non_finite, 'value')} of NaN or infinity."))
+    if not outcome.has_steps:
+        return findings
+
+    new, identical = [], set()
+    for entry in ledger.entries:
+        if entry.kind != "tensor" or entry.action == "dropped":
+            continue
+        tensor, sources = after[entry.path], [before[origin] for origin in entry.origins]
+        if sources and tensor.equals(sources[0]):
+            identical.add(entry.path)
+        elif (found := tensor.data.facts().non_finite) > (had := sum(t.data.facts().non_finite for t in sources)):
+            new.append(f"{entry.path} gained {found - had:,}")
+    findings.append(Check.of("no new NaN or infinity", new))
+    weights = weights_of(outcome.result)
+    if total := sum(tensor.numel for tensor in weights.values()):
+        same = sum(tensor.numel for path, tensor in weights.items() if path in identical)
+        findings.append(Metric("weights.identical_share", same / total))
+    if ledger.is_all_kept:
+        findings.append(Check("something changed", "failed", "the result is identical to the source"))
+    return findings

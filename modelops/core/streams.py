@@ -1,0 +1,89 @@
+"""Where bytes come from and go to, and how they are kept moving."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from modelops.core.dtypes import Chunk
+from modelops.core.errors import InputError
+from modelops.core.limits import CHUNK_BYTES
+
+T = TypeVar("T")
+
+
+class ByteSource(Protocol):
+    """A file that can be read at any position, from any thread."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it. Never holds credentials."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, length: int) -> Chunk:
+        """Exactly `length` bytes, or an error."""
+
+
+class Sink(Protocol):
+    def write(self, chunk: Chunk, /) -> object: ...
+
+
+@dataclass(frozen=True)
+class MemorySource:
+    name: str
+    content: Chunk
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def read(self, offset: int, length: int) -> Chunk:
+        require_range(self, offset, length)
+        return memoryview(self.content)[offset : offset + length]
+
+
+def require_range(source: ByteSource, offset: int, length: int) -> None:
+    if offset < 0 or length < 0 or offset + length > source.size:
+        raise InputError(
+            f"{source.name} is truncated or damaged: it has {source.size:,} bytes, "
+            f"but its contents reach to byte {offset + length:,}.",
+            "copy or download the file again.",
+        )
+
+
+def read_chunks(source: ByteSource, offset: int = 0, length: int | None = None) -> Iterator[Chunk]:
+    stop = source.size if length is None else offset + length
+    for start in range(offset, stop, CHUNK_BYTES):
+        yield source.read(start, min(CHUNK_BYTES, stop - start))
+
+
+def ahead(items: Iterable[T], depth: int = 4) -> Generator[T, None, None]:
+    """Yield `items`, which a thread of their own produces up to `depth` in advance."""
+    ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
+    stopped = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((item,))
+                if stopped.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:  # raised again in the consumer
+            ready.put(error)
+
+    producer = threading.Thread(target=produce, name="modelops-ahead", daemon=True)
+    producer.start()
+    try:
+        while (message := ready.get()) is not None:
+            if isinstance(message, BaseException):
+                raise message
+            yield message[0]
+    finally:
+        stopped.set()
+        while not ready.empty():
+            ready.get_nowait()
+        producer.join()

@@ -1,0 +1,119 @@
+"""Lazy, immutable tensors that know where they came from."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from modelops.core.data import Computed, Data
+from modelops.core.dtypes import BY_NUMPY, Array, Chunk, DType, dtype_named
+from modelops.core.errors import CheckError, InputError
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """The Python object that a tensor was saved as, and is written back as."""
+
+    kind: Literal["tensor", "parameter", "array", "storage"] = "tensor"
+    requires_grad: bool = False
+    attributes: Mapping[str, Any] | None = None
+
+
+PLAIN = Form()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Tensor:
+    """A reference to values that are read only when needed. Methods give new tensors."""
+
+    shape: tuple[int, ...]
+    data: Data = field(repr=False)
+    form: Form = field(default=PLAIN, repr=False)
+    origins: tuple[str, ...] = field(default=(), repr=False)
+    """The paths that its values came from, the main one first. The ledger is built from these."""
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.size
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Its C-order bytes, a few megabytes at a time."""
+        return self.data.chunks()
+
+    def sha256(self) -> str:
+        return self.data.facts().sha256
+
+    def numpy(self) -> Array:
+        """A copy of its values, free to change. bfloat16 is widened to float32."""
+        raw = np.empty(self.nbytes, "u1")
+        filled = 0
+        for chunk in self.chunks():
+            raw[filled : filled + len(chunk)] = np.frombuffer(chunk, "u1")
+            filled += len(chunk)
+        return self.dtype.decode(raw.data).reshape(self.shape)
+
+    def equals(self, other: "Tensor") -> bool:
+        """Whether both have the same type, shape and bits."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return self.data is other.data or self.sha256() == other.sha256()
+
+    def map(
+        self,
+        function: Callable[..., Array],
+        *others: "Tensor",
+        shape: Sequence[int] | None = None,
+        dtype: str | DType | None = None,
+    ) -> "Tensor":
+        """The tensor `function(own values, *values of others)`, computed when it is read.
+
+        Pass `shape` and `dtype` when the result's differ from this tensor's.
+        """
+        new_shape = self.shape if shape is None else tuple(shape)
+        new_dtype = self.dtype if dtype is None else dtype_named(dtype)
+
+        def make() -> Iterator[Chunk]:
+            values = np.asarray(function(self.numpy(), *(other.numpy() for other in others)))
+            if values.shape != new_shape:
+                raise CheckError(
+                    f"a step computed shape {list(values.shape)} where it declared {list(new_shape)}.",
+                    "pass the result's shape to Tensor.map.",
+                )
+            yield new_dtype.encode(values)
+
+        data = Computed(new_dtype, math.prod(new_shape) * new_dtype.size, self.data.position, make)
+        origins = dict.fromkeys(origin for tensor in (self, *others) for origin in tensor.origins)
+        return Tensor(new_shape, data, self.form, tuple(origins))
+
+    def map_elements(self, function: Callable[[Array], Array], dtype: str | DType | None = None) -> "Tensor":
+        """Like `map` for a function of each element alone, which never needs the whole tensor in memory."""
+        new_dtype = self.dtype if dtype is None else dtype_named(dtype)
+
+        def make() -> Iterator[Chunk]:
+            for chunk in self.chunks():
+                yield new_dtype.encode(function(self.dtype.decode(chunk)))
+
+        return replace(self, data=Computed(new_dtype, self.numel * new_dtype.size, self.data.position, make))
+
+    @classmethod
+    def from_numpy(cls, values: Array, dtype: str | DType | None = None) -> "Tensor":
+        """A new tensor that comes from no other, holding a copy of `values`."""
+        values = np.asarray(values)
+        known = BY_NUMPY.get(values.dtype.newbyteorder("<").str) if dtype is None else dtype_named(dtype)
+        if known is None:
+            raise InputError(f"a tensor cannot hold NumPy's {values.dtype}.")
+        raw = bytes(known.encode(values))
+        return cls(values.shape, Computed(known, len(raw), 0, lambda: (raw,)))

@@ -1,0 +1,1 @@
+"""Bytes to checkpoints and back, without torch and without running anything from a file."""

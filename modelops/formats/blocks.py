@@ -1,0 +1,157 @@
+"""Storages within a file, and tensors as views of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from modelops.core import limits
+from modelops.core.data import Data
+from modelops.core.dtypes import Chunk, DType
+from modelops.core.errors import CheckError, InputError
+from modelops.core.streams import ByteSource, read_chunks, require_range
+from modelops.core.tensor import PLAIN, Form, Tensor
+
+
+def damaged(source: ByteSource, reason: str) -> InputError:
+    return InputError(f"{source.name} is truncated or damaged: {reason}.", "copy or download the file again.")
+
+
+class Block:
+    """A run of bytes in a file, with the CRC-32 that the container recorded for it, if any."""
+
+    def __init__(self, source: ByteSource, position: int, size: int, label: str = "", crc: int | None = None) -> None:
+        self.source = source
+        self.position = position
+        self.size = size
+        self.label = label
+        self._crc = crc
+        self._verified = crc is None
+
+    def read(self, start: int, length: int) -> Iterator[Chunk]:
+        """Unchecked bytes. Containers with a header before each block, or compression, override this."""
+        return read_chunks(self.source, self.position + start, length)
+
+    def chunks(self, start: int, length: int) -> Iterator[Chunk]:
+        if self._crc is None or length < self.size:
+            self.verify()
+            yield from self.read(start, length)
+            return
+        crc = 0
+        for chunk in self.read(0, self.size):
+            crc = zlib_ng.crc32(chunk, crc)
+            yield chunk
+        if crc != self._crc:
+            raise CheckError(
+                f"{self.source.name} is corrupt: {self.label} fails its CRC check.",
+                "restore the file from a good copy.",
+            )
+        self._verified = True
+
+    def verify(self) -> None:
+        if not self._verified:
+            for _ in self.chunks(0, self.size):
+                pass
+
+    def content(self) -> bytes:
+        if self.size > limits.MAX_STRUCTURE_BYTES:
+            raise InputError(f"{self.label} in {self.source.name} has {self.size:,} bytes, which is over the limit.")
+        return b"".join(self.chunks(0, self.size))
+
+
+def block_at(source: ByteSource, position: int, size: int) -> Block:
+    require_range(source, position, size)
+    return Block(source, position, size)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step *= max(length, 1)
+    return tuple(reversed(strides))
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+class View(Data):
+    def __init__(
+        self, block: Block, dtype: DType, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> None:
+        super().__init__(dtype, math.prod(shape) * dtype.size, block.position + offset * dtype.size)
+        self._block, self._offset, self._shape, self._strides = block, offset, shape, strides
+
+    def produce(self) -> Iterator[Chunk]:
+        if not self.size:
+            return
+        size = self.dtype.size
+        axes = [axis for axis in zip(self._shape, self._strides, strict=True) if axis[0] != 1]
+        shape, strides = tuple(axis[0] for axis in axes), tuple(axis[1] for axis in axes)
+        if strides == dense_strides(shape):
+            yield from self._block.chunks(self._offset * size, self.size)
+        else:
+            yield from self._gather(self._offset, shape, strides)
+
+    def _gather(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Iterator[Chunk]:
+        size, span = self.dtype.size, _span(shape, strides)
+        if span * size > limits.CHUNK_BYTES and strides[0] >= _span(shape[1:], strides[1:]):
+            # The rows do not interleave, so a slice of a large storage can be read a few rows at a time.
+            rows = limits.CHUNK_BYTES // (strides[0] * size)
+            for row in range(0, shape[0], max(rows, 1)):
+                start = offset + row * strides[0]
+                if rows:
+                    yield from self._gather(start, (min(rows, shape[0] - row), *shape[1:]), strides)
+                else:
+                    yield from self._gather(start, shape[1:], strides[1:])
+            return
+        raw = b"".join(self._block.chunks(offset * size, span * size))
+        element = np.dtype(f"<u{size}" if size <= 8 else "<c16")
+        view = np.ndarray(shape, element, raw, strides=[stride * size for stride in strides])
+        for piece in np.nditer(view, ["external_loop", "buffered"], order="C", buffersize=limits.CHUNK_BYTES // size):
+            yield np.asarray(piece).tobytes()
+
+
+class Views:
+    """Makes one file's tensors: checks their bounds, and gives identical views one `Data` so that they stay tied."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
+        self._made: dict[tuple[object, ...], View] = {}
+        self._allowance = limits.expanded_bytes(source.size)
+
+    def tensor(
+        self, block: Block, dtype: DType, shape: object, strides: object = None, offset: object = 0, form: Form = PLAIN
+    ) -> Tensor:
+        """All counts are in elements, and come unchecked from the file. No strides means C order."""
+        shape = self._counts(shape)
+        strides = dense_strides(shape) if strides is None else self._counts(strides)
+        (offset,) = self._counts((offset,))
+        if len(shape) != len(strides):
+            raise damaged(self._source, "a tensor's shape and strides disagree")
+        if 0 in shape:
+            if math.prod(filter(None, shape)) * dtype.size >= 1 << 62:
+                raise damaged(self._source, f"an empty tensor has the impossible shape {list(shape)}")
+        elif (offset + _span(shape, strides)) * dtype.size > block.size:
+            raise damaged(self._source, f"a tensor of shape {list(shape)} reaches past the end of its storage")
+        key = (block, dtype.name, offset, shape, strides)
+        if key not in self._made:
+            self._made[key] = view = View(block, dtype, offset, shape, strides)
+            self._allowance -= view.size
+            if self._allowance < 0:
+                raise InputError(
+                    f"the tensors of {self._source.name} expand to more than "
+                    f"{limits.expanded_bytes(self._source.size):,} bytes, the limit for a file of its size."
+                )
+        return Tensor(shape, self._made[key], form)
+
+    def _counts(self, values: object) -> tuple[int, ...]:
+        if (
+            not isinstance(values, tuple | list)
+            or len(values) > limits.MAX_DIMENSIONS
+            or not all(type(value) is int and 0 <= value < 1 << 62 for value in values)
+        ):
+            raise damaged(self._source, "a tensor has an impossible shape, stride or offset")
+        return tuple(values)

@@ -1,0 +1,76 @@
+"""The safetensors container. Its library needs a local file, so it cannot stream from or to S3."""
+
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.dtypes import DTYPES, Chunk
+from modelops.core.errors import InputError, listed
+from modelops.core.pump import pump
+from modelops.core.streams import ByteSource, Sink
+from modelops.core.tensor import Tensor
+from modelops.formats.blocks import Views, block_at, damaged
+
+_BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and struct.unpack("<Q", head[:8])[0] <= _MAX_HEADER_BYTES
+
+
+def read_safetensors(source: ByteSource) -> Checkpoint:
+    (header_size,) = struct.unpack("<Q", source.read(0, 8))
+    start, views, tensors = 8 + header_size, Views(source), {}
+    try:
+        header = json.loads(bytes(source.read(8, header_size)), object_pairs_hook=_without_repeats)
+        header.pop("__metadata__", None)
+        end = 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            first, last = entry["data_offsets"]
+            if type(first) is not int or type(last) is not int or first != end:
+                raise ValueError(f"{name} overlaps another tensor or leaves a gap")
+            tensors[name] = views.tensor(
+                block_at(source, start + first, last - first), _BY_CODE[entry["dtype"]], entry["shape"]
+            )
+            if tensors[name].nbytes != last - first:
+                raise ValueError(f"the shape and size of {name} disagree")
+            end = last
+        if start + end != source.size:
+            raise ValueError("there are bytes after the last tensor")
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise damaged(source, f"its safetensors header is wrong ({error})") from None
+    return Checkpoint({name: tensors[name] for name in header})
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a name is repeated")
+    return found
+
+
+def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:
+    """The format has no tying, so a tied tensor is written under each of its names."""
+    unfit = [f"{name} is {tensor.dtype}" for name, tensor in tensors.items() if not tensor.dtype.safetensors]
+    if "__metadata__" in tensors:
+        unfit.append("the name __metadata__ is reserved")
+    if unfit:
+        raise InputError(listed("safetensors cannot hold these tensors", unfit))
+    # Widest first, so that every tensor is aligned to its element size.
+    order = sorted(tensors, key=lambda name: (-tensors[name].dtype.size, tensors[name].data.position))
+    entries, offset = {}, 0
+    for name in order:
+        tensor = tensors[name]
+        offsets = [offset, offset := offset + tensor.nbytes]
+        entries[name] = {"dtype": tensor.dtype.safetensors, "shape": tensor.shape, "data_offsets": offsets}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **{name: entries[name] for name in tensors}}).encode()
+    header += b" " * (-len(header) % 8)
+    sink.write(struct.pack("<Q", len(header)) + header)
+
+    def copy(tensor: Tensor, chunks: Iterator[Chunk]) -> None:
+        for chunk in chunks:
+            sink.write(chunk)
+
+    pump([tensors[name] for name in order], copy, "Writing")
