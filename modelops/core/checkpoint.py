@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from modelops.core import tree as trees
+from modelops.core.errors import InputError
 from modelops.core.findings import Finding, warning
 from modelops.core.inert import Dropped
 from modelops.core.layout import UNKNOWN, Layout
@@ -55,6 +56,8 @@ class Checkpoint:
         return self.with_tree(trees.like(self.tree, {key: item for key, item in self.tree.items() if key not in keys}))
 
     def with_sidecar(self, name: str, content: bytes) -> "Checkpoint":
+        if name in ("", ".", "..") or any(char in name for char in "/\\\0"):
+            raise InputError(f"{name!r} cannot be a sidecar's name.", "a sidecar has a plain file name.")
         return replace(self, sidecars={**self.sidecars, name: content})
 
     def with_findings(self, *findings: Finding) -> "Checkpoint":

@@ -72,6 +72,14 @@ def checks_in(findings: Iterable[Finding]) -> list[Check]:
     return [finding for finding in findings if isinstance(finding, Check)]
 
 
+def failures_in(findings: Iterable[Finding]) -> list[Check]:
+    return [check for check in checks_in(findings) if check.outcome == "failed"]
+
+
+def pictures_in(findings: Iterable[Finding]) -> list[Picture]:
+    return [finding for finding in findings if isinstance(finding, Picture)]
+
+
 def metrics_in(findings: Iterable[Finding]) -> dict[str, float]:
     return {finding.name: finding.value for finding in findings if isinstance(finding, Metric)}
 

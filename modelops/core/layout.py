@@ -53,9 +53,9 @@ class Runtime:
 
     load_network: Callable[[Checkpoint, str | None], Any]
     """The `torch.nn.Module` for a part, or for the usual part given None, in eval mode."""
-    probe: Callable[[Checkpoint], Array] | None = None
-    """The network's outputs on a fixed input, for `--drift`."""
-    evaluate: Callable[[Checkpoint, Path, str | None], Mapping[str, float]] | None = None
+    probe: Callable[[Checkpoint, str | None], Array] | None = None
+    """A part's outputs on a fixed input, for `--drift`."""
+    evaluate: Callable[[Checkpoint, Path, str | None], Iterable[Finding]] | None = None
     """Metrics of a part on the data that a manifest lists, for `--eval`."""
     sample: Callable[[Checkpoint, int], Iterable[Finding]] | None = None
     """Checks and pictures from running the network on that many fixed seeds, for `--samples`."""

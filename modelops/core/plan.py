@@ -1,8 +1,11 @@
 """From what was asked for to the steps that will run, with every problem reported at once."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -99,11 +102,27 @@ def not_for_layout(step: Step, source: str, layout: str) -> InputError:
 
 
 def parse_params(step: Step, values: Mapping[str, Any]) -> Params:
+    fields = step.params.model_fields
+    typed = {
+        key: _from_text(value, fields[key].annotation) if key in fields else value for key, value in values.items()
+    }
     try:
-        return step.params.model_validate(values)
+        return step.params.model_validate(typed)
     except ValidationError as error:
         problems = [_param_problem(step, detail) for detail in error.errors()]
         raise InputError(listed(step.name, problems), f"see its flags with `modelops steps {step.name}`.") from None
+
+
+def _from_text(value: Any, annotation: Any) -> Any:
+    """A flag gives text, so a parameter that holds several values takes JSON, or one value alone."""
+    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    kinds = {get_origin(option) or option for option in options} - {NoneType}
+    if not isinstance(value, str) or not kinds <= {list, tuple, set, frozenset, dict, Sequence, Mapping}:
+        return value
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(value), list | dict):
+            return parsed
+    return [value]
 
 
 def _param_problem(step: Step, detail: Mapping[str, Any]) -> str:

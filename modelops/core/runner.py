@@ -1,6 +1,6 @@
 """Applying a plan's steps, and holding each to what it declared."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -36,20 +36,31 @@ class Outcome:
         return build_ledger(self.before, self.after, by_hash=True)
 
 
-def apply_plan(catalogue: Catalogue, name: str, source: Checkpoint, plan: Sequence[Planned]) -> Outcome:
-    """Run the steps and the structural checks. A failed check ends the run, and is among the findings."""
+def apply_plan(
+    catalogue: Catalogue,
+    name: str,
+    source: Checkpoint,
+    plan: Sequence[Planned],
+    given: Mapping[str, bytes] | None = None,
+) -> Outcome:
+    """Add the `given` sidecars, then run the steps and the structural checks.
+
+    A failed check ends the run, and is among the findings.
+    """
     before = Contents.of(source)
     checkpoint, findings = source.without_unknown(), list(source.findings)
+    for file_name, content in (given or {}).items():
+        checkpoint = checkpoint.with_sidecar(file_name, content)
     contents = before if checkpoint is source else Contents.of(checkpoint)
     roots: dict[str, tuple[str, ...]] = {path: (path,) for path in before.tensors}
     for planned in plan:
         step = planned.step
         if not step.works_on(checkpoint.layout.name):
             raise not_for_layout(step, name, checkpoint.layout.name)
-        given = replace(with_own_origins(checkpoint), findings=())
-        effects = step.effects_on(given, planned.params)
+        marked = replace(with_own_origins(checkpoint), findings=())
         try:
-            result = step(given, planned.params)
+            effects = step.effects_on(marked, planned.params)
+            result = step(marked, planned.params)
             if not isinstance(result, Checkpoint):
                 raise CheckError(f"it returned {type(result).__name__}, not a Checkpoint")
             checkpoint = catalogue.classify(result)
@@ -64,8 +75,8 @@ def apply_plan(catalogue: Catalogue, name: str, source: Checkpoint, plan: Sequen
         if step.to not in (None, checkpoint.layout.name):
             problems.append(f"the result is {checkpoint.layout.name}, not {step.to}")
         findings += [*checkpoint.findings, Check.of(f"{step.name} did only what it declares", problems)]
-        if step.to is None and given.layout.name not in (checkpoint.layout.name, "unknown"):
-            findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {given.layout.name}."))
+        if step.to is None and marked.layout.name not in (checkpoint.layout.name, "unknown"):
+            findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {marked.layout.name}."))
         contents = new_contents
         roots = {
             path: tuple(dict.fromkeys(root for origin in tensor.origins for root in roots[origin]))
@@ -96,14 +107,17 @@ def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return found or checkpoint.tensors()
 
 
+def non_finite_findings(contents: Contents) -> list[Finding]:
+    count = sum(tensor.data.facts().non_finite for tensor in distinct(contents.tensors.values()))
+    warnings = [warning(f"The checkpoint holds {counted(count, 'value')} of NaN or infinity.")] if count else []
+    return [Metric("non_finite", count), *warnings]
+
+
 def measure(outcome: Outcome) -> list[Finding]:
     """What the hashes show, once the tensors have been read."""
     before, after, ledger = outcome.before.tensors, outcome.after.tensors, outcome.ledger
     findings: list[Finding] = [Metric(name, count) for name, count in ledger.counts().items()]
-    non_finite = sum(tensor.data.facts().non_finite for tensor in distinct(after.values()))
-    findings.append(Metric("non_finite", non_finite))
-    if non_finite:
-        findings.append(warning(f"The checkpoint holds {counted(non_finite, 'value')} of NaN or infinity."))
+    findings += non_finite_findings(outcome.after)
     if not outcome.has_steps:
         return findings
 

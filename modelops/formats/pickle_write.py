@@ -44,6 +44,8 @@ class Pickler:
         self._memo: dict[object, int] = {}
         self._memoised: list[Object] = []
         self._path: list[object] = []
+        self._outermost: int | None = None
+        """How much of the path leads to the object being written. What lies within it has no path for users."""
         self._save(tree)
         self.content = bytes(self._out + b".")
 
@@ -131,7 +133,7 @@ class Pickler:
         name = str(value)
         is_storage = value.module.startswith("torch") and value.name.endswith("Storage")
         if not (name in WEIGHTS_ONLY or is_storage or name.startswith(_ALSO_WEIGHTS_ONLY)):
-            self.not_weights_only[name] = path_of(*self._path)
+            self.not_weights_only[name] = path_of(*self._path[: self._outermost])
         # Protocol 2 spells this module as Python 2 did; unpicklers translate it and its renamed members back.
         module = "__builtin__" if value.module == "builtins" else value.module
         self._out += f"c{module}\n{value.name}\n".encode()
@@ -140,6 +142,8 @@ class Pickler:
     def _object(self, value: Object) -> None:
         if self._recall(id(value)):
             return
+        enclosing = self._outermost
+        self._outermost = len(self._path) if enclosing is None else enclosing
         self._global(value.maker)
         self._arguments(value.args)
         self._out += b"\x81" if value.via_new else b"R"
@@ -149,6 +153,7 @@ class Pickler:
             self._marked(enumerate(value.items), b"e")
         self._pairs(value.pairs)
         self._state(value.state)
+        self._outermost = enclosing
 
     def _tensor(self, tensor: Tensor) -> None:
         form = tensor.form

@@ -1,0 +1,132 @@
+"""Where MLflow keeps files: reached directly if local or on S3, and otherwise through MLflow's own transfer."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from modelops.core.errors import InputError
+from modelops.core.progress import track
+from modelops.core.text import without_credentials
+from modelops.registry.store import NotFoundError, Store
+from modelops.registry.versions import Version
+from modelops.storage.local import LocalFile, LocalLocation
+from modelops.storage.locate import locate
+from modelops.storage.location import Location, safe_path
+from modelops.storage.scratch import scratch_folder
+
+_UPLOAD_THREADS = 8
+
+
+def version_uri(store: Store, version: Version) -> str:
+    """The URI of the storage that holds a version's files."""
+    with store.client(f"find the files of {version.ref}") as client:
+        return resolve_uri(store, client.get_model_version_download_uri(version.name, str(version.number)))
+
+
+def resolve_uri(store: Store, uri: str) -> str:
+    """Follow a `runs:/` or logged model URI to the storage behind it."""
+    with store.client(f"find {without_credentials(uri)}") as client:
+        if found := re.fullmatch(r"models:/(m-\w+)/?", uri):
+            return str(client.get_logged_model(found[1]).artifact_location)
+        if not (found := re.fullmatch(r"runs:/+([^/]+)/*(.*?)/*", uri)):
+            return uri
+        run, path = client.get_run(found[1]), found[2] and safe_path(found[2])
+        # In MLflow 3, runs:/RUN/NAME may mean the model that the run logged under that name.
+        first, _, rest = path.partition("/")
+        for output in run.outputs.model_outputs if run.outputs else ():
+            try:
+                with store.client("find a logged model"):
+                    model = client.get_logged_model(output.model_id)
+            except NotFoundError:
+                continue
+            if model.name == first:
+                return f"{model.artifact_location}/{rest}".rstrip("/")
+        return f"{run.info.artifact_uri}/{path}".rstrip("/")
+
+
+def artifact_location(store: Store, uri: str) -> Location:
+    is_direct = uri.startswith(("s3://", "file:")) or not re.match(r"[A-Za-z][\w+.\-]+:", uri)
+    is_plain_url = uri.startswith(("http://", "https://")) and "/mlflow-artifacts/" not in uri
+    return locate(uri) if is_direct or is_plain_url else RepositoryLocation(store, uri.rstrip("/"))
+
+
+@contextmanager
+def staging(store: Store, uri: str) -> Iterator[Location]:
+    """A folder to write into and read back from. What it holds is at `uri` once the block ends."""
+    target = artifact_location(store, uri)
+    if not isinstance(target, RepositoryLocation):
+        yield target
+        return
+    with scratch_folder() as folder:
+        yield LocalLocation(folder)
+        target.upload(folder)
+
+
+class RepositoryLocation(Location):
+    """A path within one of MLflow's artifact repositories, such as a server's proxy."""
+
+    def __init__(self, store: Store, root: str, path: str = "") -> None:
+        self._store, self._root, self._path = store, root, path
+        self.uri = without_credentials(f"{root}/{path}".rstrip("/"))
+
+    def child(self, path: str) -> "RepositoryLocation":
+        return RepositoryLocation(self._store, self._root, f"{self._path}/{safe_path(path)}".lstrip("/"))
+
+    def files(self) -> dict[str, int] | None:
+        with self._repository(f"list {self.uri}") as repository:
+            found, pending = {}, [self._path]
+            for folder in pending:
+                for item in repository.list_artifacts(folder or None):
+                    if item.is_dir:
+                        pending.append(item.path)
+                    else:
+                        found[item.path.removeprefix(f"{self._path}/" if self._path else "")] = item.file_size or 0
+        # A file and a missing path both list as nothing. Opening tells them apart.
+        return found or None
+
+    def open(self) -> LocalFile:
+        root, _, path = (self._root, "", self._path) if self._path else self._root.rpartition("/")
+        with scratch_folder() as folder, track(f"Downloading {self.name}", 0):
+            try:
+                with RepositoryLocation(self._store, root)._repository(f"download {self.uri}") as repository:
+                    downloaded = repository.download_artifacts(path, str(folder))
+            except Exception as error:
+                if isinstance(error, NotFoundError) or re.search(
+                    r"\b404\b|RESOURCE_DOES_NOT_EXIST", str(error.__cause__)
+                ):
+                    raise InputError(f"{self.uri} does not exist.") from error
+                raise
+            # The open file outlives its folder.
+            return LocalFile(Path(downloaded), self.uri)
+
+    def upload(self, folder: Path) -> None:
+        files = LocalLocation(folder).files() or {}
+
+        def send(path: str) -> int:
+            with self._repository(f"upload {path}") as repository:
+                repository.log_artifact(
+                    str(folder / path), f"{self._path}/{path}".rpartition("/")[0].strip("/") or None
+                )
+            return files[path]
+
+        pool = ThreadPoolExecutor(_UPLOAD_THREADS)
+        try:
+            with track("Uploading", sum(files.values())) as advance:
+                for size in pool.map(send, files):
+                    advance(size)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def remove(self) -> None:
+        with self._repository(f"delete {self.uri}") as repository:
+            repository.delete_artifacts(self._path or None)
+
+    @contextmanager
+    def _repository(self, action: str) -> Iterator[Any]:
+        with self._store.client(action):
+            from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+            yield get_artifact_repository(self._root, self._store.tracking_uri, self._store.registry_uri)

@@ -1,0 +1,51 @@
+"""Markdown as the MLflow UI renders it, in which text from users stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from urllib.parse import quote
+
+# Backslashes are unreliable in the UI, so anything that could start markup becomes a numeric entity.
+_MARKUP = re.compile(
+    r"""[&<>\[\]\\`*|~$!#{}=^]"""
+    r"|(?<![^\W_])[_@]|_(?![^\W_])"  # emphasis and mentions; inside a word these are plain
+    r"|:(?=\S+:|//)|(?<=www)\.|@(?=[\w-]+\.)"  # emoji and automatic links
+    r"|^[-+]|(?<=^\d)[.)]"
+)
+
+
+def text(value: object) -> str:
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
+
+
+def code(value: object) -> str:
+    """Fixed-width text. A code span could not hold every character inside a table."""
+    return f"<code>{text(value)}</code>"
+
+
+def link(label: str, target: str) -> str:
+    return f"[{text(label)}]({target})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, padded: bool = False) -> str:
+    """Cells are Markdown already. Tables in descriptions have no padding of their own."""
+    gap = "&nbsp;" * 4 if padded else ""
+    lines = [[f"{cell}{gap}" for cell in row] for row in (header, *rows)]
+    lines.insert(1, [":--"] * len(header))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _segment(name: str) -> str:
+    # Left as they are, `_` and `~` could be read as emphasis.
+    return quote(name, safe="").replace("_", "%5F").replace("~", "%7E")
+
+
+def version_url(name: str, number: int) -> str:
+    return f"#/models/{_segment(name)}/versions/{number}"
+
+
+def run_url(experiment_id: str, run_id: str, artifact: str | None = None) -> str:
+    return f"#/experiments/{experiment_id}/runs/{run_id}" + (f"/artifacts/{artifact}" if artifact else "")
+
+
+def image(caption: str, run_id: str, artifact: str) -> str:
+    return f"![{text(caption)}](get-artifact?path={_segment(artifact)}&run_uuid={run_id})"

@@ -1,0 +1,122 @@
+"""What a reviewer reads: a version's description, and its run's report and ledger."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from modelops.core.findings import Check, Picture
+from modelops.core.ledger import Ledger
+from modelops.core.record import Ancestor, Record
+from modelops.core.refs import VersionRef, parse_ref
+from modelops.core.text import counted, number_text
+from modelops.registry import markdown as md
+from modelops.registry.ancestry import ancestry_svg
+from modelops.registry.runs import Run
+
+_DESCRIPTION_ROOM = 3600
+"""The column holds 5,000 characters, and the list of children is added later."""
+_MARKS = {"passed": "✓ passed", "failed": "✗ **failed**", "not run": "○ not run"}
+
+
+def summary(record: Record) -> str:
+    """One plain sentence, because the list of versions shows the start of a description unrendered."""
+    if record.operation == "import":
+        action = f"Imported unchanged, as {record.layout}."
+    elif record.parent.layout == record.layout:
+        action = f"Edited by {record.made_by} ({record.layout})."
+    else:
+        action = f"Converted from {record.parent.layout} to {record.layout} by {record.made_by}."
+    tally = Counter(check.outcome for check in record.checks)
+    if tally["failed"]:
+        return f"No version was made: {counted(tally['failed'], 'check')} failed."
+    skipped = f", {tally['not run']} not run" if tally["not run"] else ""
+    return f"{action} {counted(tally['passed'], 'check')} passed{skipped}."
+
+
+def description(record: Record, run: Run, pictures: Sequence[Picture]) -> str:
+    links = [
+        f"**Parent:** {_ancestor(record.parent)}",
+        md.link("Run", md.run_url(run.experiment_id, run.id)),
+        md.link("Report", md.run_url(run.experiment_id, run.id, "report.md")),
+    ]
+    head = [md.text(summary(record)), " · ".join(links)]
+    if not record.failures:
+        head.append(md.image("Ancestry", run.id, "ancestry.svg"))
+    head += [md.image(picture.caption, run.id, picture.file_name) for picture in pictures[:2]]
+    checks = [(md.text(check.name), _MARKS[check.outcome]) for check in _worst_first(record.checks)]
+    metrics = [(md.text(name), number_text(value)) for name, value in record.metrics.items()]
+    remarks = [f"**Warning:** {md.text(text)}" for text in record.warnings] + list(map(md.text, record.notes))
+    rows = [(*check, *metric) for check, metric in zip_longest(checks, metrics, fillvalue=("", ""))]
+    for shown in range(max(len(rows), len(remarks)), -1, -1):
+        table = md.table(("Check", "Result", "Metric", "Value"), rows[:shown], padded=True)
+        more = ["The report has the rest."] if shown < max(len(rows), len(remarks)) else []
+        page = "\n\n".join([*head, table, *remarks[:shown], *more])
+        if len(page) <= _DESCRIPTION_ROOM:
+            return page
+    return head[0][:_DESCRIPTION_ROOM]
+
+
+def run_files(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture]) -> dict[str, bytes]:
+    files = {"report.md": _report(record, ledger, run, pictures).encode(), "lineage.json": record.to_json()}
+    if not record.failures:
+        files["ancestry.svg"] = ancestry_svg(record)
+    if ledger is not None:
+        rows = [(row.kind, row.action, row.path, ", ".join(row.origins), row.detail) for row in ledger.entries]
+        files["ledger.json"] = json.dumps(
+            {"columns": ["kind", "action", "path", "from", "detail"], "data": rows}
+        ).encode()
+    if record.recipe is not None:
+        files["recipe.yaml"] = record.recipe.encode()
+    return files | {picture.file_name: picture.png for picture in pictures}
+
+
+def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture]) -> str:
+    checks = (
+        (_MARKS[check.outcome], md.text(check.name), md.text(check.detail)) for check in _worst_first(record.checks)
+    )
+    parts = [
+        f"# {md.text(record.name)}: {md.text(record.made_by)}",
+        f"{md.text(summary(record))} Parent: {_ancestor(record.parent)}.",
+        *(f"**Warning:** {md.text(text)}" for text in record.warnings),
+        *map(md.text, record.notes),
+        "## Checks",
+        md.table(("Result", "Check", "Detail"), checks),
+    ]
+    if ledger is not None:
+        groups = (
+            (
+                group.action,
+                md.text(counted(group.count, group.kind)),
+                md.code(group.path),
+                group.origin and md.code(group.origin),
+            )
+            for group in ledger.groups()
+        )
+        full = md.link("ledger.json", md.run_url(run.experiment_id, run.id, "ledger.json"))
+        parts += ["## Ledger", md.table(("Action", "What", "Path", "From"), groups)]
+        parts.append(f"{md.code('#')} stands for a number. Every entry is in {full}.")
+    if record.metrics:
+        metrics = ((md.text(name), number_text(value)) for name, value in record.metrics.items())
+        parts += ["## Metrics", md.table(("Metric", "Value"), metrics)]
+    for picture in pictures:
+        parts += [f"## {md.text(picture.caption)}", md.image(picture.caption, run.id, picture.file_name)]
+    if record.steps:
+        steps = (
+            (md.text(step["step"]), str(step["revision"]), md.code(json.dumps(step["params"], ensure_ascii=False)))
+            for step in record.steps
+        )
+        parts += ["## Steps", md.table(("Step", "Revision", "Parameters"), steps)]
+    facts = {**record.provenance, "parent digest": record.parent.digest, "digest": record.digest, "job": record.job}
+    parts += ["## Provenance", md.table(("Fact", "Value"), ((key, md.code(v)) for key, v in facts.items() if v))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _worst_first(checks: Sequence[Check]) -> list[Check]:
+    return sorted(checks, key=lambda check: check.outcome != "failed")
+
+
+def _ancestor(ancestor: Ancestor) -> str:
+    if ancestor.version_id and isinstance(ref := parse_ref(ancestor.ref), VersionRef) and isinstance(ref.selector, int):
+        return md.link(ancestor.ref, md.version_url(ref.name, ref.selector))
+    return md.code(ancestor.ref if len(ancestor.ref) < 200 else f"…{ancestor.ref[-200:]}")

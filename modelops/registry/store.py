@@ -1,0 +1,203 @@
+"""Finding the MLflow store, connecting to it, and turning its failures into ours."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.core.text import without_credentials
+from modelops.storage.local import os_errors
+from modelops.storage.scratch import locked, move_into_place, scratch_folder
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_DEFAULT_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # MLflow's own retries would take minutes to report a server that has gone away.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+}
+_global_uri_lock = threading.RLock()
+
+
+class NotFoundError(InputError):
+    """MLflow has no such model, version, alias or run."""
+
+
+class AlreadyExistsError(StoreError):
+    """MLflow already has something of that name."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """An MLflow store. Nothing is imported, opened or created until it is used."""
+
+    tracking_uri: str
+    registry_uri: str
+
+    @classmethod
+    def at(cls, tracking_uri: str | None = None) -> Store:
+        """The store at `tracking_uri`, else the one that the environment names, else `mlflow.db` here."""
+        tracking = _absolute(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db")
+        registry = None if tracking_uri else os.environ.get("MLFLOW_REGISTRY_URI")
+        return cls(tracking, _absolute(registry) if registry else tracking)
+
+    def __repr__(self) -> str:
+        return without_credentials(self.registry_uri)
+
+    @property
+    def is_server(self) -> bool:
+        return self.registry_uri.startswith(("http://", "https://"))
+
+    @property
+    def exists(self) -> bool:
+        return not self._missing_files()
+
+    def create(self) -> None:
+        """Make the SQLite files that are missing. Only commands that write call this."""
+        for path in self._missing_files():
+            with os_errors("create", path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # MLflow's migrations break when run twice at once or cut short, hence the lock and the rename.
+                with locked(path.parent), scratch_folder(path.parent) as folder:
+                    if path in self._missing_files():
+                        with self._errors("create the store"):
+                            _create_database(folder / path.name, path.parent / "mlruns")
+                        move_into_place(folder / path.name, path, overwrite=True)
+
+    @contextmanager
+    def client(self, action: str) -> Iterator[MlflowClient]:
+        """The client, for calls that `action` describes, such as "create the run"."""
+        with self._errors(action):
+            yield self._client
+
+    @contextmanager
+    def as_global(self) -> Iterator[None]:
+        """For the few MLflow calls that ignore their client's store and use the process-wide one."""
+        from mlflow.tracking._tracking_service import utils
+
+        # `mlflow.set_tracking_uri` would also rewrite the environment and reset the caller's tracing.
+        with _global_uri_lock:
+            before = utils._tracking_uri
+            utils._tracking_uri = self.tracking_uri  # type: ignore[assignment]
+            try:
+                yield
+            finally:
+                utils._tracking_uri = before
+
+    @cached_property
+    def experiment_id(self) -> str:
+        """Of the experiment that runs go to, which is created if need be."""
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "modelops"
+        with self.client("find the experiment") as client:
+            experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            # Left to MLflow, a SQLite store's artifacts would go under whichever folder is current.
+            database = sqlite_path(self.tracking_uri)
+            location = None if database is None else (database.parent / "mlruns" / "modelops").as_uri()
+            try:
+                with self.client("create the experiment") as client:
+                    return str(client.create_experiment(name, location))
+            except AlreadyExistsError:
+                with self.client("find the experiment") as client:
+                    experiment = client.get_experiment_by_name(name)
+        if experiment is None or experiment.lifecycle_stage != "active":
+            raise StoreError(
+                f"the experiment '{name}' has been deleted.",
+                "restore it with `mlflow experiments restore`, or set MLFLOW_EXPERIMENT_NAME to another.",
+            )
+        return str(experiment.experiment_id)
+
+    @cached_property
+    def _client(self) -> MlflowClient:
+        if missing := self._missing_files():
+            raise NotFoundError(
+                f"there is no MLflow store at {missing[0]}.",
+                "set MLFLOW_TRACKING_URI or --tracking-uri, or start a store with `modelops import`.",
+            )
+        for uri in {self.tracking_uri, self.registry_uri}:
+            if uri.startswith(("http://", "https://")):
+                _require_answer(uri)
+        import_mlflow()
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.tracking_uri, self.registry_uri)
+
+    def _missing_files(self) -> list[Path]:
+        paths = filter(None, map(sqlite_path, dict.fromkeys((self.tracking_uri, self.registry_uri))))
+        return [path for path in paths if not path.is_file() or not path.stat().st_size]
+
+    @contextmanager
+    def _errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except ModelopsError:
+            raise
+        except Exception as error:  # MLflow lets errors of SQLAlchemy, requests and the system through
+            code = getattr(error, "error_code", None)
+            reason = without_credentials(" ".join(str(error).partition("\n[SQL")[0].split()))[:400].rstrip(".")
+            if code == "RESOURCE_DOES_NOT_EXIST":
+                raise NotFoundError(f"cannot {action}: {reason}.") from error
+            if "disk is full" in reason or "No space left" in reason:
+                raise StoreError(f"cannot {action}: the disk is full (no space left).", "free some space.") from error
+            kind = AlreadyExistsError if code == "RESOURCE_ALREADY_EXISTS" else StoreError
+            hint = "if the cause has passed, run it again: finished work is not repeated."
+            raise kind(f"cannot {action} in {self!r}: {reason}.", hint) from error
+
+
+def import_mlflow() -> None:
+    """Import MLflow quietly, with our defaults for whatever the user has not set."""
+    for name, value in _DEFAULT_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    import mlflow  # noqa: F401
+
+    for name in ("mlflow.store", "alembic"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def sqlite_path(uri: str) -> Path | None:
+    return Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])) if uri.startswith("sqlite:///") else None
+
+
+def _absolute(uri: str) -> str:
+    # MLflow caches stores by URI, so a relative one would keep its meaning after a change of folder.
+    uri = uri.strip()
+    if not uri.startswith("sqlite:///") or uri.startswith("sqlite:////"):
+        return uri
+    folder = os.getcwd().replace("%", "%25").replace("?", "%3F")
+    return f"sqlite:///{folder}/{uri.removeprefix('sqlite:///')}"
+
+
+def _create_database(path: Path, artifacts: Path) -> None:
+    import_mlflow()
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    quoted = str(path).replace("%", "%25").replace("?", "%3F")
+    SqlAlchemyStore(f"sqlite:///{quoted}", artifacts.as_uri()).engine.dispose()
+
+
+def _require_answer(uri: str) -> None:
+    import requests
+
+    try:
+        requests.get(f"{uri.rstrip('/')}/health", timeout=(4, 8), allow_redirects=False)
+    except requests.exceptions.SSLError:
+        pass  # it is there, and MLflow's own settings decide whether to trust it
+    except requests.RequestException as error:
+        cause = "it did not answer in time" if isinstance(error, requests.Timeout) else "the connection failed"
+        raise StoreError(
+            f"cannot reach the MLflow server at {without_credentials(uri)}: {cause}.",
+            "check MLFLOW_TRACKING_URI or --tracking-uri, and that the server is running.",
+        ) from None

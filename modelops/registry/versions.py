@@ -1,0 +1,158 @@
+"""Registry versions: finding one, and searching for many."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from modelops.core.errors import StoreError
+from modelops.core.record import job_key
+from modelops.core.refs import VersionRef
+from modelops.core.text import some, suggest
+from modelops.registry import tags
+from modelops.registry.store import NotFoundError, Store
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    number: int
+    source: str
+    run_id: str | None
+    tags: Mapping[str, str]
+    description: str
+    created: int
+    """Milliseconds since 1970."""
+
+    @classmethod
+    def of(cls, found: Any) -> Version:
+        return cls(
+            found.name,
+            int(found.version),
+            found.source or "",
+            found.run_id or None,
+            dict(found.tags),
+            found.description or "",
+            found.creation_timestamp,
+        )
+
+    @property
+    def ref(self) -> str:
+        return f"{self.name}@v{self.number}"
+
+    @property
+    def id(self) -> str:
+        """A model that is deleted and made again reuses its numbers. This survives that, and a renaming."""
+        return job_key(self.number, self.created, self.source)[:32]
+
+    @property
+    def model_id(self) -> str | None:
+        found = re.fullmatch(r"models:/(m-\w+)", self.source)
+        return found[1] if found else None
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether modelops made this very version, and so its run."""
+        return tags.JOB in self.tags and self.copied_from is None
+
+    @property
+    def copied_from(self) -> VersionRef | None:
+        """A copy has its original's tags, so they say nothing about how the copy itself came to be."""
+        found = re.fullmatch(r"models:/([^/]+)/([0-9]+)", self.source)
+        return VersionRef(found[1], int(found[2])) if found else None
+
+
+def get_version(store: Store, ref: VersionRef) -> Version:
+    """The version that `ref` names now."""
+    if isinstance(ref.selector, int):
+        try:
+            if 0 < ref.selector < 1 << 31:
+                with store.client(f"find {ref}") as client:
+                    return Version.of(client.get_model_version(ref.name, str(ref.selector)))
+        except NotFoundError:
+            pass
+        aliases(store, ref.name)
+    elif ref.selector != "latest":
+        holders = aliases(store, ref.name)
+        if ref.selector in holders:
+            return get_version(store, VersionRef(ref.name, holders[ref.selector]))
+        hint = (
+            f"write {ref.name}@v{ref.selector} for a version."
+            if ref.selector.isdigit()
+            else suggest(ref.selector, holders)
+        )
+        raise NotFoundError(f"{ref.name} has no alias '{ref.selector}'.", hint)
+    numbers = [version.number for version in versions_of(store, ref.name)]
+    if ref.selector == "latest" and numbers:
+        return get_version(store, VersionRef(ref.name, numbers[-1]))
+    aliases(store, ref.name)
+    hint = (
+        f"its versions are {some((f'v{number}' for number in reversed(numbers)), 10)}." if numbers else "it has none."
+    )
+    raise NotFoundError(f"{ref.name} has no version {ref.selector}.", hint)
+
+
+def aliases(store: Store, name: str) -> dict[str, int]:
+    return {alias: int(number) for alias, number in get_model(store, name).aliases.items()}
+
+
+def get_model(store: Store, name: str) -> Any:
+    try:
+        with store.client(f"find the model {name}") as client:
+            return client.get_registered_model(name)
+    except NotFoundError:
+        if not store.exists:
+            raise
+        raise NotFoundError(
+            f"there is no model named '{name}' in {store!r}.", suggest(name, model_names(store))
+        ) from None
+
+
+def model_names(store: Store) -> list[str]:
+    with store.client("list the models") as client:
+        found = paged(lambda token: client.search_registered_models(max_results=1000, page_token=token))
+        return [model.name for model in found]
+
+
+def versions_of(store: Store, name: str) -> list[Version]:
+    # A quote cannot be escaped in a filter, so such a name is matched loosely there and exactly here.
+    loose = re.sub(r"""['"\\`]""", "_", name)
+    condition = f"name = '{name}'" if loose == name else f"name LIKE '{loose}'"
+    return [version for version in search_versions(store, condition) if version.name == name]
+
+
+def search_versions(store: Store, condition: str = "") -> list[Version]:
+    """Every match, by name and then number. That order does not shift when a version is tagged between pages."""
+    with store.client("search the versions") as client:
+        order = ["name ASC", "version_number ASC"]
+        found = paged(lambda token: client.search_model_versions(condition, 1000, order, token))
+        return [Version.of(version) for version in found]
+
+
+def job_versions(store: Store, name: str, job: str) -> list[Version]:
+    """The versions of `name` that `job` made, lowest first. There is more than one only during a race."""
+    found = search_versions(store, f"tags.`{tags.JOB}` = '{job}'") if store.exists else []
+    return [version for version in found if version.name == name]
+
+
+def find_job(store: Store, name: str, job: str) -> Version | None:
+    return next(iter(job_versions(store, name, job)), None)
+
+
+def children_of(store: Store, parent: Version) -> list[Version]:
+    found = search_versions(store, f"tags.`{tags.PARENT_ID}` = '{parent.id}'")
+    return [version for version in found if version.copied_from is None]
+
+
+def paged(fetch: Callable[[str | None], Any]) -> Iterator[Any]:
+    token = None
+    while True:
+        page = fetch(token)
+        yield from page
+        if not page.token:
+            return
+        if page.token == token:
+            raise StoreError("the MLflow server sent the same page twice.")
+        token = page.token

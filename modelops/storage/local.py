@@ -1,0 +1,158 @@
+"""Files on this machine."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from modelops.core.dtypes import Chunk
+from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.core.limits import MIB
+from modelops.core.streams import Sink, require_range
+from modelops.storage.location import Location, safe_path
+
+_WRITE_BACK_BYTES = 32 * MIB
+_USER_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+def os_error(error: OSError, action: str, path: object) -> ModelopsError:
+    """Our error for a failure to `action` (such as "read") the `path`."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StoreError(
+            f"cannot {action} {path}: the disk is full (no space left).", "free some space and run it again."
+        )
+    if error.errno == errno.ENOENT and action == "read":
+        return InputError(f"{path} does not exist.", "check the path; a registry version is written NAME@v1.")
+    kind = InputError if error.errno in _USER_ERRORS else StoreError
+    return kind(f"cannot {action} {path}: {(error.strerror or str(error)).lower()}.")
+
+
+@contextmanager
+def os_errors(action: str, path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise os_error(error, action, path) from error
+
+
+def sync_folder(path: Path) -> None:
+    """Make the folder's entries durable, where the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class LocalLocation(Location):
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.expanduser(path))
+        self.uri = Path(os.path.abspath(self.path)).as_uri()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self.path))
+
+    def child(self, path: str) -> "LocalLocation":
+        return LocalLocation(self.path / safe_path(path))
+
+    def files(self) -> dict[str, int] | None:
+        with os_errors("read", self.path):
+            if not stat.S_ISDIR(self.path.stat().st_mode):
+                return None
+            found = (path for path in sorted(self.path.rglob("*")) if path.is_file())
+            return {path.relative_to(self.path).as_posix(): path.stat().st_size for path in found}
+
+    def open(self) -> "LocalFile":
+        return LocalFile(self.path)
+
+    @contextmanager
+    def create(self) -> Iterator[Sink]:
+        with os_errors("write", self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            sink = _LocalSink(descriptor, self.path)
+            yield sink
+            sink.flush()
+            with os_errors("write", self.path):
+                os.fsync(descriptor)
+        except BaseException:
+            self.path.unlink(missing_ok=True)
+            raise
+        finally:
+            os.close(descriptor)
+        sync_folder(self.path.parent)
+
+    def remove(self) -> None:
+        if self.path.exists():
+            with os_errors("delete", self.path):
+                shutil.rmtree(self.path)
+
+
+class LocalFile:
+    identity = None
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.name = name or str(path)
+        with os_errors("read", self.name):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise InputError(f"{self.name} is not a regular file.")
+            self._file = path.open("rb", buffering=0)
+        self._stamp = self._current_stamp()
+        self.size = self._stamp[0]
+
+    def read(self, offset: int, length: int) -> Chunk:
+        require_range(self, offset, length)
+        try:
+            content = os.pread(self._file.fileno(), length, offset)
+        except OSError as error:
+            raise os_error(error, "read", self.name) from error
+        if len(content) != length or self._current_stamp() != self._stamp:
+            raise StoreError(
+                f"{self.name} changed while it was being read.", "run it again once nothing is writing to it."
+            )
+        return content
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+class _LocalSink:
+    def __init__(self, descriptor: int, path: Path) -> None:
+        self._descriptor, self._path = descriptor, path
+        self._small = bytearray()
+        self._written = self._written_back = 0
+
+    def write(self, chunk: Chunk) -> None:
+        if len(self._small) + len(chunk) < MIB:
+            self._small += chunk
+        else:
+            self.flush()
+            self._write(chunk)
+
+    def flush(self) -> None:
+        pending, self._small = self._small, bytearray()
+        self._write(memoryview(pending))
+
+    def _write(self, chunk: Chunk) -> None:
+        rest = memoryview(chunk)
+        with os_errors("write", self._path):
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+        self._written += len(chunk)
+        if self._written - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # On Linux this starts writing those pages to disk, so that the final fsync has little left to wait for.
+            os.posix_fadvise(self._descriptor, self._written_back, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = self._written

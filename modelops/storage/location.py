@@ -1,0 +1,69 @@
+"""What every kind of storage offers."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, closing
+from typing import Protocol
+
+from modelops.core.errors import InputError
+from modelops.core.streams import ByteSource, Sink, read_chunks
+
+
+class OpenFile(ByteSource, Protocol):
+    @property
+    def identity(self) -> str | None:
+        """The storage's own name for these exact bytes, such as an ETag, if it has one."""
+
+    def close(self) -> None: ...
+
+
+class Location(ABC):
+    """A file or a folder, which may not exist yet."""
+
+    uri: str
+    """Without credentials, so safe to show and to store."""
+
+    def __str__(self) -> str:
+        return self.uri
+
+    @property
+    def name(self) -> str:
+        return self.uri.rstrip("/").rpartition("/")[2]
+
+    @abstractmethod
+    def child(self, path: str) -> "Location":
+        """The location at a relative path, which `safe_path` has passed."""
+
+    @abstractmethod
+    def files(self) -> dict[str, int] | None:
+        """The size of each file below this folder by relative path, or None if this is a file."""
+
+    @abstractmethod
+    def open(self) -> OpenFile: ...
+
+    def create(self) -> AbstractContextManager[Sink]:
+        """Write this file. It is durable once the block ends, and is not left behind if the block fails."""
+        raise InputError(f"modelops cannot write to {self}.")
+
+    def abort_uploads(self) -> None:  # noqa: B027 (only S3 has any)
+        """Cancel unfinished uploads below this folder."""
+
+    def remove(self) -> None:
+        """Delete this folder and everything in it."""
+        raise InputError(f"modelops cannot delete {self}.")
+
+    def read_bytes(self, limit: int) -> bytes:
+        with closing(self.open()) as file:
+            if file.size > limit:
+                raise InputError(f"{self} has {file.size:,} bytes, and the limit for such a file is {limit:,}.")
+            return b"".join(read_chunks(file))
+
+    def write_bytes(self, content: bytes) -> None:
+        with self.create() as sink:
+            sink.write(content)
+
+
+def safe_path(path: str) -> str:
+    """Refuse a relative path that could lead out of its folder."""
+    if "\0" in path or any(part in ("", ".", "..") for part in path.replace("\\", "/").split("/")):
+        raise InputError(f"{path!r} is not a plain path inside its folder.")
+    return path
