@@ -1,0 +1,66 @@
+"""Checked, streamed transforms for PyTorch checkpoints, with lineage in the MLflow registry.
+
+The names in `__all__` are the whole public API. Each is imported on first use, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from modelops.core.checkpoint import Checkpoint as Checkpoint
+    from modelops.core.errors import CheckError as CheckError
+    from modelops.core.errors import InputError as InputError
+    from modelops.core.errors import ModelopsError as ModelopsError
+    from modelops.core.errors import StoreError as StoreError
+    from modelops.core.findings import Check as Check
+    from modelops.core.findings import Metric as Metric
+    from modelops.core.layout import Layout as Layout
+    from modelops.core.state_dicts import rename_keys as rename_keys
+    from modelops.core.step import Effects as Effects
+    from modelops.core.step import Params as Params
+    from modelops.core.step import step as step
+    from modelops.core.tensor import Tensor as Tensor
+    from modelops.operations.import_checkpoint import import_checkpoint as import_checkpoint
+    from modelops.operations.inspect import inspect as inspect
+    from modelops.operations.load_network import load_network as load_network
+    from modelops.operations.pull import pull as pull
+    from modelops.operations.results import Result as Result
+    from modelops.operations.steps import steps as steps
+    from modelops.operations.transform import transform as transform
+
+_HOMES = {
+    # Verbs
+    "import_checkpoint": "operations.import_checkpoint",
+    "transform": "operations.transform",
+    "pull": "operations.pull",
+    "inspect": "operations.inspect",
+    "steps": "operations.steps",
+    "load_network": "operations.load_network",
+    "Result": "operations.results",
+    # Errors
+    "ModelopsError": "core.errors",
+    "InputError": "core.errors",
+    "CheckError": "core.errors",
+    "StoreError": "core.errors",
+    # For the authors of steps and layouts
+    "step": "core.step",
+    "Params": "core.step",
+    "Effects": "core.step",
+    "Checkpoint": "core.checkpoint",
+    "Tensor": "core.tensor",
+    "rename_keys": "core.state_dicts",
+    "Layout": "core.layout",
+    "Check": "core.findings",
+    "Metric": "core.findings",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'modelops' has no attribute {name!r}")
+        return getattr(import_module(f"modelops.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.ready
+
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: venv demo test lint faults bench
+
+venv: $(READY)
+
+# torch goes first and alone, so that a build that pip is set up to prefer, such as a CPU one, is the one it takes.
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check "$$(grep '^torch==' constraints.txt)"
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	PATH="$(BIN):$$PATH" sh examples/demo.sh demo
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+faults: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m '' tests/faults
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,0 +1,1 @@
+"""The command line: parse, call one operation, print. Commands import their operation when they run."""

@@ -1,0 +1,56 @@
+"""The list of commands."""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Annotated
+
+import typer
+
+from modelops.cli import catalogue, checkpoints, export, transform, upkeep
+from modelops.cli.options import EPILOG, command_group
+from modelops.cli.replies import Reply, announce
+
+_COMMANDS: dict[str, Callable[..., Reply | None]] = {
+    "import": checkpoints.import_,
+    "transform": transform.transform,
+    "pull": checkpoints.pull,
+    "steps": catalogue.steps,
+    "inspect": checkpoints.inspect,
+    **upkeep.COMMANDS,
+}
+_GROUPS = {"export": export.app}
+_TAKES_STEP_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def build_app(first_argument: str) -> typer.Typer:
+    app = command_group("Checked, streamed transforms for PyTorch checkpoints, with lineage in the MLflow registry.")
+    app.callback()(_before_any_command)
+    for name, function in _COMMANDS.items():
+        app.command(name, epilog=EPILOG, context_settings=_TAKES_STEP_FLAGS if name == "transform" else None)(function)
+    for name, group in _GROUPS.items():
+        app.add_typer(group, name=name)
+    if first_argument not in {*_COMMANDS, *_GROUPS}:
+        _mount_installed_groups(app)
+    return app
+
+
+def _mount_installed_groups(app: typer.Typer) -> None:
+    for point in entry_points(group="modelops.commands"):
+        try:
+            app.add_typer(point.load(), name=point.name)
+        except Exception as error:  # one broken package must not take the other commands with it
+            typer.echo(f"warning: the command '{point.name}' could not be loaded: {error!r}.", err=True)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        announce(Reply({"version": version("modelops")}, f"modelops {version('modelops')}"))
+        raise typer.Exit
+
+
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass

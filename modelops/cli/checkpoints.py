@@ -1,0 +1,116 @@
+"""The commands that take a checkpoint in, hand it back, and look inside it."""
+
+import json
+from collections import Counter
+from typing import Annotated, Any
+
+import typer
+
+from modelops.cli import options
+from modelops.cli.replies import Reply, columns, sections
+from modelops.cli.result_text import result_text
+from modelops.core.text import counted, size_text
+
+_SHOWN = 20
+
+
+def import_(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=options.REF_HELP)],
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The registered model to add a version to.")],
+    sidecars: options.Sidecars = None,
+    alias: options.Alias = None,
+    file: options.File = None,
+    force: options.Force = False,
+    drop_unknown: options.DropUnknown = False,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Register a checkpoint, with its bytes unchanged."""
+    from modelops.operations.import_checkpoint import import_checkpoint
+
+    result = import_checkpoint(
+        source,
+        name,
+        sidecars=sidecars or (),
+        alias=alias,
+        file=file,
+        force=force,
+        drop_unknown=drop_unknown,
+        tracking_uri=tracking_uri,
+    )
+    return Reply(result, result_text(result))
+
+
+def pull(
+    ref: options.Ref,
+    output: Annotated[str, typer.Option("--output", metavar="DIR", help="The folder to write into.")],
+    output_format: options.Format = None,
+    overwrite: options.Overwrite = False,
+    file: options.File = None,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Get a checkpoint and its sidecars back as plain files."""
+    from modelops.operations.pull import pull
+
+    pulled = pull(ref, output, output_format=output_format, overwrite=overwrite, file=file, tracking_uri=tracking_uri)
+    return Reply(pulled, "\n".join([f"pulled {pulled.source}", *(f"  {path}" for path in pulled.files)]))
+
+
+def inspect(
+    ref: options.Ref,
+    everything: Annotated[bool, typer.Option("--all", help="List every tensor and value.")] = False,
+    file: options.File = None,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Show a checkpoint's layout, sizes, tensors and settings."""
+    from modelops.operations.inspect import inspect
+
+    found = inspect(ref, file=file, tracking_uri=tracking_uri)
+    facts = {
+        "file": f"{found.file} ({found.container}, {size_text(found.file_bytes)})",
+        "tensors": f"{len(found.tensors):,} ({size_text(found.tensor_bytes)})",
+        "sidecars": ", ".join(found.sidecars),
+        "digest": found.digest,
+    }
+    counts: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for tensor in found.tensors:
+        if "/" in tensor.path:
+            counts[entry := tensor.path.partition("/")[0]] += 1
+            sizes[entry] += tensor.bytes
+
+    def first(rows: list[Any]) -> list[str]:
+        shown = rows if everything else rows[:_SHOWN]
+        return columns(shown) + [f"  and {len(rows) - _SHOWN:,} more; --all lists them"] * (len(shown) < len(rows))
+
+    lines = [f"{found.ref} ({found.layout})", *columns((key, value) for key, value in facts.items() if value)]
+    lines += sections(
+        *_detail_sections(dict(found.details)),
+        (
+            "Entries",
+            first([(entry, counted(count, "tensor"), size_text(sizes[entry])) for entry, count in counts.items()]),
+        ),
+        ("Tensors", first([(tensor.path, tensor.dtype, list(tensor.shape)) for tensor in found.tensors])),
+        ("Values", first(list(found.values.items()))),
+    )
+    return Reply(found, "\n".join(lines))
+
+
+def _detail_sections(details: dict[str, Any]) -> list[tuple[str, list[str]]]:
+    """A list of records becomes a table, and a mapping a section of its own."""
+    simple, nested = [], []
+    for key, value in details.items():
+        heading = key[:1].upper() + key[1:].replace("_", " ")
+        if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+            names = list(dict.fromkeys(name for row in value for name in row))
+            nested.append((heading, columns([names, *([_cell(row.get(name)) for name in names] for row in value)])))
+        elif isinstance(value, dict) and value:
+            nested.append((heading, columns((name, _cell(item)) for name, item in value.items())))
+        else:
+            simple.append((key, _cell(value)))
+    return [("Details", columns(simple)), *nested]
+
+
+def _cell(value: Any) -> str:
+    return (
+        "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )

@@ -1,0 +1,86 @@
+"""The entry point, and the one boundary where errors become messages and exit codes."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
+from typing import NoReturn
+
+import typer
+
+from modelops.cli.app import build_app
+from modelops.cli.progress_bars import show_progress
+from modelops.cli.replies import Reply, Terminal, terminal
+from modelops.core.errors import InputError, ModelopsError
+from modelops.core.progress import display
+from modelops.core.text import without_credentials
+
+_INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    # A scheduler's SIGTERM gets the same cleaning up as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    code = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    # Everything is written and closed by now, and unloading MLflow and torch would take most of a second.
+    os._exit(code)
+
+
+def run(argv: Sequence[str]) -> int:
+    """Run one command, and return its exit code."""
+    args = _with_store_last([arg for arg in argv if arg not in ("--json", "--debug")]) or ["--help"]
+    screen = Terminal(sys.stdout, as_json="--json" in argv)
+    terminal_token, display_token = terminal.set(screen), display.set(show_progress)
+    try:
+        # Libraries print now and then, and stdout is for the reply alone.
+        with redirect_stdout(sys.stdout if {"--help", "-h"} & set(args) else sys.stderr):
+            reply = _dispatch(args)
+        if isinstance(reply, Reply):
+            screen.show(reply)
+            return reply.exit_code
+        return reply or 0
+    except BrokenPipeError:
+        return 0
+    except (Exception, KeyboardInterrupt) as error:
+        if "--debug" in argv:
+            print(without_credentials(traceback.format_exc()), file=sys.stderr)
+        message, hint, code = _explain(error)
+        screen.show_error(without_credentials(message), hint and without_credentials(hint))
+        return code
+    finally:
+        terminal.reset(terminal_token)
+        display.reset(display_token)
+
+
+def _dispatch(args: list[str]) -> Reply | int | None:
+    command = typer.main.get_command(build_app(args[0]))
+    try:
+        with command.make_context("modelops", args) as context:
+            reply: Reply | None = command.invoke(context)
+            return reply
+    except typer.Exit as stop:
+        return stop.exit_code
+
+
+def _with_store_last(args: list[str]) -> list[str]:
+    """`--tracking-uri` belongs to each command, but may be typed before it."""
+    count = 2 if args[:1] == ["--tracking-uri"] else 1 if args and args[0].startswith("--tracking-uri=") else 0
+    return args[count:] + args[:count]
+
+
+def _explain(error: BaseException) -> tuple[str, str | None, int]:
+    if isinstance(error, ModelopsError):
+        return error.message, error.hint, error.exit_code
+    if isinstance(error, KeyboardInterrupt | typer.Abort):
+        return "interrupted.", "run it again to finish; nothing half-made was kept.", _INTERRUPTED
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)
+        message = error.format_message() if hasattr(error, "format_message") else str(error)
+        return message, f"see `{context.command_path if context else 'modelops'} --help`.", InputError.exit_code
+    hint = "this is a bug in modelops or in a plug-in; run it again with --debug to see where."
+    return f"{type(error).__name__}: {error}", hint, ModelopsError.exit_code

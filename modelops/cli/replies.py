@@ -1,0 +1,76 @@
+"""What a command has to say, and how it reaches the terminal as text or as JSON."""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A command returns one of these, and prints nothing itself."""
+
+    data: Any
+    """A dataclass or a mapping, for `--json`. Its `warnings`, if it has any, also go to stderr."""
+    text: str
+    exit_code: int = 0
+
+
+@dataclass(frozen=True)
+class Terminal:
+    stdout: TextIO
+    as_json: bool
+
+    def show(self, reply: Reply) -> None:
+        data = jsonable(reply.data)
+        for text in data.get("warnings", ()):
+            print(f"warning: {printable(text)}", file=sys.stderr)
+        print(json.dumps(data, indent=2) if self.as_json else printable(reply.text), file=self.stdout, flush=True)
+
+    def show_error(self, message: str, hint: str | None) -> None:
+        if self.as_json:
+            print(json.dumps({"error": message, "hint": hint}, indent=2), file=self.stdout, flush=True)
+        print(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), file=sys.stderr)
+
+
+terminal: ContextVar[Terminal] = ContextVar("terminal")
+
+
+def announce(reply: Reply) -> None:
+    """Reply at once, for a command that then keeps running. Such a command returns None."""
+    terminal.get().show(reply)
+
+
+def jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None  # JSON has no NaN
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not be able to send commands to a terminal."""
+    if text.replace("\n", "").isprintable():
+        return text
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def columns(rows: Iterable[Sequence[object]], indent: str = "  ") -> list[str]:
+    """Rows of cells as lines of aligned text."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def sections(*parts: tuple[str, Sequence[str]]) -> list[str]:
+    """Each heading with its lines, leaving out those that have none."""
+    return [line for heading, lines in parts if lines for line in ("", heading, *lines)]

@@ -1,0 +1,108 @@
+"""The `transform` command, whose flags include those of the steps that it runs."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from modelops.cli import options
+from modelops.cli.replies import Reply
+from modelops.cli.result_text import result_text
+from modelops.core.errors import InputError
+
+
+def transform(
+    context: typer.Context,
+    model: Annotated[str, typer.Option("--model", metavar="REF", help=options.REF_HELP)],
+    to: Annotated[
+        str | None, typer.Option("--to", metavar="LAYOUT", help="Convert to this layout, such as v2.")
+    ] = None,
+    apply: Annotated[list[str] | None, typer.Option("--apply", metavar="STEP", help="Run a step. Repeatable.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="STEP.PARAM=VALUE", help="Set a parameter. Repeatable.")
+    ] = None,
+    recipe: Annotated[str | None, typer.Option("--recipe", metavar="FILE", help="Run a YAML file's steps.")] = None,
+    sidecars: options.Sidecars = None,
+    file: options.File = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Register under this name.")] = None,
+    alias: options.Alias = None,
+    output: Annotated[
+        str | None, typer.Option("--output", metavar="PATH", help="Write this file instead of a version.")
+    ] = None,
+    output_format: options.Format = None,
+    overwrite: options.Overwrite = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan, ledger and checks; write nothing.")
+    ] = False,
+    force: options.Force = False,
+    drop_unknown: options.DropUnknown = False,
+    evaluate: Annotated[
+        str | None, typer.Option("--eval", metavar="MANIFEST", help="Measure the result on this data.")
+    ] = None,
+    eval_part: Annotated[
+        str | None, typer.Option("--eval-part", metavar="PART", help="The weights for --eval and --drift, such as ema.")
+    ] = None,
+    drift: Annotated[bool, typer.Option("--drift", help="Measure how far the outputs move from the parent's.")] = False,
+    samples: Annotated[
+        int | None, typer.Option("--samples", metavar="N", help="Images to render from a generator (4; 0 skips it).")
+    ] = None,
+    require: Annotated[
+        list[str] | None, typer.Option("--require", metavar="GATE", help="Such as 'wer<=0.05'. Repeatable.")
+    ] = None,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Apply steps to a checkpoint and register the result.
+
+    With none of --to, --apply and --recipe it goes to the family's newest layout. The parameters of the chosen
+    steps are flags too: see `modelops steps STEP`.
+    """
+    from modelops.operations.transform import transform
+
+    result = transform(
+        model,
+        to=to,
+        apply=apply or (),
+        params=step_settings(context.args, settings or ()),
+        recipe=recipe,
+        sidecars=sidecars or (),
+        name=name,
+        alias=alias,
+        file=file,
+        output=output,
+        output_format=output_format,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        force=force,
+        drop_unknown=drop_unknown,
+        evaluate=evaluate,
+        eval_part=eval_part,
+        drift=drift,
+        samples=samples,
+        require=require or (),
+        tracking_uri=tracking_uri,
+    )
+    return Reply(result, result_text(result))
+
+
+def step_settings(words: Sequence[str], assignments: Sequence[str]) -> dict[str, Any]:
+    """Parameters from `--x VALUE`, `--x`, `--no-x` and `--set`. Several values for one become a list."""
+    found: dict[str, list[Any]] = {}
+    values: list[Any] | None = None
+    for word in words:
+        if word.startswith("--"):
+            flag, equals, value = word[2:].partition("=")
+            is_negated = flag.startswith("no-") and not equals
+            values = found.setdefault(flag[3:] if is_negated else flag, [])
+            values += [False] if is_negated else [value] if equals else []
+        elif values is None:
+            raise InputError(
+                f"'{word}' follows no flag.", "the checkpoint goes after --model, and a step after --apply."
+            )
+        else:
+            values.append(word)
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment} has no value.", "write --set STEP.PARAM=VALUE.")
+        found.setdefault(key.strip(), []).append(value)
+    return {key: given if len(given) > 1 else given[0] if given else True for key, given in found.items()}

@@ -1,0 +1,98 @@
+"""The step from v1 to v2."""
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from pydantic import Field
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import CheckError, listed
+from modelops.core.state_dicts import rename_keys
+from modelops.core.step import Effects, Params, step
+from modelops.core.tensor import Tensor
+from modelops.families.jasper.architecture import read_architecture
+from modelops.families.jasper.config import config_files, read_config
+from modelops.families.jasper.keys import FRONT_END, RENAMES, TWIN, unwrapped, v2_name, weight_dicts
+from modelops.families.jasper.v1_config import read_toml, translate
+from modelops.formats.yaml_text import dump_yaml
+
+_EFFECTS = Effects(
+    renames=("*module.*", *(f"*{prefix}*" for prefix in RENAMES)),
+    drops=(f"*{FRONT_END}*", f"*{TWIN}*", "amp", "amp/*", "ema_state_dict", "scaler"),
+    adds=("ema_state_dict/*", "scaler/*", "sidecar:*.yaml"),
+)
+
+
+class ToV2(Params):
+    init_ema: bool = Field(True, description="Fill missing EMA weights from the plain ones.")
+
+
+@step("jasper-v1-to-v2", revision=1, effects=_EFFECTS, accepts="jasper:v1", to="jasper:v2")
+def jasper_v1_to_v2(checkpoint: Checkpoint, params: ToV2) -> Checkpoint:
+    """Give Jasper's weights their v2 names, ready to resume training in v2.
+
+    No value changes. The optimizer is kept as it is, `scaler` is built from `amp`, and a TOML config
+    is also written as YAML.
+    """
+    states = {entry: _renamed(state) for entry, state in weight_dicts(checkpoint).items()}
+    result = checkpoint.with_entries(states)
+    if params.init_ema and list(states) == ["state_dict"] and not checkpoint.get("ema_state_dict"):
+        result = result.with_entries({"ema_state_dict": states["state_dict"]}).with_warning(
+            "There were no EMA weights, so ema_state_dict now shares the plain ones. --no-init-ema leaves it out."
+        )
+    if None not in states:
+        result = _with_scaler(result)
+    return _with_yaml_config(result)
+
+
+def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = rename_keys(state, v2_name)
+    orphans = []
+    for key, tensor in state.items():
+        if unwrapped(key).startswith(TWIN) and (name := v2_name(unwrapped(key).removeprefix(TWIN))) is not None:
+            if not isinstance(twin := renamed.get(name), Tensor):
+                orphans.append(f"{key} has no twin")
+            elif not isinstance(tensor, Tensor) or not tensor.equals(twin):
+                orphans.append(f"{key} differs from its twin")
+    if orphans:
+        raise CheckError(listed(f"dropping {TWIN}* would lose weights", orphans, 5))
+    read_architecture(renamed)  # names what is missing, where the runner could only say that this is not v2
+    return renamed
+
+
+def _with_scaler(checkpoint: Checkpoint) -> Checkpoint:
+    """v2 training needs a full gradient scaler to resume with mixed precision on, and ignores it otherwise."""
+    amp = checkpoint.get("amp")
+    checkpoint = checkpoint.without_entries("amp")
+    if checkpoint.get("scaler") or (checkpoint.get("optimizer") is None and not amp):
+        return checkpoint
+    old = amp.get("loss_scaler0") if isinstance(amp, Mapping) else None
+    old = old if isinstance(old, Mapping) else {}
+    try:
+        scale, unskipped = float(old.get("loss_scale", 65536.0)), int(old.get("unskipped", 0))
+    except (TypeError, ValueError, OverflowError):
+        raise CheckError("the loss_scale and unskipped in amp/loss_scaler0 are not numbers.") from None
+    scaler = {
+        "scale": scale,
+        "growth_factor": 2.0,
+        "backoff_factor": 0.5,
+        "growth_interval": 2000,
+        "_growth_tracker": unskipped,
+    }
+    return checkpoint.with_entries({"scaler": scaler})
+
+
+def _with_yaml_config(checkpoint: Checkpoint) -> Checkpoint:
+    sidecars = checkpoint.sidecars
+    tomls = config_files(sidecars, (".toml",))
+    if not tomls or config_files(sidecars, (".yaml", ".yml")):
+        return checkpoint
+    read_config(sidecars)
+    config, warnings = translate(read_toml(sidecars[tomls[0]], tomls[0]), tomls[0])
+    for text in warnings:
+        checkpoint = checkpoint.with_warning(text)
+    stem = PurePosixPath(tomls[0]).stem
+    return checkpoint.with_sidecar(
+        f"{stem}.v2.yaml" if f"{stem}.yaml" in sidecars else f"{stem}.yaml", dump_yaml(config)
+    )

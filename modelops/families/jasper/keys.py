@@ -1,0 +1,58 @@
+"""The names of Jasper's tensors in both versions."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.state_dicts import is_state_dict
+
+WEIGHTS = ("state_dict", "ema_state_dict")
+RENAMES = {"jasper_encoder.encoder.": "encoder.layers.", "jasper_decoder.decoder_layers.": "decoder.layers."}
+FRONT_END = "audio_preprocessor."
+"""Buffers that v2 rebuilds from its config."""
+TWIN = "acoustic_model."
+"""Files of September 2019 have every network tensor a second time under this prefix."""
+
+_WRAPPERS = re.compile(r"^(module\.)+")
+_V2_MARKS = ("encoder.layers.0.conv.0.weight", "decoder.layers.0.weight")
+
+
+def unwrapped(key: str) -> str:
+    """Without the prefix that DistributedDataParallel adds."""
+    return _WRAPPERS.sub("", key)
+
+
+def v2_name(key: str) -> str | None:
+    """What v2 calls a key, or None if it has no place there."""
+    key = unwrapped(key)
+    if key.startswith((FRONT_END, TWIN)):
+        return None
+    return next((new + key.removeprefix(old) for old, new in RENAMES.items() if key.startswith(old)), key)
+
+
+def weight_dicts(checkpoint: Checkpoint) -> dict[str | None, Mapping[str, Any]]:
+    """Like `Checkpoint.state_dicts`, but usable before the layout is known."""
+    named: dict[str | None, Any] = {
+        name: checkpoint.get(name) for name in WEIGHTS if is_state_dict(checkpoint.get(name))
+    }
+    return named or ({None: checkpoint.tree} if is_state_dict(checkpoint.tree) else {})
+
+
+def is_v1(checkpoint: Checkpoint) -> bool:
+    """Whether it has Jasper weights that v2 cannot load as they are. That includes a half-done conversion."""
+    for state in weight_dicts(checkpoint).values():
+        names = set(map(unwrapped, state))
+        if any(name.removeprefix(TWIN).startswith(tuple(RENAMES)) for name in names):
+            return True
+        if names.issuperset(_V2_MARKS) and any(v2_name(key) != key for key in state):
+            return True
+    return False
+
+
+def is_v2(checkpoint: Checkpoint) -> bool:
+    return any(all(mark in state for mark in _V2_MARKS) for state in weight_dicts(checkpoint).values())
+
+
+def is_parameter(key: str) -> bool:
+    return key.endswith((".weight", ".bias"))

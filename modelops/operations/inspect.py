@@ -1,0 +1,76 @@
+"""`modelops inspect`: what a checkpoint holds."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from modelops.core.errors import ModelopsError
+from modelops.core.findings import notes_in
+from modelops.core.pump import distinct
+from modelops.core.tensor import Tensor
+from modelops.core.tree import leaves
+from modelops.operations.sources import RefLike, open_source
+from modelops.registry.store import Store
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    ref: str
+    layout: str
+    container: str
+    file: str
+    file_bytes: int
+    tensor_bytes: int
+    """Tied tensors count once."""
+    digest: str | None
+    """As recorded, for a version that modelops made."""
+    tensors: Sequence[TensorInfo]
+    values: Mapping[str, str]
+    """Everything that is not a tensor, shortened, by path."""
+    sidecars: Sequence[str]
+    details: Mapping[str, Any]
+    """What the family has to say, such as speakers or network settings."""
+    warnings: Sequence[str]
+
+
+def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None = None) -> Inspection:
+    """Describe a checkpoint from its structure. Tensor data is read only where its family needs to."""
+    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
+        checkpoint = source.checkpoint
+        warnings, details = notes_in(checkpoint.findings, warnings=True), {}
+        if checkpoint.layout.describe is not None:
+            try:
+                details = dict(checkpoint.layout.describe(checkpoint.without_unknown()))
+            except ModelopsError as error:
+                warnings.append(f"Its details could not be read: {error.message}")
+        tensors = checkpoint.tensors()
+        return Inspection(
+            ref=source.label,
+            layout=checkpoint.layout.name,
+            container=source.container,
+            file=source.location.name,
+            file_bytes=source.opened.size,
+            tensor_bytes=sum(tensor.nbytes for tensor in distinct(tensors.values())),
+            digest=source.recorded_digest,
+            tensors=[TensorInfo(path, item.dtype.name, item.shape, item.nbytes) for path, item in tensors.items()],
+            values={path: short_text(leaf) for path, leaf in leaves(checkpoint.tree) if not isinstance(leaf, Tensor)},
+            sidecars=list(checkpoint.sidecars),
+            details=details,
+            warnings=warnings,
+        )
+
+
+def short_text(value: object) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return f"<{type(value).__name__}>"

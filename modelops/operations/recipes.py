@@ -1,0 +1,98 @@
+"""Recipes: steps with their parameters, in a YAML file."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from modelops.core import limits
+from modelops.core.errors import InputError
+from modelops.core.plan import Call, param_for, raise_all
+from modelops.core.requirements import Requirement
+from modelops.core.text import decode_text, suggest
+from modelops.formats.yaml_text import YamlMap, load_yaml, plain
+from modelops.operations.plugins import catalogue
+from modelops.storage.locate import locate
+
+FORMAT = 1
+_EXAMPLE = "write it as `steps: [{step: cast, with: {dtype: float16}}]`."
+
+
+@dataclass(frozen=True)
+class Recipe:
+    to: str | None = None
+    calls: tuple[Call, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    text: str | None = None
+    """As it was written, to be stored with the version."""
+
+
+def read_recipe(path: str | os.PathLike[str]) -> Recipe:
+    location = locate(os.fspath(path))
+    name, raw = str(location), location.read_bytes(limits.MAX_SIDECAR_BYTES)
+    document = load_yaml(raw, name)
+    if not isinstance(document, YamlMap):
+        raise InputError(f"{name} is not a recipe: it has no `steps:` key.", _EXAMPLE)
+    problems: list[InputError] = []
+    body = document.with_known_keys(("format", "to", "steps", "require"), problems)
+    if body.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"{body.where('format')}: this modelops reads recipes of format {FORMAT}.", "upgrade modelops."
+        )
+    recipe = recipe_in(body, problems, decode_text(raw, name))
+    if not problems and recipe.to is None and not recipe.calls:
+        problems.append(InputError(f"{name} has no steps.", _EXAMPLE))
+    raise_all(f"{name} is not a valid recipe", problems)
+    return recipe
+
+
+def recipe_in(body: YamlMap, problems: list[InputError], text: str | None = None) -> Recipe:
+    """What a mapping's `to`, `steps` and `require` ask for. Faults are added to `problems`."""
+    to = body.get("to")
+    if to is not None and not isinstance(to, str):
+        problems.append(InputError(f"{body.where('to')}: `to` is the name of a layout, such as v2."))
+    calls, requirements = [], []
+    for item in _as_list(body.get("steps")):
+        try:
+            calls.append(_call(item, body.where("steps"), problems))
+        except InputError as error:
+            problems.append(error)
+    for item in _as_list(body.get("require")):
+        try:
+            requirements.append(Requirement.parse(str(item)))
+        except InputError as error:
+            problems.append(InputError(f"{body.where('require')}: {error.message}", error.hint))
+    return Recipe(to, tuple(calls), tuple(requirements), text)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _call(item: Any, where: str, problems: list[InputError]) -> Call:
+    params = None
+    if isinstance(item, YamlMap):
+        known = len(problems)
+        entry = item.with_known_keys(("step", "with"), problems)
+        item, params, where = entry.get("step"), entry.get("with"), entry.where("step")
+        if item is None and len(problems) > known:
+            return Call("")  # the misspelt key has been reported
+        if params is not None and not isinstance(params, YamlMap):
+            raise InputError(f"{entry.where('with')}: `with` maps parameters to their values.", _EXAMPLE)
+    if not isinstance(item, str):
+        raise InputError(f"{where}: each item of `steps` needs the name of a step.", _EXAMPLE)
+    try:
+        step = catalogue().step(item)
+    except InputError as error:
+        raise InputError(f"{where}: {error.message}", error.hint) from None
+    values: dict[str, Any] = {}
+    for key, value in params.items() if params else ():
+        assert params is not None
+        name, fields = param_for(str(key)), step.params.model_fields
+        if name not in fields:
+            problems.append(
+                InputError(f"{params.where(key)}: {step.name} has no parameter '{key}'.", suggest(name, fields))
+            )
+        elif name in values:
+            problems.append(InputError(f"{params.where(key)}: '{name}' is given twice."))
+        values[name] = plain(value)
+    return Call(step.name, values, where)

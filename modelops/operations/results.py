@@ -1,0 +1,44 @@
+"""What `import_checkpoint` and `transform` return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from modelops.core.errors import CheckError, listed
+from modelops.core.findings import Check
+from modelops.core.ledger import Group
+
+Status: TypeAlias = Literal["created", "reused", "unchanged", "planned", "written"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    status: Status
+    name: str | None = None
+    version: int | None = None
+    run_id: str | None = None
+    layout: str
+    digest: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    checks: Sequence[Check] = ()
+    source: str
+    source_layout: str
+    steps: Sequence[Mapping[str, object]] = ()
+    """Each has `step`, `revision` and `params`."""
+    ledger: Sequence[Group] = ()
+    """By pattern. Empty when no step had to run."""
+    output: Path | None = None
+    alias: str | None = None
+
+    @property
+    def ref(self) -> str | None:
+        """Such as `jasper@v7`, if the result is a registry version."""
+        return None if self.version is None else f"{self.name}@v{self.version}"
+
+
+def require_passed(checks: Sequence[Check], heading: str, hint: str | None = None) -> None:
+    if failures := [f"{check.name}: {check.detail.rstrip('.')}." for check in checks if check.outcome == "failed"]:
+        raise CheckError(listed(heading, failures), hint)

@@ -1,0 +1,80 @@
+"""`modelops transform`: apply steps to a checkpoint, prove what changed, and register or write the result."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from modelops.core.errors import InputError
+from modelops.core.plan import Call
+from modelops.core.refs import FileRef, parse_ref
+from modelops.core.requirements import Requirement
+from modelops.operations.folders import read_given
+from modelops.operations.outputs import Output
+from modelops.operations.recipes import Recipe, read_recipe
+from modelops.operations.results import Result
+from modelops.operations.sources import RefLike, open_source
+from modelops.operations.transformation import Request, needs_destination, run_request
+from modelops.operations.validation import Validation
+from modelops.registry.store import Store
+
+
+def transform(
+    model: RefLike,
+    *,
+    to: str | None = None,
+    apply: str | Sequence[str] = (),
+    params: Mapping[str, Any] | None = None,
+    recipe: str | os.PathLike[str] | None = None,
+    sidecars: Iterable[str | os.PathLike[str]] = (),
+    name: str | None = None,
+    alias: str | None = None,
+    file: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    output_format: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    drop_unknown: bool = False,
+    evaluate: str | os.PathLike[str] | None = None,
+    eval_part: str | None = None,
+    drift: bool = False,
+    samples: int | None = None,
+    require: str | Sequence[str] = (),
+    tracking_uri: str | None = None,
+) -> Result:
+    """Convert `model` to the layout `to`, run the `recipe` and then the steps in `apply`, and register the result.
+
+    With none of the three, it goes to its family's newest layout. `params` sets the steps' parameters, by
+    `param` or `step.param`. The other arguments are the flags of `modelops transform`: `sidecars` is `--with`,
+    `output_format` is `--as` and `evaluate` is `--eval`.
+    """
+    if output is None and (output_format is not None or overwrite):
+        raise InputError("--as and --overwrite are for a file that --output names.", "add --output PATH.")
+    if output is not None and (name is not None or alias is not None):
+        raise InputError("--output writes a file instead of a version, so --name and --alias cannot go with it.")
+    if output is None and name is None and not dry_run and isinstance(parse_ref(model), FileRef):
+        raise needs_destination(str(parse_ref(model)))
+    steps = Recipe() if recipe is None else read_recipe(recipe)
+    if to is not None and steps.to is not None:
+        raise InputError("both --to and the recipe say which layout to convert to.", "leave one of them out.")
+    requirements = (*steps.requirements, *map(Requirement.parse, _several(require)))
+    request = Request(
+        recipe=replace(steps, to=steps.to if to is None else to, calls=(*steps.calls, *map(Call, _several(apply)))),
+        settings=params or {},
+        given=read_given(sidecars),
+        name=name,
+        alias=alias,
+        output=None if output is None else Output.of(output, output_format, overwrite),
+        dry_run=dry_run,
+        force=force,
+        validation=Validation(None if evaluate is None else Path(evaluate), eval_part, drift, samples, requirements),
+    )
+    store = Store.at(tracking_uri)
+    with open_source(store, model, file, drop_unknown) as source:
+        return run_request(store, source, request)
+
+
+def _several(values: str | Sequence[str]) -> Sequence[str]:
+    return [values] if isinstance(values, str) else values

@@ -1,0 +1,173 @@
+"""Checks by behaviour: running the network, and the gates on what that measures."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import CannotRunError, InputError
+from modelops.core.findings import Check, Finding, Metric, Note, failures_in, warning
+from modelops.core.layout import Bundle, Runtime
+from modelops.core.ledger import Contents
+from modelops.core.plan import make_plan
+from modelops.core.requirements import Requirement
+from modelops.core.runner import apply_plan
+from modelops.core.tensor import Tensor
+from modelops.formats.pickle_write import Pickler
+from modelops.operations.plugins import catalogue
+
+DEFAULT_SAMPLES = 4
+_DRIFT = "drift from the parent"
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What to measure beyond the structural checks, and the bounds that the metrics must keep."""
+
+    evaluate: Path | None = None
+    part: str | None = None
+    drift: bool = False
+    samples: int | None = None
+    """None asks for nothing: a new result gets the default, and an existing one is left alone."""
+    requirements: tuple[Requirement, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.evaluate is not None and not self.evaluate.is_file():
+            raise InputError(f"the manifest {self.evaluate} does not exist.", "--eval takes the path of a local file.")
+        if self.part is not None and self.evaluate is None and not self.drift:
+            raise InputError("--eval-part chooses the weights for --eval or --drift, and neither was given.")
+        if self.samples is not None and not 0 <= self.samples <= 64:
+            raise InputError(f"--samples is from 0 to 64, not {self.samples}.")
+
+    def gates(self, metrics: Mapping[str, float]) -> list[Check]:
+        return [requirement.check(metrics) for requirement in self.requirements]
+
+    def require_possible(self, layout: str) -> None:
+        """Refuse, before any copying, an evaluation that could never run."""
+        target = catalogue().layouts.get(catalogue().newest(layout))
+        if self.evaluate is not None and not (target and target.runtime and target.runtime.evaluate):
+            raise CannotRunError(
+                f"modelops has no evaluation for a checkpoint of layout {layout}.", "leave --eval out."
+            )
+
+
+def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
+    """The checkpoint with its runtime, after converting it in memory if only a later layout has one."""
+    layout = checkpoint.layout.name
+    if checkpoint.layout.runtime is None and catalogue().newest(layout) != layout:
+        outcome = apply_plan(catalogue(), "it", checkpoint, make_plan(catalogue(), "it", layout, None, (), {}))
+        if failures := failures_in(outcome.findings):
+            raise CannotRunError(f"this {layout} checkpoint cannot be converted to be run: {failures[0].detail}")
+        checkpoint = outcome.result
+    if checkpoint.layout.runtime is None:
+        raise CannotRunError(f"modelops has no network for a checkpoint of layout {layout}.")
+    return checkpoint.without_unknown(), checkpoint.layout.runtime
+
+
+def bundle_of(checkpoint: Checkpoint, *, is_torch_file: bool = True) -> tuple[Bundle | None, Note]:
+    """The code that makes a version a pyfunc, if it can be one, and a sentence that says which it is."""
+    runtime = checkpoint.layout.runtime
+    try:
+        if runtime is None or runtime.bundle is None:
+            raise CannotRunError(f"modelops has no network for layout {checkpoint.layout.name}.")
+        if not is_torch_file or checkpoint.has_unknown or Pickler(checkpoint.tree).not_weights_only:
+            raise CannotRunError("its file does not open with torch.load(weights_only=True).")
+        return runtime.bundle(checkpoint), Note("This version loads with mlflow.pyfunc.load_model.")
+    except CannotRunError as error:
+        return None, Note(f"This version holds weights only, and has no pyfunc flavour: {error.message}")
+
+
+def sample(checkpoint: Checkpoint, count: int | None) -> Iterator[Finding]:
+    runtime = checkpoint.layout.runtime
+    if runtime is None or runtime.sample is None:
+        if count:
+            yield warning(f"--samples does nothing for layout {checkpoint.layout.name}.")
+    elif count == 0:
+        yield Check("the network runs", "not run", "--samples 0")
+    else:
+        try:
+            yield from runtime.sample(checkpoint, count or DEFAULT_SAMPLES)
+        except CannotRunError as error:
+            yield Check("the network runs", "not run", error.message)
+
+
+def behaviour(validation: Validation, child: Checkpoint, parent: Checkpoint | None) -> Iterator[Finding]:
+    """Evaluation and drift. `parent` is None when the result is the source itself."""
+    if validation.evaluate is None and not validation.drift:
+        return
+    try:
+        child, runtime = runnable(child)
+    except CannotRunError as error:
+        if validation.evaluate is not None:
+            raise
+        yield from _not_run(_DRIFT, error)
+        return
+    if validation.evaluate is not None:
+        yield from _evaluate(runtime, child, validation, "")
+    try:
+        parent = None if parent is None else runnable(parent)[0]
+        if parent is None or _same_network(parent, child, validation.part):
+            yield Note("The weights and settings are bit-identical to the parent's, so its outputs are too.")
+            if validation.drift:
+                yield Check(_DRIFT, "not run", "there can be none: the ledger proves the weights identical")
+            return
+        assert parent.layout.runtime is not None
+        if validation.evaluate is not None:
+            yield from _evaluate(parent.layout.runtime, parent, validation, "parent.")
+        if validation.drift:
+            yield from _drift(parent, child, validation.part)
+    except CannotRunError as error:
+        yield from _not_run(_DRIFT if validation.drift else "evaluation of the parent", error)
+
+
+def _not_run(name: str, error: CannotRunError) -> list[Finding]:
+    return [Check(name, "not run", error.message), warning(f"The {name} was not measured: {error.message}")]
+
+
+def _evaluate(runtime: Runtime, checkpoint: Checkpoint, validation: Validation, prefix: str) -> Iterator[Finding]:
+    if runtime.evaluate is None or validation.evaluate is None:
+        raise CannotRunError(f"modelops has no evaluation for layout {checkpoint.layout.name}.", "leave --eval out.")
+    for finding in runtime.evaluate(checkpoint, validation.evaluate, validation.part):
+        if isinstance(finding, Metric):
+            yield Metric(prefix + finding.name, finding.value)
+        elif not prefix:
+            yield finding
+
+
+def _drift(parent: Checkpoint, child: Checkpoint, part: str | None) -> Iterator[Finding]:
+    outputs = []
+    for checkpoint in (parent, child):
+        runtime = checkpoint.layout.runtime
+        if runtime is None or runtime.probe is None:
+            raise CannotRunError(f"modelops has no fixed input for layout {checkpoint.layout.name}.")
+        outputs.append(np.asarray(runtime.probe(checkpoint, part), np.float64))
+    before, after = outputs
+    if before.shape != after.shape:
+        raise CannotRunError(f"the outputs have shapes {list(before.shape)} and {list(after.shape)}.")
+    with np.errstate(invalid="ignore"):
+        difference = np.abs(after - before)
+    yield Metric("drift.max_abs", float(difference.max()))
+    yield Metric("drift.mean_abs", float(difference.mean()))
+
+
+def _same_network(parent: Checkpoint, child: Checkpoint, part: str | None) -> bool:
+    """Whether hashes prove that both run the same weights with the same settings."""
+    old, new = (_weights_in_use(checkpoint, part) for checkpoint in (parent, child))
+    if not new or old.keys() != new.keys() or parent.sidecars != child.sidecars:
+        return False
+    old_values, new_values = Contents.of(parent).values, Contents.of(child).values
+    same_values = all(old_values.get(path) == sha256 for path, sha256 in new_values.items())
+    return same_values and all(tensor.equals(old[key]) for key, tensor in new.items())
+
+
+def _weights_in_use(checkpoint: Checkpoint, part: str | None) -> dict[tuple[object, str], Tensor]:
+    # Only the family knows which entry a part's name means, so with a part given, all of them count.
+    states = list(checkpoint.state_dicts().items())
+    return {
+        (entry, key): tensor
+        for entry, state in (states if part else states[:1])
+        for key, tensor in state.items()
+        if isinstance(tensor, Tensor)
+    }

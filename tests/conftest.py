@@ -1,0 +1,134 @@
+"""Stores and servers. Every test runs in a folder of its own, and talks only to loopback."""
+
+import shutil
+import uuid
+from dataclasses import dataclass
+from functools import cached_property
+
+import pytest
+
+from modelops.registry.store import Store, import_mlflow
+from modelops.storage.s3 import s3_client
+from modelops.storage.scratch import locked
+from tests.support import servers
+from tests.support.isolation import isolate
+
+isolate()
+
+
+@dataclass
+class Registry:
+    """The store that the environment points at, seen through MLflow's own client."""
+
+    uri: str
+    name: str
+    """A model name that no other test uses."""
+
+    @cached_property
+    def client(self):
+        import_mlflow()
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.uri, self.uri)
+
+    def versions(self, name=None):
+        found = self.client.search_model_versions()
+        return sorted(int(version.version) for version in found if version.name == (name or self.name))
+
+    def runs(self):
+        """Oldest first."""
+        experiment_id = Store.at(self.uri).experiment_id
+        return self.client.search_runs([experiment_id], order_by=["attributes.start_time ASC"])
+
+    def artifact(self, run_id, path):
+        from modelops.registry.artifacts import artifact_location
+
+        root = artifact_location(Store.at(self.uri), self.client.get_run(run_id).info.artifact_uri)
+        return root.child(path).read_bytes(1 << 30)
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory, worker_id):
+    """Creating MLflow's tables takes seconds, so tests copy this file."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base if worker_id == "master" else base.parent
+    (folder / "template").mkdir(exist_ok=True)
+    with locked(folder):
+        Store.at(f"sqlite:///{folder}/template/mlflow.db").create()
+    return folder / "template" / "mlflow.db"
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def server_url(tmp_path_factory, empty_database):
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copy(empty_database, folder)
+    with servers.mlflow_server(folder) as url:
+        yield url
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The name of a new, empty bucket. `modelops.storage.s3.s3_client()` reaches it."""
+    monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", s3_endpoint)
+    name = f"bucket-{uuid.uuid4().hex[:12]}"
+    s3_client().create_bucket(Bucket=name)
+    return name
+
+
+@pytest.fixture
+def store(tmp_path_factory, empty_database, monkeypatch):
+    """An embedded store, outside the test's own folder."""
+    path = shutil.copy(empty_database, tmp_path_factory.mktemp("store"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{path}")
+    return Registry(f"sqlite:///{path}", "jasper")
+
+
+@pytest.fixture
+def s3_store(store, bucket):
+    """An embedded store that keeps its artifacts on S3."""
+    store.client.create_experiment("modelops", f"s3://{bucket}/artifacts")
+    return store
+
+
+@pytest.fixture
+def server(server_url, monkeypatch):
+    """A shared `mlflow server` with proxied artifacts, and an experiment for this test alone."""
+    name = f"model-{uuid.uuid4().hex[:8]}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server_url)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", name)
+    return Registry(server_url, name)
+
+
+@pytest.fixture(params=["store", "s3_store", "server"])
+def any_store(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def _jasper_files(tmp_path_factory):
+    import torch
+
+    from examples import make_jasper
+
+    folder = tmp_path_factory.mktemp("jasper")
+    torch.save(make_jasper.checkpoint(), folder / "jasper.pt")
+    (folder / "jasper.toml").write_text(make_jasper.config())
+    return folder
+
+
+@pytest.fixture
+def jasper_v1(_jasper_files, tmp_path):
+    """The path of a small v1 checkpoint in the test's folder. Its config is beside it, as `jasper.toml`."""
+    shutil.copytree(_jasper_files, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "jasper.pt"
