@@ -12,6 +12,7 @@ from modelops.core.progress import track
 from modelops.core.text import without_credentials
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
+from modelops.storage.fence import current_fence
 from modelops.storage.local import LocalFile, LocalLocation
 from modelops.storage.locate import locate
 from modelops.storage.location import Location, safe_path
@@ -50,7 +51,10 @@ def resolve_uri(store: Store, uri: str) -> str:
 def artifact_location(store: Store, uri: str) -> Location:
     is_direct = uri.startswith(("s3://", "file:")) or not re.match(r"[A-Za-z][\w+.\-]+:", uri)
     is_plain_url = uri.startswith(("http://", "https://")) and "/mlflow-artifacts/" not in uri
-    return locate(uri) if is_direct or is_plain_url else RepositoryLocation(store, uri.rstrip("/"))
+    if is_direct or is_plain_url:
+        return locate(uri)
+    current_fence.get().require_inside(uri)
+    return RepositoryLocation(store, uri.rstrip("/"))
 
 
 @contextmanager

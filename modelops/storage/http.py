@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
 
@@ -12,6 +12,7 @@ from modelops.core.errors import InputError, StoreError
 from modelops.core.limits import MIB
 from modelops.core.progress import track
 from modelops.core.text import without_credentials
+from modelops.storage.fence import NO_FENCE, Fence
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import Location, OpenFile
 from modelops.storage.ranged import RangedFile
@@ -21,8 +22,8 @@ _TIMEOUTS = (5, 9)
 
 
 class HttpLocation(Location):
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, fence: Fence = NO_FENCE) -> None:
+        self._url, self._fence = url, fence
         self._parts = urlsplit(url)
         self.uri = f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}{self._parts.path}"
 
@@ -75,13 +76,21 @@ class HttpLocation(Location):
     @contextmanager
     def _get(self, headers: dict[str, str]) -> Iterator[requests.Response]:
         headers = {"Accept-Encoding": "identity", **headers}
-        with self._errors(), requests.get(self._url, headers=headers, stream=True, timeout=_TIMEOUTS) as reply:
+        hooks = {"response": self._check_redirect}
+        with (
+            self._errors(),
+            requests.get(self._url, headers=headers, stream=True, timeout=_TIMEOUTS, hooks=hooks) as reply,
+        ):
             status = f"the server answered {reply.status_code} {reply.reason}"
             if reply.status_code in (404, 410):
                 raise InputError(f"{self.uri} does not exist: {status}.", "check the URL.")
             if reply.status_code >= 400 and reply.status_code not in (412, 416):
                 raise StoreError(f"cannot read {self.uri}: {status}.")
             yield reply
+
+    def _check_redirect(self, reply: requests.Response, **_: object) -> None:
+        if reply.is_redirect:
+            self._fence.require_inside(urljoin(reply.url, reply.headers["Location"]))
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

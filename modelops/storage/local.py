@@ -12,6 +12,7 @@ from modelops.core.dtypes import Chunk
 from modelops.core.errors import InputError, ModelopsError, StoreError
 from modelops.core.limits import MIB
 from modelops.core.streams import Sink, require_range
+from modelops.storage.fence import NO_FENCE, Fence
 from modelops.storage.location import Location, safe_path
 
 _WRITE_BACK_BYTES = 32 * MIB
@@ -49,8 +50,11 @@ def sync_folder(path: Path) -> None:
 
 
 class LocalLocation(Location):
-    def __init__(self, path: Path) -> None:
-        self.path = Path(os.path.expanduser(path))
+    def __init__(self, path: Path, fence: Fence = NO_FENCE) -> None:
+        if "\0" in str(path):
+            raise InputError(f"{str(path)!r} cannot be a path.")
+        self.path, self._fence = Path(os.path.expanduser(path)), fence
+        fence.require_inside(os.path.join(os.curdir, self.path))
         self.uri = Path(os.path.abspath(self.path)).as_uri()
 
     def __str__(self) -> str:
@@ -61,7 +65,7 @@ class LocalLocation(Location):
         return os.path.basename(os.path.abspath(self.path))
 
     def child(self, path: str) -> "LocalLocation":
-        return LocalLocation(self.path / safe_path(path))
+        return LocalLocation(self.path / safe_path(path), self._fence)
 
     def files(self) -> dict[str, int] | None:
         with os_errors("read", self.path):

@@ -1,0 +1,47 @@
+"""Keeping a job to certain places, for when others choose what it reads."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from modelops.core.errors import InputError
+from modelops.core.text import without_credentials
+
+
+@dataclass(frozen=True)
+class Fence:
+    prefixes: Sequence[str] | None = None
+    """Paths and URIs. None allows every place."""
+
+    def require_inside(self, place: str) -> None:
+        if self.prefixes is None:
+            return
+        parts = _parts(place)
+        allowed = filter(None, map(_parts, self.prefixes))
+        if parts is None or not any(parts[: len(prefix)] == prefix for prefix in allowed):
+            raise InputError(
+                f"{without_credentials(place)} is outside the places that this job may read.",
+                "if it is to be trusted, add it to allow_sources in the rules file.",
+            )
+
+
+NO_FENCE = Fence()
+current_fence: ContextVar[Fence] = ContextVar("current_fence", default=NO_FENCE)
+
+
+def _parts(place: str) -> tuple[str, ...] | None:
+    """The scheme, the host and each segment of the path. None where a server might read it as another place."""
+    try:
+        if not re.match(r"[A-Za-z][\w+.\-]+:", place):
+            return ("file", "", *filter(None, os.path.realpath(os.path.expanduser(place)).split("/")))
+        url = urlsplit(place)
+        if url.scheme == "file":
+            return _parts(os.path.abspath(unquote(url.path)))
+    except ValueError:
+        return None
+    if "\\" in url.netloc or ".." in re.split(r"[/\\?#]", unquote(unquote(place))):
+        return None
+    return (url.scheme, url.netloc.rpartition("@")[2].lower(), *filter(None, url.path.split("/")))
