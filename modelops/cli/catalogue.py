@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from modelops.cli.replies import Reply, columns, sections
 
 if TYPE_CHECKING:
-    from modelops.operations.steps import ParamInfo, StepInfo
+    from modelops.operations.step_info import ParamInfo, StepInfo
 
 
 def steps(
+    context: typer.Context,
     name: Annotated[str | None, typer.Argument(metavar="[STEP]", help="Show this step's flags.")] = None,
     tracking_uri: Annotated[str | None, typer.Option("--tracking-uri", hidden=True)] = None,
 ) -> Reply:
@@ -28,8 +29,10 @@ def steps(
     else:
         (step,) = found
         lines = [f"{step.name} (revision {step.revision})", "", step.description, ""]
-        lines += columns([("chosen by", _chosen_by(step)), ("works on", ", ".join(step.accepts).replace("*", "any"))])
-        lines += sections(("Flags", columns((_usage(param), _help(param)) for param in step.params)))
+        layouts = ", ".join("any layout" if pattern == "*" else pattern for pattern in step.accepts)
+        lines += columns([("chosen by", _chosen_by(step)), ("works on", layouts)])
+        taken = _transform_flags(context)
+        lines += sections(("Flags", columns((_usage(step, param, taken), _help(param)) for param in step.params)))
     return Reply({"steps": found, "warnings": catalogue().problems}, "\n".join(lines))
 
 
@@ -37,7 +40,16 @@ def _chosen_by(step: StepInfo) -> str:
     return "--apply" if step.to is None else f"--to {step.to.partition(':')[2] or step.to}"
 
 
-def _usage(param: ParamInfo) -> str:
+def _transform_flags(context: typer.Context) -> set[str]:
+    """The command's own flags, which never reach a step."""
+    group: Any = context.find_root().command
+    own = {flag for option in group.commands["transform"].params for flag in option.opts}
+    return own | {"--json", "--debug", "--help"}
+
+
+def _usage(step: StepInfo, param: ParamInfo, taken: set[str]) -> str:
+    if param.flag in taken or param.flag.startswith("--no-"):
+        return f"--set {step.name}.{param.name}=VALUE"
     if param.type == "boolean":
         return f"{param.flag} / --no-{param.flag[2:]}"
     words = {"integer": "N", "number": "NUMBER", "string": "TEXT", "array": "VALUE...", "object": "JSON"}

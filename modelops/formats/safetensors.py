@@ -11,6 +11,7 @@ from modelops.core.errors import InputError, listed
 from modelops.core.pump import pump
 from modelops.core.streams import ByteSource, Sink
 from modelops.core.tensor import Tensor
+from modelops.core.text import some
 from modelops.formats.blocks import Views, block_at, damaged
 
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
@@ -26,12 +27,14 @@ def read_safetensors(source: ByteSource) -> Checkpoint:
     start, views, tensors = 8 + header_size, Views(source), {}
     try:
         header = json.loads(bytes(source.read(8, header_size)), object_pairs_hook=_without_repeats)
-        header.pop("__metadata__", None)
+        metadata = [key for key in header.pop("__metadata__", None) or () if key != "format"]
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             first, last = entry["data_offsets"]
             if type(first) is not int or type(last) is not int or first != end:
                 raise ValueError(f"{name} overlaps another tensor or leaves a gap")
+            if entry["dtype"] not in _BY_CODE:
+                raise InputError(f"{name} in {source.name} has the type {entry['dtype']}, which modelops cannot read.")
             tensors[name] = views.tensor(
                 block_at(source, start + first, last - first), _BY_CODE[entry["dtype"]], entry["shape"]
             )
@@ -42,7 +45,10 @@ def read_safetensors(source: ByteSource) -> Checkpoint:
             raise ValueError("there are bytes after the last tensor")
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(source, f"its safetensors header is wrong ({error})") from None
-    return Checkpoint({name: tensors[name] for name in header})
+    checkpoint = Checkpoint({name: tensors[name] for name in header})
+    if not metadata:
+        return checkpoint
+    return checkpoint.with_warning(f"Only an unchanged copy keeps this file's safetensors metadata: {some(metadata)}.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

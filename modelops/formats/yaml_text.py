@@ -1,7 +1,8 @@
 """YAML as people write it, read with the line of every key so that messages can point at it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import yaml
@@ -19,15 +20,21 @@ class YamlMap(dict[Any, Any]):
     file = ""
     line = 0
     lines: dict[Any, int]
+    item_lines: Mapping[Any, Sequence[int]] = MappingProxyType({})
+    """For each key that holds a list, the lines of its items."""
 
-    def where(self, key: Any = None) -> str:
-        return f"{self.file}, line {self.lines.get(key, self.line)}"
+    def where(self, key: Any = None, index: int | None = None) -> str:
+        """The place of the mapping, of one of its keys, or of an item in that key's list."""
+        items = self.item_lines.get(key, ())
+        line = items[index] if index is not None and index < len(items) else self.lines.get(key, self.line)
+        return f"{self.file}, line {line}"
 
     def with_known_keys(self, known: Iterable[str], problems: list[InputError]) -> "YamlMap":
         """A copy whose keys are spelled as in `known`, whatever their case. Other keys are added to `problems`."""
         names = {name.lower().replace("-", "_"): name for name in known}
         result = YamlMap()
         result.file, result.line, result.lines = self.file, self.line, {}
+        result.item_lines = item_lines = {}
         for key, value in self.items():
             name = names.get(str(key).lower().replace("-", "_"))
             if name is None:
@@ -37,11 +44,16 @@ class YamlMap(dict[Any, Any]):
                 problems.append(InputError(f"{self.where(key)}: '{name}' is given twice."))
             else:
                 result[name], result.lines[name] = value, self.lines.get(key, self.line)
+                item_lines[name] = self.item_lines.get(key, ())
         return result
 
 
 def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False) -> Any:
-    """Parse one document, with each mapping as a `YamlMap`. With `repeated_keys`, the last of them wins."""
+    """Parse one document, with each mapping as a `YamlMap`.
+
+    `repeated_keys` is for a file that another program reads too, and takes it as PyYAML does: the last of a
+    repeated key wins, and 010 is 8. Otherwise both are errors.
+    """
     text = decode_text(raw, name)
     try:
         try:
@@ -87,6 +99,7 @@ def _load(text: str, name: str, repeated_keys: bool) -> Any:
     def mapping(loader: yaml.SafeLoader, node: yaml.MappingNode) -> YamlMap:
         result = YamlMap()
         result.file, result.line, result.lines = name, node.start_mark.line + 1, {}
+        result.item_lines = item_lines = {}
         written = {id(key) for key, _ in node.value}
         loader.flatten_mapping(node)
         own = set()
@@ -97,9 +110,21 @@ def _load(text: str, name: str, repeated_keys: bool) -> Any:
                     raise InputError(f"{name}, line {line}: '{key}' is given twice.", "remove one of them.")
                 own.add(key)
             result[key], result.lines[key] = loader.construct_object(value_node, deep=True), line
+            if isinstance(value_node, yaml.SequenceNode):
+                item_lines[key] = [item.start_mark.line + 1 for item in value_node.value]
         return result
 
+    def integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
+        number = int(loader.construct_yaml_int(node))
+        if not repeated_keys and re.fullmatch(r"0[0-9]+", node.value) and number != int(node.value):
+            raise InputError(
+                f"{name}, line {node.start_mark.line + 1}: YAML reads {node.value} as the octal number {number}.",
+                "leave out the leading zero, or put the value in quotes.",
+            )
+        return number
+
     Loader.add_constructor("tag:yaml.org,2002:map", mapping)
+    Loader.add_constructor("tag:yaml.org,2002:int", integer)
     loader = Loader(text)
     root = loader.get_single_node()
     if root is None:

@@ -7,9 +7,11 @@ from types import ModuleType
 from typing import Any
 
 from modelops.core.catalogue import Catalogue
-from modelops.core.layout import Layout, Reader, Writer
-from modelops.core.step import Step
+from modelops.core.layout import UNKNOWN, Layout, Reader, Writer
+from modelops.core.plan import param_for
+from modelops.core.step import Effects, Step
 from modelops.formats.torch_write import write_torch
+from modelops.operations.step_info import describe_step
 
 GROUP = "modelops.plugins"
 TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink))
@@ -18,7 +20,7 @@ TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.t
 @cache
 def catalogue() -> Catalogue:
     points = entry_points(group=GROUP)
-    return load_catalogue(sorted(points, key=lambda point: (not point.module.startswith("modelops."), point.name)))
+    return load_catalogue(sorted(points, key=lambda point: (not _is_built_in(point), point.name)))
 
 
 def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:
@@ -32,12 +34,40 @@ def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:
         except (Exception, SystemExit) as error:  # whatever is wrong with one, the others must keep working
             problems.append(f"{plugin} could not be loaded: {type(error).__name__}: {error}.")
             continue
-        if not offered and not point.module.startswith("modelops."):
+        if not offered and not _is_built_in(point):
             problems.append(f"{plugin} has no steps, layouts, readers or writers.")
         for item in offered:
-            if tables[type(item)].setdefault(item.name, item) is not item:
-                problems.append(f"{plugin} has a {type(item).__name__.lower()} '{item.name}', but that name is taken.")
+            fault = None if _is_built_in(point) else _fault_in(item)
+            if fault is None and tables[type(item)].setdefault(item.name, item) is not item:
+                fault = "that name is taken"
+            if fault is not None:
+                problems.append(f"{plugin} has a {type(item).__name__.lower()} '{item.name}', but {fault}.")
     return Catalogue(tables[Step], tables[Layout], tables[Reader], tables[Writer], tuple(problems))
+
+
+def _is_built_in(point: EntryPoint) -> bool:
+    return point.value.startswith("modelops.")
+
+
+def _fault_in(item: Step | Layout | Reader | Writer) -> str | None:
+    """What would otherwise fail later, in a command that has nothing to do with this item."""
+    if not isinstance(item.name, str) or item.name != item.name.strip().lower() or item.name in ("", UNKNOWN.name):
+        return f"a name must be in lower case, and not '{UNKNOWN.name}'"
+    if not isinstance(item, Step):
+        return None
+    if not (isinstance(item.effects, Effects) or callable(item.effects)):
+        return "its effects are neither an Effects nor a function"
+    if type(item.revision) is not int:
+        return "its revision is not an integer"
+    if not all(isinstance(name, str) for name in (*item.accepts, item.to or "")):
+        return "its `accepts` and `to` must be the names of layouts"
+    if odd := [name for name in item.params.model_fields if param_for(name) != name]:
+        return f"its parameter '{odd[0]}' is not in lower case"
+    try:
+        describe_step(item)
+    except Exception as error:
+        return f"its parameters cannot be flags: {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
+    return None
 
 
 def _members(loaded: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from modelops.core import limits
 from modelops.core.errors import InputError
 from modelops.core.plan import Call, param_for, raise_all
 from modelops.core.requirements import Requirement
+from modelops.core.step import Step
 from modelops.core.text import decode_text, suggest
 from modelops.formats.yaml_text import YamlMap, load_yaml, plain
 from modelops.operations.plugins import catalogue
@@ -50,32 +51,40 @@ def recipe_in(body: YamlMap, problems: list[InputError], text: str | None = None
     to = body.get("to")
     if to is not None and not isinstance(to, str):
         problems.append(InputError(f"{body.where('to')}: `to` is the name of a layout, such as v2."))
+    elif to is not None and to.strip().lower() not in (layouts := _layout_names()):
+        problems.append(InputError(f"{body.where('to')}: there is no layout named '{to}'.", suggest(to, layouts)))
     calls, requirements = [], []
-    for item in _as_list(body.get("steps")):
+    for index, item in enumerate(_as_list(body.get("steps"))):
         try:
-            calls.append(_call(item, body.where("steps"), problems))
+            if call := _call(item, body.where("steps", index), problems):
+                calls.append(call)
         except InputError as error:
             problems.append(error)
-    for item in _as_list(body.get("require")):
+    for index, item in enumerate(_as_list(body.get("require"))):
         try:
             requirements.append(Requirement.parse(str(item)))
         except InputError as error:
-            problems.append(InputError(f"{body.where('require')}: {error.message}", error.hint))
+            problems.append(InputError(f"{body.where('require', index)}: {error.message}", error.hint))
     return Recipe(to, tuple(calls), tuple(requirements), text)
+
+
+def _layout_names() -> list[str]:
+    """In full and without the family, since `to` takes either."""
+    return [name for layout in catalogue().layouts for name in (layout, layout.rpartition(":")[2])]
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _call(item: Any, where: str, problems: list[InputError]) -> Call:
+def _call(item: Any, where: str, problems: list[InputError]) -> Call | None:
     params = None
     if isinstance(item, YamlMap):
         known = len(problems)
         entry = item.with_known_keys(("step", "with"), problems)
         item, params, where = entry.get("step"), entry.get("with"), entry.where("step")
         if item is None and len(problems) > known:
-            return Call("")  # the misspelt key has been reported
+            return None  # the misspelt key has been reported
         if params is not None and not isinstance(params, YamlMap):
             raise InputError(f"{entry.where('with')}: `with` maps parameters to their values.", _EXAMPLE)
     if not isinstance(item, str):
@@ -84,9 +93,12 @@ def _call(item: Any, where: str, problems: list[InputError]) -> Call:
         step = catalogue().step(item)
     except InputError as error:
         raise InputError(f"{where}: {error.message}", error.hint) from None
+    return Call(step.name, _values(step, params, problems) if params else {}, where)
+
+
+def _values(step: Step, params: YamlMap, problems: list[InputError]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for key, value in params.items() if params else ():
-        assert params is not None
+    for key, value in params.items():
         name, fields = param_for(str(key)), step.params.model_fields
         if name not in fields:
             problems.append(
@@ -95,4 +107,4 @@ def _call(item: Any, where: str, problems: list[InputError]) -> Call:
         elif name in values:
             problems.append(InputError(f"{params.where(key)}: '{name}' is given twice."))
         values[name] = plain(value)
-    return Call(step.name, values, where)
+    return values

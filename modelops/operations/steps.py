@@ -1,72 +1,10 @@
 """`modelops steps`: the catalogue, as users see it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-from pydantic_core import to_jsonable_python
-
-from modelops.core.plan import flag_for
-from modelops.core.step import Step
 from modelops.operations.plugins import catalogue
-
-
-@dataclass(frozen=True, kw_only=True)
-class ParamInfo:
-    name: str
-    flag: str
-    type: str
-    """`boolean`, `integer`, `number`, `string`, `array`, `object`, or the choices joined by `|`."""
-    required: bool
-    default: Any
-    help: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepInfo:
-    name: str
-    revision: int
-    summary: str
-    description: str
-    accepts: Sequence[str]
-    to: str | None
-    params: Sequence[ParamInfo]
+from modelops.operations.step_info import StepInfo, describe_step
 
 
 def steps(name: str | None = None) -> list[StepInfo]:
     """Every installed step, or only the one of that name."""
     chosen = sorted(catalogue().steps) if name is None else [name]
-    return [_describe(catalogue().step(item)) for item in chosen]
-
-
-def _describe(step: Step) -> StepInfo:
-    schema = step.params.model_json_schema(by_alias=False)
-    params = [
-        ParamInfo(
-            name=name,
-            flag=flag_for(name),
-            type=_type_text(schema["properties"][name], schema),
-            required=field.is_required(),
-            default=None if field.is_required() else to_jsonable_python(field.get_default(call_default_factory=True)),
-            help=field.description or "",
-        )
-        for name, field in step.params.model_fields.items()
-    ]
-    return StepInfo(
-        name=step.name,
-        revision=step.revision,
-        summary=step.summary,
-        description=step.description,
-        accepts=step.accepts,
-        to=step.to,
-        params=params,
-    )
-
-
-def _type_text(schema: dict[str, Any], root: dict[str, Any]) -> str:
-    if "$ref" in schema:
-        schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
-    if "enum" in schema:
-        return "|".join(map(str, schema["enum"]))
-    options = [option for option in schema.get("anyOf", ()) if option.get("type") != "null"]
-    return _type_text(options[0], root) if options else str(schema.get("type", "string"))
+    return [describe_step(catalogue().step(item)) for item in chosen]

@@ -1,0 +1,67 @@
+"""What is said of a table's speakers, by `inspect` and after an edit: rows and names, never values."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.findings import Finding, Metric, Note
+from modelops.families.diffsinger.sidecars import read_names
+from modelops.families.diffsinger.tables import Table, speaker_tables, table_keys
+
+_MOST_TWINS = 20
+_MOST_METRICS = 50
+
+
+def describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    if not table_keys(checkpoint):
+        return {"speaker_table": None, "speakers": []}
+    key, tensor = next(iter(speaker_tables(checkpoint).items()))
+    table = Table.of(tensor)
+    names = _names_by_row(read_names(checkpoint.sidecars, len(table)) or {})
+    twins: dict[bytes, list[int]] = {}
+    for row, raw in enumerate(table.rows):
+        twins.setdefault(raw.tobytes(), []).append(row)
+    speakers = [
+        {
+            "row": row,
+            "name": names.get(row),
+            "zero": not values.any(),
+            "identical_to": [twin for twin in twins[raw.tobytes()][: _MOST_TWINS + 1] if twin != row][:_MOST_TWINS],
+        }
+        for row, (raw, values) in enumerate(zip(table.rows, table.values(), strict=True))
+    ]
+    return {"speaker_table": key, "hidden_size": tensor.shape[1], "speakers": speakers}
+
+
+def speaker_findings(count: int, dropped: Sequence[int], names: Mapping[str, int], fill: str) -> Iterator[Finding]:
+    by_row, kept = _names_by_row(names), sorted(set(range(count)) - set(dropped))
+
+    def text(rows: Iterable[int]) -> str:
+        return ", ".join(f"{row} ({by_row[row]})" if row in by_row else str(row) for row in rows)
+
+    yield Note(f"Dropped rows: {text(dropped)}. They were filled with: {fill}.")
+    yield Note(f"Kept rows: {text(kept)}.")
+    yield Note(
+        "This is not unlearning: the other weights were trained on the dropped voices, and are unchanged. "
+        "The parent version still holds the dropped speakers, as does every other checkpoint of that training run."
+    )
+    yield Metric("speakers.dropped", len(dropped))
+    yield Metric("speakers.kept", len(kept))
+    for fate, rows in (("dropped", dropped), ("kept", kept)):
+        if len(rows) <= _MOST_METRICS:
+            yield from (Metric(f"speakers.{fate}.{label}", row) for row, label in _labels(rows, by_row).items())
+
+
+def _names_by_row(names: Mapping[str, int]) -> dict[int, str]:
+    by_row: dict[int, str] = {}
+    for name, row in names.items():
+        by_row[row] = f"{by_row[row]}, {name}" if row in by_row else name
+    return by_row
+
+
+def _labels(rows: Sequence[int], by_row: Mapping[int, str]) -> dict[int, str]:
+    """Names as MLflow takes them in a metric's key. Where that would make two alike, rows stand in for all."""
+    labels = {row: re.sub(r"[^\w-]+", "_", by_row.get(row) or f"row_{row}")[:100] for row in rows}
+    is_clear = len({label.casefold() for label in labels.values()}) == len(rows)
+    return labels if is_clear else {row: f"row_{row}" for row in rows}

@@ -1,0 +1,164 @@
+"""The step that drops speakers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from glob import escape
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, model_validator
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.data import Data
+from modelops.core.errors import InputError
+from modelops.core.findings import Finding, Metric, Note, warning
+from modelops.core.step import Effects, Params, step
+from modelops.core.tensor import Tensor
+from modelops.core.text import some
+from modelops.families.diffsinger import optimizer
+from modelops.families.diffsinger.fills import Fill, filled
+from modelops.families.diffsinger.report import speaker_findings
+from modelops.families.diffsinger.selection import Speaker, dropped_rows, misleading_numbers, parse_speakers
+from modelops.families.diffsinger.sidecars import CONFIG, MAP, named, read_names, without_speakers
+from modelops.families.diffsinger.tables import Table, find_copies, main_weights, speaker_tables
+from modelops.families.diffsinger.traces import Removal, trace_checks
+
+_Speakers = Annotated[
+    tuple[Speaker, ...] | None, BeforeValidator(lambda value: None if value is None else parse_speakers(value))
+]
+
+
+class SpkEmbed(Params):
+    drop: _Speakers = Field(None, description="The speakers to drop, by row or name: 1,3 or alto,bass.")
+    retain: _Speakers = Field(None, description="The speakers to keep. All others are dropped.")
+    fill: Fill = Field("zeros", description="What takes a dropped row's place.")
+    seed: int = Field(0, description="For --fill random.")
+
+    @model_validator(mode="after")
+    def _has_one_list(self) -> Self:
+        if (self.drop is None) == (self.retain is None):
+            raise ValueError("give exactly one of --drop and --retain")
+        if not self.speakers:
+            raise ValueError(f"{self.flag} is empty; it needs at least one speaker")
+        return self
+
+    @property
+    def flag(self) -> str:
+        return "--retain" if self.drop is None else "--drop"
+
+    @property
+    def speakers(self) -> tuple[Speaker, ...]:
+        return self.drop or self.retain or ()
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """Everything that holds something of the speakers."""
+
+    count: int
+    """Of the rows in the model's own table."""
+    names: Mapping[str, int] | None
+    dropped: Mapping[int, list[int]]
+    """By a table's number of rows. A file with both keys may have two such numbers."""
+    tables: Mapping[str, Tensor]
+    moments: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, params: SpkEmbed) -> "_Targets":
+        own = list(speaker_tables(checkpoint).values())
+        counts = [table.shape[0] for table in own]
+        names = read_names(checkpoint.sidecars, counts[0])
+        dropped = {count: dropped_rows(params.flag, params.speakers, count, names) for count in counts}
+        tables = find_copies(checkpoint.tensors(), own)
+        return cls(counts[0], names, dropped, tables, optimizer.moments_of(checkpoint, own))
+
+
+def _effects(checkpoint: Checkpoint, params: SpkEmbed) -> Effects:
+    targets = _Targets.of(checkpoint, params)
+    sidecars = [f"sidecar:{name}" for file in (MAP, CONFIG) if (name := named(checkpoint.sidecars, file))]
+    return Effects(changes=(*map(escape, [*targets.tables, *targets.moments]), *sidecars))
+
+
+@step("spk-embed", revision=1, effects=_effects, accepts="diffsinger:*")
+def spk_embed(checkpoint: Checkpoint, params: SpkEmbed) -> Checkpoint:
+    """Drop speakers from a DiffSinger model, without renumbering the others.
+
+    Their rows are overwritten in the table and in every copy of it, their optimizer moments are zeroed, and
+    their names leave spk_map.json and config.yaml. The output is searched for the old rows as it is written.
+    This is not unlearning.
+    """
+    targets, tensors = _Targets.of(checkpoint, params), checkpoint.tensors()
+    edited: dict[str, Tensor] = {}
+    for path, moment in targets.moments.items():
+        edited[path] = Table.of(moment).with_rows(targets.dropped[moment.shape[0]], 0).in_place_of(moment)
+
+    removals, done = [], dict[Data, Tensor]()
+    for path, model in targets.tables.items():
+        tensor = tensors[path]
+        if tensor.data not in done:
+            table = Table.of(model)
+            new = filled(table, targets.dropped[len(table)], params.fill, params.seed)
+            removals.append(_removal(table, new, targets.dropped[len(table)], params.fill))
+            done[tensor.data] = new.in_place_of(tensor)
+        edited[path] = replace(tensor, data=done[tensor.data].data)
+
+    sidecars = without_speakers(checkpoint.sidecars, targets.names or {}, set(targets.dropped[targets.count]))
+    if not sidecars and all(tensor.equals(tensors[path]) for path, tensor in edited.items()):
+        raise InputError(
+            f"rows {some(targets.dropped[targets.count], 20)} already hold what --fill {params.fill} would write.",
+            "these speakers have been dropped before; list the rest with `modelops inspect`.",
+        )
+    result = checkpoint.map_tensors(lambda path, tensor: edited.get(path, tensor))
+    for name, content in sidecars.items():
+        result = result.with_sidecar(name, content)
+    return result.with_findings(
+        *_findings(checkpoint, targets, params),
+        Metric("speakers.tables_edited", len(done)),
+        Metric("speakers.moments_zeroed", len(targets.moments)),
+        *trace_checks(result, removals),
+    )
+
+
+def _removal(old: Table, new: Table, dropped: list[int], fill: Fill) -> Removal:
+    # A row that an earlier job drew from the same seed is drawn again, and says nothing about anyone.
+    harmless = new.values() if fill == "random" else np.delete(old.values(), dropped, axis=0)
+    return Removal(old, dropped, harmless)
+
+
+def _findings(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> Iterator[Finding]:
+    dropped, names = targets.dropped[targets.count], targets.names or {}
+    fill = f"random, from seed {params.seed}" if params.fill == "random" else params.fill
+    yield from speaker_findings(targets.count, dropped, names, fill)
+    moments = f" The same rows were zeroed in {some(targets.moments)}." if targets.moments else ""
+    yield Note(f"The rows were replaced in {some(targets.tables, 20)}.{moments}")
+    if targets.names is None:
+        yield Note(f"There was no {MAP} among the sidecars. A map kept elsewhere still names the dropped speakers.")
+    elif names and set(names.values()) <= set(dropped):
+        yield warning(f"No kept row has a name, so {MAP} is now empty. DiffSinger's exporter rejects an empty map.")
+    if params.fill == "mean":
+        yield warning(
+            "--fill mean averages all rows, so the dropped rows can be solved from the result: a single one exactly, "
+            "and of several, their sum. Use --fill mean-kept to leave nothing of them."
+        )
+    for row in misleading_numbers(params.speakers, targets.count, names):
+        yield warning(f"{params.flag} {row} means row {row}, not the speaker named '{row}' in row {names[str(row)]}.")
+    if suspects := _unnamed_lookalikes(checkpoint, targets):
+        yield warning(
+            f"These have the table's shape but no name to know them by, and were not edited: {some(suspects)}. "
+            "If one is an averaged copy of the table, remove it with drop-keys."
+        )
+
+
+def _unnamed_lookalikes(checkpoint: Checkpoint, targets: _Targets) -> list[str]:
+    """Such as an EMA kept as a plain list, whose values differ from the table's."""
+    shapes = {table.shape for table in targets.tables.values()}
+    state = main_weights(checkpoint)
+    others = tuple(str(key).removeprefix("model.") for key in state)
+    return [
+        path
+        for path, tensor in checkpoint.tensors().items()
+        if tensor.shape in shapes
+        and path not in targets.tables
+        and not path.startswith(f"{optimizer.ENTRY}/")
+        and not path.endswith(others)
+    ]

@@ -1,0 +1,33 @@
+"""Regular expressions as parameters."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from modelops.core.errors import InputError
+from modelops.core.text import some
+
+
+def texts(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    # Flags and YAML both read `[12]` as a list of one number, which as a pattern would match other keys.
+    if not all(isinstance(item, str) and item for item in items):
+        raise ValueError("give text that is not empty; a lone [12] is read as a list, so write (?:[12])")
+    return tuple(map(str, items))
+
+
+def compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        is_glob = pattern.startswith("*")
+        raise ValueError(f"not a regular expression ({error})" + "; for any text write .*" * is_glob) from None
+
+
+def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:
+    return InputError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
+
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [compiled(text).pattern for text in texts(value)])]

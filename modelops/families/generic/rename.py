@@ -1,0 +1,110 @@
+"""The step that renames weights."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from modelops.core import state_dicts
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import InputError
+from modelops.core.findings import Finding, Note, warning
+from modelops.core.plan import raise_all
+from modelops.core.step import Effects, Params, step
+from modelops.core.tensor import Tensor
+from modelops.core.tree import path_of
+from modelops.families.generic.patterns import compiled, matches_nothing, texts
+from modelops.families.generic.weights import (
+    STRIP_HINT,
+    find_weights,
+    optimizers_in,
+    patterns_for,
+    require_weights,
+    with_values,
+)
+
+_ARROW = "->"
+
+
+def _parse(rule: str) -> tuple[re.Pattern[str], str]:
+    parts = [part.strip() for part in rule.split(_ARROW)]
+    if len(parts) != 2 or not parts[0]:
+        raise ValueError(rf"write a rule as 'PATTERN {_ARROW} REPLACEMENT', such as '^module\. {_ARROW}'")
+    pattern, replacement = compiled(parts[0]), parts[1]
+    if re.search(r"\$[0-9{]", replacement):
+        raise ValueError(r"a group is written \1, not $1")
+    try:
+        pattern.sub(replacement, "")
+    except (re.error, IndexError) as error:
+        raise ValueError(f"the replacement is wrong ({error})") from None
+    return pattern, replacement
+
+
+def _rules(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        value = [f"{old} {_ARROW} {'' if new is None else new}" for old, new in value.items()]
+    return [f"{pattern.pattern} {_ARROW} {new}".rstrip() for pattern, new in map(_parse, texts(value))]
+
+
+class RenameKeys(Params):
+    rule: Annotated[tuple[str, ...], BeforeValidator(_rules)] = Field(
+        min_length=1, description=r"'PATTERN -> REPLACEMENT', such as '^enc\.(\d+) -> encoder.\1'. Repeatable."
+    )
+
+
+def _effects(checkpoint: Checkpoint, params: RenameKeys) -> Effects:
+    weights = find_weights(checkpoint)
+    # The ledger follows only tensors. Any other value is dropped under one name and added under another.
+    mixed = [place for place, state in weights.items() if not all(isinstance(item, Tensor) for item in state.values())]
+    others = patterns_for(*mixed)
+    return Effects(renames=patterns_for(*weights), changes=others, drops=others, adds=others)
+
+
+@step("rename-keys", revision=1, effects=_effects)
+def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
+    """Rename weights by regular expression, in every state dict.
+
+    The rules run in order, each on the result of the one before, as Python's re.sub. Order and values are kept.
+    A rule that matches nothing is an error, and so are two keys that get one name.
+    """
+    weights, rules = require_weights(checkpoint), list(map(_parse, params.rule))
+
+    def rename(key: str) -> str:
+        for pattern, replacement in rules:
+            key = pattern.sub(replacement, key)
+        return key
+
+    keys, problems = [key for state in weights.values() for key in state], []
+    names = keys
+    for pattern, replacement in rules:
+        if not any(map(pattern.search, names)):
+            problems.append(matches_nothing("--rule", pattern.pattern, names))
+        names = [pattern.sub(replacement, name) for name in names]
+    if emptied := [key for key, name in zip(keys, names, strict=True) if key and not name]:
+        problems.append(InputError(f"the rules leave '{emptied[0]}' without a name.", "to remove it, use drop-keys."))
+    raise_all("the rules do not fit the checkpoint", problems)
+
+    renamed = {place: state_dicts.rename_keys(state, rename) for place, state in weights.items()}
+    return with_values(checkpoint, renamed).with_findings(*_optimizer_findings(checkpoint))
+
+
+def _optimizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for place, entry in optimizers_in(checkpoint.tree):
+        if any(map(_uses_names, entry if isinstance(entry, list | tuple) else [entry])):
+            yield warning(f"The optimizer state in {path_of(*place)} still uses the old names. {STRIP_HINT}")
+        else:
+            yield Note(
+                f"The optimizer state in {path_of(*place)} goes by position, and the keys kept their order. "
+                "It is misaligned if the new model declares its parameters in another order."
+            )
+
+
+def _uses_names(optimizer: object) -> bool:
+    groups = optimizer.get("param_groups") if isinstance(optimizer, Mapping) else None
+    return isinstance(groups, list | tuple) and any(
+        isinstance(listed := group.get("param_names", group.get("params")), list | tuple)
+        and any(isinstance(item, str) for item in listed)
+        for group in groups
+        if isinstance(group, Mapping)
+    )

@@ -1,0 +1,172 @@
+"""For the authors of steps: `check_step` holds a step to its contract."""
+
+import io
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from modelops.core.catalogue import Catalogue
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import CheckError, listed
+from modelops.core.findings import Finding, StreamCheck, failures_in, metrics_in, notes_in
+from modelops.core.layout import Layout
+from modelops.core.ledger import Contents
+from modelops.core.manifest import Manifest
+from modelops.core.plan import Planned, parse_params
+from modelops.core.pump import distinct
+from modelops.core.runner import apply_plan, measure
+from modelops.core.step import Step
+from modelops.core.streams import MemorySource
+from modelops.formats.containers import read_checkpoint
+from modelops.formats.torch_write import write_torch
+from modelops.operations.plugins import catalogue
+from modelops.operations.sources import open_source
+from modelops.registry.store import Store
+
+__all__ = ["check_step"]
+
+_WRITES = os.O_WRONLY | os.O_RDWR
+_SIDE_EFFECTS = ("os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.putenv", "os.system", "subprocess.Popen")
+_watch = threading.local()
+
+
+def check_step(
+    step: Step | str,
+    checkpoint: Any,
+    /,
+    *,
+    sidecars: Mapping[str, bytes] | None = None,
+    layouts: Iterable[Layout] = (),
+    **params: Any,
+) -> Checkpoint:
+    """Run a step twice, and raise `AssertionError` unless it is pure, repeatable and true to its declared effects.
+
+    Args:
+        step: A step, or the name of an installed one.
+        checkpoint: The path of a file or folder, a `Checkpoint`, or anything that `torch.save` takes. Keep it small.
+        sidecars: Contents by file name, added to those that a folder brings.
+        layouts: Any that the step needs and that are not installed.
+        params: The step's parameters.
+
+    Returns the result, read back from the bytes that a job would write, with the job's findings.
+    An `InputError` from the step or its parameters passes through, so that refusals can be tested too.
+    """
+    known = replace(catalogue(), layouts={**catalogue().layouts, **{layout.name: layout for layout in layouts}})
+    chosen = known.step(step) if isinstance(step, str) else step
+    # The first run may import modules, so only the second is forbidden to read files.
+    runs = []
+    for may_read in (True, False):
+        with ExitStack() as files:
+            source = known.classify(_load(checkpoint, files))
+            source = replace(source, sidecars={**source.sidecars, **(sidecars or {})})
+            runs.append(_run(known, chosen, source, params, may_read))
+    first, second = runs
+    problems = [*first.problems, *second.problems]
+    if not problems:
+        problems += [f"it is not repeatable: {text}" for text in first.differences(second)]
+    if problems:
+        raise AssertionError(listed(f"{chosen.name} breaks its contract", dict.fromkeys(problems)))
+    stored = known.classify(read_checkpoint(MemorySource("the result", first.written))[0])
+    return replace(stored, sidecars=first.sidecars, findings=tuple(first.findings))
+
+
+@dataclass(frozen=True)
+class _Run:
+    problems: list[str]
+    findings: list[Finding]
+    sidecars: Mapping[str, bytes]
+    manifest: Manifest | None
+    written: bytes
+
+    def differences(self, other: "_Run") -> Iterator[str]:
+        assert self.manifest is not None and other.manifest is not None
+        yield from self.manifest.differences(other.manifest)
+        if list(self.manifest.tensors) != list(other.manifest.tensors):
+            yield "the order of its tensors differs"
+        if _said(self.findings) != _said(other.findings):
+            yield "its metrics, notes or warnings differ"
+
+
+def _said(findings: list[Finding]) -> str:
+    return repr((metrics_in(findings), notes_in(findings, warnings=True), notes_in(findings, warnings=False)))
+
+
+def _load(checkpoint: Any, files: ExitStack) -> Checkpoint:
+    if isinstance(checkpoint, Checkpoint):
+        return checkpoint
+    if isinstance(checkpoint, str | os.PathLike):
+        return files.enter_context(open_source(Store.at(None), checkpoint)).checkpoint
+    import torch
+
+    torch.save(checkpoint, saved := io.BytesIO())
+    return read_checkpoint(MemorySource("the checkpoint", saved.getvalue()))[0]
+
+
+def _run(known: Catalogue, step: Step, source: Checkpoint, params: Mapping[str, Any], may_read: bool) -> _Run:
+    problems: list[str] = []
+
+    def watched(checkpoint: Checkpoint, *rest: Any) -> Checkpoint:
+        before = _snapshot(checkpoint)
+        with _noting_side_effects(problems, may_read):
+            result = step.function(checkpoint, *rest)
+        if _snapshot(checkpoint) != before:
+            problems.append("it is not pure: it changed the checkpoint that it was given")
+        return result
+
+    planned = Planned(replace(step, function=watched), parse_params(step, params))
+    outcome = apply_plan(known, "the checkpoint", source, [planned])
+    findings, manifest, output = list(outcome.findings), None, io.BytesIO()
+    try:
+        if not failures_in(findings):
+            # Tensors are computed anew for each read, and the write below is then the second.
+            with _noting_side_effects(problems, may_read):
+                for tensor in distinct(outcome.after.tensors.values()):
+                    tensor.data.facts()
+            tensors = dict(outcome.after.tensors)
+            watchers = [finding.start(tensors) for finding in findings if isinstance(finding, StreamCheck)]
+            write_torch(outcome.result.tree, output, [watcher.see for watcher in watchers])
+            findings += [*(watcher.verdict() for watcher in watchers), *measure(outcome)]
+            manifest = Manifest.of(outcome.after)
+    except CheckError as error:
+        problems.append(f"{error.message} {error.hint or ''}".strip())
+    problems += [f"it fails the check '{check.name}': {check.detail}" for check in failures_in(findings)]
+    return _Run(problems, findings, outcome.result.sidecars, manifest, output.getvalue())
+
+
+def _snapshot(checkpoint: Checkpoint) -> object:
+    contents = Contents.of(checkpoint)
+    return list(contents.tensors.items()), contents.values, contents.sidecars
+
+
+@contextmanager
+def _noting_side_effects(problems: list[str], may_read: bool) -> Iterator[None]:
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and "__pycache__" not in str(args[0]):
+            # Python writes its byte code to a descriptor, whose path was announced just before.
+            if not isinstance(args[0], int) and (args[2] & _WRITES or not may_read):
+                problems.append(f"it is not pure: it opened {args[0]}")
+        elif event == "socket.connect" or (event in _SIDE_EFFECTS and not may_read):
+            problems.append(f"it is not pure: it called {event}")
+
+    _install_audit_hook()
+    _watch.note = note
+    try:
+        yield
+    finally:
+        _watch.note = None
+
+
+@cache
+def _install_audit_hook() -> None:
+    """Python cannot remove a hook, so there is one, which does nothing outside a watched call."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if (note := getattr(_watch, "note", None)) is not None:
+            note(event, args)
+
+    sys.addaudithook(hook)
