@@ -1,6 +1,7 @@
 """Checked, streamed transforms for PyTorch checkpoints, with lineage in the MLflow registry.
 
-The names in `__all__` are the whole public API. Each is imported on first use, so that the command line starts quickly.
+The names in `__all__`, with `modelops.testing`, are the whole public API. Each is imported on first use, so that
+the command line starts quickly.
 """
 
 from importlib import import_module
@@ -14,19 +15,28 @@ if TYPE_CHECKING:
     from modelops.core.errors import StoreError as StoreError
     from modelops.core.findings import Check as Check
     from modelops.core.findings import Metric as Metric
+    from modelops.core.findings import Note as Note
     from modelops.core.layout import Layout as Layout
+    from modelops.core.layout import Reader as Reader
+    from modelops.core.layout import Runtime as Runtime
+    from modelops.core.layout import Writer as Writer
     from modelops.core.state_dicts import rename_keys as rename_keys
     from modelops.core.step import Effects as Effects
     from modelops.core.step import Params as Params
     from modelops.core.step import step as step
     from modelops.core.tensor import Tensor as Tensor
+    from modelops.operations.diff import diff as diff
     from modelops.operations.import_checkpoint import import_checkpoint as import_checkpoint
     from modelops.operations.inspect import inspect as inspect
+    from modelops.operations.lineage import lineage as lineage
     from modelops.operations.load_network import load_network as load_network
+    from modelops.operations.promote import promote as promote
+    from modelops.operations.promote import rollback as rollback
     from modelops.operations.pull import pull as pull
     from modelops.operations.results import Result as Result
     from modelops.operations.steps import steps as steps
     from modelops.operations.transform import transform as transform
+    from modelops.operations.verify import verify as verify
 
 _HOMES = {
     # Verbs
@@ -35,6 +45,11 @@ _HOMES = {
     "pull": "operations.pull",
     "inspect": "operations.inspect",
     "steps": "operations.steps",
+    "diff": "operations.diff",
+    "lineage": "operations.lineage",
+    "verify": "operations.verify",
+    "promote": "operations.promote",
+    "rollback": "operations.promote",
     "load_network": "operations.load_network",
     "Result": "operations.results",
     # Errors
@@ -52,6 +67,10 @@ _HOMES = {
     "Layout": "core.layout",
     "Check": "core.findings",
     "Metric": "core.findings",
+    "Note": "core.findings",
+    "Reader": "core.layout",
+    "Writer": "core.layout",
+    "Runtime": "core.layout",
 }
 __all__ = list(_HOMES)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli import catalogue, checkpoints, export, transform, upkeep
+from modelops.cli import catalogue, checkpoints, diff, export, history, transform, upkeep
 from modelops.cli.options import EPILOG, command_group
 from modelops.cli.replies import Reply, announce
 
@@ -16,6 +16,11 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "pull": checkpoints.pull,
     "steps": catalogue.steps,
     "inspect": checkpoints.inspect,
+    "diff": diff.diff,
+    "lineage": history.lineage,
+    "verify": history.verify,
+    "promote": history.promote,
+    "rollback": history.rollback,
     **upkeep.COMMANDS,
 }
 _GROUPS = {"export": export.app}

@@ -7,11 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from modelops.cli import options
-from modelops.cli.replies import Reply, columns, sections
+from modelops.cli.replies import Reply, columns, first_rows, sections
 from modelops.cli.result_text import result_text
 from modelops.core.text import counted, size_text
-
-_SHOWN = 20
 
 
 def import_(
@@ -77,20 +75,13 @@ def inspect(
         if "/" in tensor.path:
             counts[entry := tensor.path.partition("/")[0]] += 1
             sizes[entry] += tensor.bytes
-
-    def first(rows: list[Any]) -> list[str]:
-        shown = rows if everything else rows[:_SHOWN]
-        return columns(shown) + [f"  and {len(rows) - _SHOWN:,} more; --all lists them"] * (len(shown) < len(rows))
-
+    entries = [(entry, counted(count, "tensor"), size_text(sizes[entry])) for entry, count in counts.items()]
     lines = [f"{found.ref} ({found.layout})", *columns((key, value) for key, value in facts.items() if value)]
     lines += sections(
         *_detail_sections(dict(found.details)),
-        (
-            "Entries",
-            first([(entry, counted(count, "tensor"), size_text(sizes[entry])) for entry, count in counts.items()]),
-        ),
-        ("Tensors", first([(tensor.path, tensor.dtype, list(tensor.shape)) for tensor in found.tensors])),
-        ("Values", first(list(found.values.items()))),
+        ("Entries", first_rows(entries, everything)),
+        ("Tensors", first_rows([(item.path, item.dtype, list(item.shape)) for item in found.tensors], everything)),
+        ("Values", first_rows(list(found.values.items()), everything)),
     )
     return Reply(found, "\n".join(lines))
 

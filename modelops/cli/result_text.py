@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from modelops.cli.replies import columns, sections
 from modelops.core.text import counted, number_text
 
 if TYPE_CHECKING:
+    from modelops.core.findings import Check
+    from modelops.core.ledger import Group
     from modelops.operations.results import Result
 
 
 def result_text(result: Result) -> str:
-    steps = ((step["step"], json.dumps(step["params"], ensure_ascii=False)) for step in result.steps)
-    ledger = (
-        (
-            group.action,
-            counted(group.count, group.kind),
-            f"{group.origin} -> {group.path}" if group.origin else group.path,
-        )
-        for group in result.ledger
-    )
     facts = {"alias": result.alias, "run": result.run_id, "digest": result.digest}
     lines = [_headline(result), *columns((key, value) for key, value in facts.items() if value)]
     lines += sections(
-        ("Steps", columns(steps)),
-        ("Ledger", columns(ledger)),
-        (
-            "Checks",
-            columns((check.outcome, check.name + (check.detail and f": {check.detail}")) for check in result.checks),
-        ),
+        ("Steps", columns((step["step"], json.dumps(step["params"], ensure_ascii=False)) for step in result.steps)),
+        ("Ledger", ledger_lines(result.ledger)),
+        ("Checks", check_lines(result.checks)),
         ("Metrics", columns((name, number_text(value)) for name, value in result.metrics.items())),
         ("Notes", [f"  {note}" for note in result.notes]),
     )
     return "\n".join(lines)
+
+
+def ledger_lines(groups: Iterable[Group]) -> list[str]:
+    return columns(
+        (group.action, counted(group.count, group.kind), " -> ".join(filter(None, [group.origin, group.path])))
+        for group in groups
+    )
+
+
+def check_lines(checks: Iterable[Check]) -> list[str]:
+    return columns((check.outcome, ": ".join(filter(None, [check.name, check.detail]))) for check in checks)
 
 
 def _headline(result: Result) -> str:

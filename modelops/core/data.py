@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from modelops.core.blame import blaming, running_step
 from modelops.core.dtypes import Chunk, DType
 from modelops.core.errors import CheckError
 from modelops.core.limits import CHUNK_BYTES, KIB
@@ -25,6 +26,9 @@ class Data(ABC):
 
     Every complete read also hashes the bytes, so no later question about them costs another pass.
     """
+
+    has_crc = False
+    """Whether reading it checks a CRC that its file recorded."""
 
     def __init__(self, dtype: DType, size: int, position: int) -> None:
         self.dtype = dtype
@@ -75,10 +79,11 @@ class Computed(Data):
 
     def __init__(self, dtype: DType, size: int, position: int, make: Callable[[], Iterable[Chunk]]) -> None:
         super().__init__(dtype, size, position)
-        self._make = make
+        self._make, self._step = make, running_step.get()
 
     def produce(self) -> Iterator[Chunk]:
-        for piece in self._make():
-            view = memoryview(piece)
-            for start in range(0, len(view), CHUNK_BYTES):
-                yield view[start : start + CHUNK_BYTES]
+        with blaming(self._step):
+            for piece in self._make():
+                view = memoryview(piece)
+                for start in range(0, len(view), CHUNK_BYTES):
+                    yield view[start : start + CHUNK_BYTES]

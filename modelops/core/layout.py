@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from modelops.core.dtypes import Array
 from modelops.core.findings import Finding
 from modelops.core.streams import ByteSource, Sink
+from modelops.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from modelops.core.checkpoint import Checkpoint
@@ -61,6 +62,10 @@ class Runtime:
     """Checks and pictures from running the network on that many fixed seeds, for `--samples`."""
     bundle: Callable[[Checkpoint], Bundle] | None = None
     """Must not import torch."""
+    prepare: Callable[[Checkpoint, Path | None, str | None], None] | None = None
+    """Raises `InputError`, without reading tensors, if the part or the manifest could not be used."""
+    in_use: Callable[[Checkpoint, str | None], tuple[Mapping[str, Tensor], object]] | None = None
+    """The weights and the settings that decide a part's outputs. Without it, the whole checkpoint is taken to."""
 
 
 @dataclass(frozen=True)

@@ -85,17 +85,32 @@ class Ledger:
                 found.append(f"{entry.action} {old}")
         return found
 
-    def groups(self, limit: int = 24) -> list[Group]:
+    def groups(self, limit: int | None = 24) -> list[Group]:
         """The entries by pattern, as finely as fits in `limit` rows, with what was kept last."""
-        for parts in (None, 4, 3, 2, 1, 0):
-            tally = Counter(
-                (entry.kind, entry.action, _pattern(entry.path, parts), _pattern(_moved_from(entry), parts))
-                for entry in self.entries
-            )
-            if len(tally) <= limit:
-                break
         order = ("changed", "renamed", "added", "dropped", "kept")
-        return sorted((Group(*key, count) for key, count in tally.items()), key=lambda row: order.index(row.action))
+        by_action = {action: [entry for entry in self.entries if entry.action == action] for action in order}
+        levels = dict.fromkeys(order, 0)
+        rows = {action: _grouped(by_action[action], 0) for action in order}
+        # The action with the most rows is summed up first, so that a few changes stay visible among many renames.
+        while limit is not None and sum(map(len, rows.values())) > limit:
+            coarser = [action for action in reversed(order) if levels[action] < len(_LEVELS) - 1]
+            if not coarser:
+                break
+            action = max(coarser, key=lambda action: len(rows[action]))
+            levels[action] += 1
+            rows[action] = _grouped(by_action[action], levels[action])
+        return [group for action in order for group in rows[action]]
+
+
+def _grouped(entries: list[Entry], level: int) -> list[Group]:
+    found: dict[tuple[Kind, Action, str, str], list[Entry]] = {}
+    for entry in entries:
+        key = (entry.kind, entry.action, _pattern(entry.path, level), _pattern(_moved_from(entry), level))
+        found.setdefault(key, []).append(entry)
+    return [
+        Group(*key, len(same)) if len(same) > 1 else Group(key[0], key[1], same[0].path, _moved_from(same[0]), 1)
+        for key, same in found.items()
+    ]
 
 
 def _moved_from(entry: Entry) -> str:
@@ -104,14 +119,14 @@ def _moved_from(entry: Entry) -> str:
 
 _INDEX = re.compile(r"(?<![^./])\d+(?![^./])")
 _PART = re.compile(r"[^./]*[./]?")
+_LEVELS = (None, 100, 4, 3, 2, 1, 0)
+"""How many parts of a path each level of detail keeps. The first level keeps the numbers too."""
 
 
-def _pattern(path: str, parts: int | None) -> str:
-    if path.startswith("sidecar:"):
+def _pattern(path: str, level: int) -> str:
+    if (parts := _LEVELS[level]) is None or path.startswith("sidecar:"):
         return path
     path = _INDEX.sub("#", path)
-    if parts is None:
-        return path
     head = "".join(_PART.findall(path)[:parts])
     return path if head == path else f"{head}*"
 

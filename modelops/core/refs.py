@@ -11,7 +11,7 @@ from modelops.core.text import without_credentials
 
 _FORMS = "a ref is NAME@v1, NAME@ALIAS, NAME@latest, models:/NAME/1, runs:/RUN/PATH, s3://..., https://... or a path."
 _ALIAS = re.compile(r"[\w\-]{1,255}")
-_NUMBER = re.compile(r"[vV]([0-9]+)")
+_NUMBER = re.compile(r"[vV]([0-9]{1,30})")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.\-]+):/")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from modelops.core.blame import running
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError
@@ -59,8 +60,9 @@ def apply_plan(
             raise not_for_layout(step, name, checkpoint.layout.name)
         marked = replace(with_own_origins(checkpoint), findings=())
         try:
-            effects = step.effects_on(marked, planned.params)
-            result = step(marked, planned.params)
+            with running(step.name):
+                effects = step.effects_on(marked, planned.params)
+                result = step(marked, planned.params)
             if not isinstance(result, Checkpoint):
                 raise CheckError(f"it returned {type(result).__name__}, not a Checkpoint")
             checkpoint = catalogue.classify(result)

@@ -26,7 +26,7 @@ class Block:
         self.position = position
         self.size = size
         self.label = label
-        self._crc = crc
+        self.crc = crc
         self._verified = crc is None
 
     def read(self, start: int, length: int) -> Iterator[Chunk]:
@@ -34,7 +34,7 @@ class Block:
         return read_chunks(self.source, self.position + start, length)
 
     def chunks(self, start: int, length: int) -> Iterator[Chunk]:
-        if self._crc is None or length < self.size:
+        if self.crc is None or length < self.size:
             self.verify()
             yield from self.read(start, length)
             return
@@ -42,7 +42,7 @@ class Block:
         for chunk in self.read(0, self.size):
             crc = zlib_ng.crc32(chunk, crc)
             yield chunk
-        if crc != self._crc:
+        if crc != self.crc:
             raise CheckError(
                 f"{self.source.name} is corrupt: {self.label} fails its CRC check.",
                 "restore the file from a good copy.",
@@ -83,6 +83,7 @@ class View(Data):
     ) -> None:
         super().__init__(dtype, math.prod(shape) * dtype.size, block.position + offset * dtype.size)
         self._block, self._offset, self._shape, self._strides = block, offset, shape, strides
+        self.has_crc = block.crc is not None
 
     def produce(self) -> Iterator[Chunk]:
         if not self.size:

@@ -51,17 +51,14 @@ def revalidate(
     result: Result, run: Run | None, stored: Source, parent: Callable[[], Checkpoint | None], validation: Validation
 ) -> Result:
     """Measure on a stored checkpoint what is asked for and missing, log that to its `run`, and enforce the gates."""
-    known = {**result.metrics, **(run.metrics if run else {})}
-    # An evaluation is always run again, since nothing says that a recorded one used the same data.
-    wanted = replace(
-        validation, drift=validation.drift and (validation.part is not None or "drift.max_abs" not in known)
-    )
+    # What is asked for is measured again, since a recorded figure may be of other data or of another part.
+    known = validation.standing({**result.metrics, **(run.metrics if run else {})})
     findings: list[Finding] = []
-    if wanted.evaluate or wanted.drift or wanted.samples:
+    if validation.evaluate or validation.drift or validation.samples:
         stored.require_intact(Contents.of(stored.checkpoint))
         checkpoint = stored.checkpoint.without_unknown()
-        findings += sample(checkpoint, wanted.samples) if wanted.samples else ()
-        findings += behaviour(wanted, checkpoint, parent())
+        findings += sample(checkpoint, validation.samples) if validation.samples else ()
+        findings += behaviour(validation, checkpoint, parent())
     measured = metrics_in(findings)
     if run is not None and findings:
         run.log(measured, model_id=stored.version.model_id if stored.version else None)

@@ -16,8 +16,9 @@ from modelops.core.refs import check_alias, check_model_name
 from modelops.core.runner import layout_findings, non_finite_findings
 from modelops.operations import delivery
 from modelops.operations.folders import read_given
+from modelops.operations.places import RefLike, copy_file
 from modelops.operations.results import Result
-from modelops.operations.sources import RefLike, Source, copy_file, index, open_source
+from modelops.operations.sources import Source, index, open_source
 from modelops.operations.validation import Validation, bundle_of
 from modelops.registry import tags
 from modelops.registry.provenance import provenance
@@ -97,6 +98,8 @@ def _fingerprint(source: Source, record: Record, copy: Checkpoint, sidecars: Map
     stored = replace(copy, sidecars=sidecars)
     contents = Contents.of(stored)
     intact = source.check_intact(replace(contents, sidecars=Contents.of(source.checkpoint).sidecars))
+    if intact.outcome == "failed":
+        return Staged(record.with_findings([intact]), None)
     findings = [
         *stored.findings,
         *map(warning, source.flavour_warnings()),

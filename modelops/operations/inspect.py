@@ -10,7 +10,8 @@ from modelops.core.findings import notes_in
 from modelops.core.pump import distinct
 from modelops.core.tensor import Tensor
 from modelops.core.tree import leaves
-from modelops.operations.sources import RefLike, open_source
+from modelops.operations.places import RefLike
+from modelops.operations.sources import open_source
 from modelops.registry.store import Store
 
 

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelops.core.errors import InputError
 from modelops.core.findings import failures_in
 from modelops.core.layout import Writer
 from modelops.core.runner import Outcome
+from modelops.operations.places import local_output
 from modelops.operations.plugins import TORCH, catalogue
 from modelops.operations.sources import Source
 from modelops.operations.staging import Written, write_checked
@@ -49,13 +49,3 @@ class Output:
                     move_into_place(folder / "sidecars" / name, self.sidecar(name), self.overwrite)
                 move_into_place(folder / "checkpoint", target, self.overwrite)
         return written
-
-
-def local_output(path: str | os.PathLike[str]) -> Path:
-    text = os.fspath(path)
-    if "://" in text or not text.strip():
-        raise InputError(
-            "--output takes a path on this machine.",
-            "to put a result on S3, use a store that keeps its artifacts there.",
-        )
-    return Path(os.path.expanduser(text))

@@ -10,9 +10,9 @@ from modelops.core.errors import CheckError, InputError
 from modelops.core.findings import notes_in
 from modelops.core.layout import Writer
 from modelops.core.ledger import Contents
-from modelops.operations.outputs import local_output
+from modelops.operations.places import RefLike, copy_file, local_output
 from modelops.operations.plugins import catalogue
-from modelops.operations.sources import RefLike, Source, copy_file, index, open_source
+from modelops.operations.sources import Source, index, open_source
 from modelops.registry.store import Store
 from modelops.storage.local import LocalLocation
 from modelops.storage.scratch import move_into_place, refuse_existing, scratch_folder

@@ -1,12 +1,9 @@
 """From a ref to a checkpoint. Nothing is opened until it is needed, so a rerun can be recognised without reading."""
 
-import hashlib
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
 
 from modelops.core import limits
 from modelops.core.checkpoint import Checkpoint
@@ -14,24 +11,23 @@ from modelops.core.errors import CheckError, InputError, listed
 from modelops.core.findings import Check
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
-from modelops.core.progress import track
 from modelops.core.pump import scan
 from modelops.core.record import Ancestor
-from modelops.core.refs import ArtifactRef, FileRef, parse_ref
-from modelops.core.streams import ByteSource, Sink, ahead, read_chunks
+from modelops.core.streams import ByteSource
+from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some
 from modelops.formats.containers import read_checkpoint
 from modelops.operations.folders import matches_any, neighbours, pick_checkpoint
+from modelops.operations.places import RefLike as RefLike
+from modelops.operations.places import copy_file, resolve
 from modelops.operations.plugins import catalogue
 from modelops.registry import tags
-from modelops.registry.artifacts import artifact_location, resolve_uri, version_uri
 from modelops.registry.model_folder import FLAVOUR, ModelFolder, model_folder, read_flavours
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, get_version
-from modelops.storage.locate import locate
+from modelops.registry.versions import Version
 from modelops.storage.location import Location, OpenFile
 
-RefLike: TypeAlias = str | os.PathLike[str]
+_RESTORE = "its stored files have been changed or damaged; restore them from a good copy."
 
 
 @dataclass
@@ -120,7 +116,14 @@ class Source:
 
     def damage(self, contents: Contents) -> list[str]:
         """Read whatever is still unread, which checks its CRCs, and list the departures from the recorded digest."""
-        scan(contents.tensors.values(), "Checking")
+        try:
+            scan(contents.tensors.values(), "Checking")
+        except CheckError:
+            if corrupt := [
+                f"tensor {path} fails its CRC" for path, item in contents.tensors.items() if _is_corrupt(item)
+            ]:
+                return corrupt
+            raise
         found = Manifest.of(contents)
         if self.folder is None or self.recorded_digest in (None, found.digest):
             return []
@@ -132,15 +135,16 @@ class Source:
             return Check.of(
                 "the source matches its recorded digest", problems, counted(len(contents.tensors), "tensor")
             )
-        if self.container == "torch zip":
-            return Check("the source passes its CRCs", "passed", "every storage that has one")
-        return Check("the source is intact", "not run", f"a {self.container} file has no checksums")
+        covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())
+        if problems or covered:
+            return Check.of("the source passes its CRCs", problems, counted(covered, "tensor"))
+        return Check("the source passes its CRCs", "not run", f"this {self.container} file has none")
 
     def require_intact(self, contents: Contents) -> None:
         if problems := self.damage(contents):
             raise CheckError(
-                listed(f"{self.label} does not match its recorded digest", problems),
-                "its stored files have been changed or damaged; restore them from a good copy.",
+                listed(f"{self.label} is corrupt", problems),
+                _RESTORE,
             )
 
     def flavour_warnings(self) -> list[str]:
@@ -152,33 +156,18 @@ class Source:
         ]
 
 
+def _is_corrupt(tensor: Tensor) -> bool:
+    try:
+        tensor.sha256()
+    except CheckError:
+        return True
+    return False
+
+
 def index(file: ByteSource, drop_unknown: bool) -> tuple[Checkpoint, str]:
     """A file's checkpoint, with its layout detected, and the name of its container."""
     checkpoint, container = read_checkpoint(file, catalogue().readers.values(), drop_unknown)
     return catalogue().classify(checkpoint), container
-
-
-def copy_file(file: ByteSource, sink: Sink | None, label: str) -> str:
-    """Pass a file's bytes to `sink`, and return their SHA-256."""
-    sha256 = hashlib.sha256()
-    with track(label, file.size) as advance, closing(ahead(read_chunks(file))) as chunks:
-        for chunk in chunks:
-            sha256.update(chunk)
-            if sink is not None:
-                sink.write(chunk)
-            advance(len(chunk))
-    return sha256.hexdigest()
-
-
-def resolve(store: Store, ref: RefLike | Version) -> tuple[Location, Version | None, str | None]:
-    """Where the files of `ref` are, the version that it names, and its pinned name if MLflow knows it."""
-    parsed = ref if isinstance(ref, Version) else parse_ref(ref)
-    if isinstance(parsed, FileRef):
-        return locate(parsed.uri), None, None
-    if isinstance(parsed, ArtifactRef):
-        return artifact_location(store, resolve_uri(store, parsed.uri)), None, parsed.uri
-    version = parsed if isinstance(parsed, Version) else get_version(store, parsed)
-    return artifact_location(store, version_uri(store, version)), version, version.ref
 
 
 @contextmanager
@@ -191,6 +180,8 @@ def open_source(
     paths = list(files) if (files := root.files()) is not None else None
     flavours = read_flavours(root) if paths and "MLmodel" in paths else {}
     folder = model_folder(root, flavours)
+    if version is not None and version.is_ours and folder is None:
+        raise CheckError(f"the files of {label} are incomplete: {root} has no MLmodel of ours.", _RESTORE)
     if paths is None:
         if file not in (None, root.name):
             raise InputError(f"{label} is a single file, so there is no '{file}' in it.", "leave --file out.")

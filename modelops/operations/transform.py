@@ -12,9 +12,10 @@ from modelops.core.refs import FileRef, parse_ref
 from modelops.core.requirements import Requirement
 from modelops.operations.folders import read_given
 from modelops.operations.outputs import Output
+from modelops.operations.places import RefLike
 from modelops.operations.recipes import Recipe, read_recipe
 from modelops.operations.results import Result
-from modelops.operations.sources import RefLike, open_source
+from modelops.operations.sources import open_source
 from modelops.operations.transformation import Request, needs_destination, run_request
 from modelops.operations.validation import Validation
 from modelops.registry.store import Store

@@ -8,7 +8,17 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from modelops.core.errors import InputError
-from modelops.core.findings import Check, Finding, checks_in, metrics_in, notes_in, pictures_in, warning
+from modelops.core.findings import (
+    Check,
+    Finding,
+    StreamCheck,
+    checks_in,
+    failures_in,
+    metrics_in,
+    notes_in,
+    pictures_in,
+    warning,
+)
 from modelops.core.layout import UNKNOWN
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, make_plan
@@ -106,7 +116,8 @@ class _Transformation:
 
     def rehearse(self) -> Result:
         outcome = self._apply()
-        unmeasured = [f"requires {requirement}" for requirement in self.request.validation.requirements]
+        unmeasured = [finding.name for finding in outcome.findings if isinstance(finding, StreamCheck)]
+        unmeasured += [f"requires {requirement}" for requirement in self.request.validation.requirements]
         findings = [*outcome.findings, *(Check(name, "not run", "a dry run reads no data") for name in unmeasured)]
         findings += map(warning, self.source.flavour_warnings())
         result = self._result("unchanged" if self.changes_nothing else "planned", outcome, findings)
@@ -198,7 +209,10 @@ class _Transformation:
         return delivery.create(self.store, source, job, write)
 
     def _apply(self) -> Outcome:
-        return apply_plan(catalogue(), self.source.label, self.source.checkpoint, self.plan, self.request.given)
+        outcome = apply_plan(catalogue(), self.source.label, self.source.checkpoint, self.plan, self.request.given)
+        if not failures_in(outcome.findings):
+            self.request.validation.require_ready(outcome.result)
+        return outcome
 
     def _result(self, status: Status, outcome: Outcome, findings: Sequence[Finding]) -> Result:
         require_passed(checks_in(findings), f"{self.source.label} did not pass", "nothing was written.")

@@ -205,6 +205,7 @@ def _finish(store: Store, version: Version, run: Run | None) -> None:
         with store.client("tag the logged model") as client:
             link = json.dumps([{"name": version.name, "version": version.number}])
             client.set_logged_model_tags(version.model_id, {"mlflow.modelVersions": link})
+    run.log({}, run_tags={tags.MADE: f"{version.id} {version.ref}"})
     run.end("FINISHED")
 
 

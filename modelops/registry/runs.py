@@ -37,6 +37,7 @@ class Run:
     started: int
     tags: Mapping[str, str]
     metrics: Mapping[str, float]
+    params: Mapping[str, str]
 
     @classmethod
     def of(cls, store: Store, found: Any) -> "Run":
@@ -50,6 +51,7 @@ class Run:
             info.start_time,
             data.tags,
             data.metrics,
+            data.params,
         )
 
     @classmethod

@@ -53,9 +53,13 @@ class Version:
         return found[1] if found else None
 
     @property
+    def has_our_tags(self) -> bool:
+        return tags.JOB in self.tags
+
+    @property
     def is_ours(self) -> bool:
         """Whether modelops made this very version, and so its run."""
-        return tags.JOB in self.tags and self.copied_from is None
+        return self.has_our_tags and self.copied_from is None
 
     @property
     def copied_from(self) -> VersionRef | None:
@@ -117,10 +121,18 @@ def model_names(store: Store) -> list[str]:
 
 
 def versions_of(store: Store, name: str) -> list[Version]:
-    # A quote cannot be escaped in a filter, so such a name is matched loosely there and exactly here.
-    loose = re.sub(r"""['"\\`]""", "_", name)
-    condition = f"name = '{name}'" if loose == name else f"name LIKE '{loose}'"
-    return [version for version in search_versions(store, condition) if version.name == name]
+    return [version for version in search_versions(store, _roughly("name", name)) if version.name == name]
+
+
+def tagged(store: Store, key: str, value: str) -> list[Version]:
+    found = search_versions(store, _roughly(f"tags.`{key}`", value))
+    return [version for version in found if version.tags.get(key) == value]
+
+
+def _roughly(field: str, value: str) -> str:
+    """A quote cannot be escaped in a filter, so such a value is matched loosely, and must be checked again."""
+    loose = re.sub(r"""['"\\`]""", "_", value)
+    return f"{field} = '{value}'" if loose == value else f"{field} LIKE '{loose}'"
 
 
 def search_versions(store: Store, condition: str = "") -> list[Version]:
@@ -133,7 +145,7 @@ def search_versions(store: Store, condition: str = "") -> list[Version]:
 
 def job_versions(store: Store, name: str, job: str) -> list[Version]:
     """The versions of `name` that `job` made, lowest first. There is more than one only during a race."""
-    found = search_versions(store, f"tags.`{tags.JOB}` = '{job}'") if store.exists else []
+    found = tagged(store, tags.JOB, job) if store.exists else []
     return [version for version in found if version.name == name]
 
 
@@ -142,7 +154,7 @@ def find_job(store: Store, name: str, job: str) -> Version | None:
 
 
 def children_of(store: Store, parent: Version) -> list[Version]:
-    found = search_versions(store, f"tags.`{tags.PARENT_ID}` = '{parent.id}'")
+    found = tagged(store, tags.PARENT_ID, parent.id)
     return [version for version in found if version.copied_from is None]
 
 

@@ -34,14 +34,14 @@ def cli(*args):
 
 def ok(*args):
     """The JSON reply of a command that must succeed."""
-    ran = cli(*args, "--json", "--debug")
+    ran = cli(*args, "--json")
     assert ran.code == 0, ran.stderr
     return ran.json
 
 
 def fails(code, *args):
     """The error and hint of a command that must end with `code`."""
-    ran = cli(*args, "--json", "--debug")
+    ran = cli(*args, "--json")
     assert ran.code == code, ran.stderr or ran.stdout
     return f"{ran.json['error']} {ran.json['hint'] or ''}"
 

@@ -1,0 +1,91 @@
+"""The commands about a version's past, and about its aliases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelops.cli import options
+from modelops.cli.replies import Reply
+from modelops.cli.result_text import check_lines
+from modelops.core.errors import CheckError
+
+if TYPE_CHECKING:
+    from modelops.operations.promote import AliasMove
+    from modelops.registry.family_tree import Relative
+
+_Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias to move, such as champion.")]
+
+
+def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply:
+    """Draw a version's ancestors and descendants."""
+    from modelops.operations.lineage import lineage
+    from modelops.registry.family_tree import Relative
+
+    found = lineage(ref, tracking_uri=tracking_uri)
+    chain = [*map(_label, reversed(found.ancestors)), _label(Relative(found.ref, found.layout, made_by=found.made_by))]
+    chain[-1] += "  <- this one"
+    lines = ["    " * (depth - 1) + "└── " + label if depth else label for depth, label in enumerate(chain)]
+    lines += _branches(found.descendants, found.ref, "    " * (len(chain) - 1), set())
+    return Reply(found, "\n".join(lines))
+
+
+def _branches(relatives: Sequence[Relative], parent: str, indent: str, drawn: set[int]) -> Iterator[str]:
+    # A reused number can put one ref in the tree twice, so each relative is drawn only once.
+    children = [item for item in relatives if item.parent == parent and id(item) not in drawn]
+    drawn.update(map(id, children))
+    for child in children:
+        is_last = child is children[-1]
+        yield indent + ("└── " if is_last else "├── ") + _label(child)
+        yield from _branches(relatives, child.ref, indent + ("    " if is_last else "│   "), drawn)
+
+
+def _label(relative: Relative) -> str:
+    parts = (relative.layout and f"({relative.layout})", relative.made_by and f"by {relative.made_by}")
+    return " ".join(filter(None, [relative.ref, *parts, relative.flag and f"[{relative.flag}]"]))
+
+
+def verify(
+    ref: options.Ref,
+    replay: Annotated[bool, typer.Option("--replay", help="Also derive it again from its parent.")] = False,
+    file: options.File = None,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Read a version's stored bytes against its recorded digest."""
+    from modelops.operations.verify import verify
+
+    found = verify(ref, replay=replay, file=file, tracking_uri=tracking_uri)
+    if found.ok:
+        return Reply(found, "\n".join([f"ok: {found.ref}", *check_lines(found.checks)]))
+    return Reply(
+        found, "\n".join([f"failed: {found.ref}", *(f"  {text}" for text in found.problems)]), CheckError.exit_code
+    )
+
+
+def promote(
+    ref: options.Ref, alias: _Alias, file: options.File = None, tracking_uri: options.TrackingUri = None
+) -> Reply:
+    """Verify a version, then move an alias to it."""
+    from modelops.operations.promote import promote
+
+    return _moved(promote(ref, alias, file=file, tracking_uri=tracking_uri))
+
+
+def rollback(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
+    alias: _Alias,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Give an alias back to its previous holder."""
+    from modelops.operations.promote import rollback
+
+    return _moved(rollback(name, alias, tracking_uri=tracking_uri))
+
+
+def _moved(move: AliasMove) -> Reply:
+    before = (
+        "" if move.previous is None else ", as before" if move.previous == move.version else f" (was v{move.previous})"
+    )
+    return Reply(move, f"{move.name}@{move.alias} is {move.name}@v{move.version}{before}")

@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.checkpoints import flip_bit
+from tests.support.command_line import fails, ok
+
+CONVERT = ("transform", "--model", "jasper.pt", "--to", "v2")
+
+
+def test_output_is_a_file_with_its_changed_sidecars_and_no_store(jasper_v1):
+    result = ok(*CONVERT, "--with", "jasper.toml", "--output", "new/v2.pt")
+    assert (result["status"], result["version"], result["run_id"]) == ("written", None, None)
+    assert "encoder.layers.0.conv.0.weight" in torch.load("new/v2.pt", weights_only=True)["state_dict"]
+    assert sorted(os.listdir("new")) == ["v2.pt", "v2.pt.sidecars"]
+    assert "jasper.yaml" in os.listdir("new/v2.pt.sidecars")
+    assert sorted(os.listdir()) == ["jasper.pt", "jasper.toml", "new"]
+
+
+def test_file_and_version_have_the_same_digest(store, jasper_v1):
+    assert ok(*CONVERT, "--output", "v2.pt")["digest"] == ok(*CONVERT, "--name", "jasper")["digest"]
+
+
+@pytest.mark.parametrize("name", ["jasper.pt", "link.pt", "jasper.toml"])
+def test_existing_file_is_kept_without_overwrite(jasper_v1, name):
+    os.symlink("jasper.pt", "link.pt")
+    before = Path(name).read_bytes()
+    assert "--overwrite" in fails(2, *CONVERT, "--output", name)
+    assert Path(name).read_bytes() == before
+
+
+def test_input_can_be_replaced_by_its_own_result(jasper_v1):
+    expected = ok(*CONVERT, "--output", "v2.pt")["digest"]
+    jasper_v1.chmod(0o600)
+    assert ok(*CONVERT, "--output", "jasper.pt", "--overwrite")["digest"] == expected
+    assert jasper_v1.read_bytes() == Path("v2.pt").read_bytes()
+    assert jasper_v1.stat().st_mode & 0o777 == 0o600
+
+
+def test_failure_in_mid_write_keeps_the_old_output_and_leaves_nothing_else(jasper_v1):
+    Path("v2.pt").write_text("the only copy")
+    flip_bit(jasper_v1, "data/100")
+    assert "CRC" in fails(3, *CONVERT, "--output", "v2.pt", "--overwrite")
+    assert Path("v2.pt").read_text() == "the only copy"
+    assert sorted(os.listdir()) == ["jasper.pt", "jasper.toml", "v2.pt"]
+
+
+def test_failed_gate_writes_nothing(jasper_v1):
+    assert "parameters is 104,797" in fails(3, *CONVERT, "--output", "v2.pt", "--require", "parameters<1000")
+    assert not Path("v2.pt").exists()
+
+
+@pytest.mark.parametrize(("output", "expected"), [(".", "is a folder"), ("s3://bucket/x.pt", "on this machine")])
+def test_output_must_be_a_local_file(jasper_v1, output, expected):
+    assert expected in fails(2, *CONVERT, "--output", output, "--overwrite")

@@ -1,0 +1,58 @@
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from modelops.core.errors import InputError
+from modelops.storage.fence import Fence
+from modelops.storage.locate import locate, only_within
+
+
+@pytest.mark.parametrize(
+    "place", ["s3://models/team/a.pt", "s3://models/team", "/data/in/x/../a.pt", "file:///data/in/a"]
+)
+def test_place_within_a_prefix_is_allowed_only_by_that_prefix(place):
+    Fence(["s3://models/team/", "file:///data/in"]).require_inside(place)
+    with pytest.raises(InputError, match="outside"):
+        Fence(["s3://models/team2", "/data/i"]).require_inside(place)
+
+
+@pytest.mark.parametrize(
+    "place", ["s3://models/team/../a", "s3://models/team/%2e%2e/a", "s3://models-2/team/a", "/data/in/../a"]
+)
+def test_path_cannot_climb_out(place):
+    with pytest.raises(InputError, match="outside"):
+        Fence(["s3://models/team", "/data/in"]).require_inside(place)
+
+
+def test_link_cannot_lead_out(tmp_path):
+    Path("inside").mkdir()
+    Path("inside/own").write_text("own")
+    Path("private").write_text("private")
+    os.symlink(tmp_path / "private", "inside/link")
+    with only_within([str(tmp_path / "inside")]):
+        folder = locate("inside")
+    assert folder.child("own").read_bytes(9) == b"own"
+    with pytest.raises(InputError, match="outside"):
+        folder.child("link").read_bytes(9)
+
+
+def test_redirect_cannot_lead_out():
+    asked = []
+
+    class Redirect(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(302)
+            self.send_header("Location", "/private/a.pt")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Redirect) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        public = f"http://127.0.0.1:{web.server_port}/public"
+        with only_within([public]), pytest.raises(InputError, match="outside"):
+            locate(f"{public}/a.pt").open()
+        web.shutdown()
+    assert asked == ["/public/a.pt"]

@@ -1,0 +1,80 @@
+"""Making, damaging and comparing checkpoint files."""
+
+import io
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from modelops.core.streams import MemorySource
+from modelops.formats.containers import read_checkpoint
+from modelops.formats.torch_write import write_torch
+
+
+def saved(tree, legacy=False):
+    buffer = io.BytesIO()
+    torch.save(tree, buffer, _use_new_zipfile_serialization=not legacy)
+    return buffer.getvalue()
+
+
+def read(raw, drop_unknown=False):
+    return read_checkpoint(MemorySource("test.pt", raw), (), drop_unknown)[0]
+
+
+def rewritten(raw):
+    """The bytes after a trip through our reader and writer."""
+    buffer = io.BytesIO()
+    write_torch(read(raw).tree, buffer)
+    return buffer.getvalue()
+
+
+def load(raw, weights_only=True):
+    return torch.load(io.BytesIO(raw), weights_only=weights_only)
+
+
+def flip_bit(path, entry="data/0"):
+    """Damage the data of one entry of a zip file, in place."""
+    raw = bytearray(Path(path).read_bytes())
+    with zipfile.ZipFile(path) as archive:
+        (info,) = (info for info in archive.infolist() if info.filename.endswith(f"/{entry}"))
+    name_length, extra_length = struct.unpack_from("<HH", raw, info.header_offset + 26)
+    raw[info.header_offset + 30 + name_length + extra_length + info.file_size // 2] ^= 1
+    Path(path).write_bytes(raw)
+
+
+def stored_file(registry, number, path="data/jasper.pt"):
+    """A version's file within a local store."""
+    return (
+        Path(registry.client.get_model_version_download_uri(registry.name, str(number)).removeprefix("file://")) / path
+    )
+
+
+def assert_same(found, expected, path="the top"):
+    """Equal in type, order and every bit."""
+    assert type(found) is type(expected), path
+    if isinstance(expected, torch.Tensor):
+        assert (found.dtype, found.shape, found.requires_grad) == (
+            expected.dtype,
+            expected.shape,
+            expected.requires_grad,
+        ), path
+        assert _bits(found) == _bits(expected), path
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), path
+    elif isinstance(expected, dict):
+        assert list(found) == list(expected), path
+        assert getattr(found, "_metadata", None) == getattr(expected, "_metadata", None), path
+        for key in expected:
+            assert_same(found[key], expected[key], f"{path}/{key}")
+    elif isinstance(expected, list | tuple):
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_same(*pair, f"{path}/{index}")
+    else:
+        assert found == expected or repr(found) == repr(expected), path
+
+
+def _bits(tensor):
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
+    return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
