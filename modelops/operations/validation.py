@@ -20,6 +20,8 @@ from modelops.operations.plugins import catalogue
 
 DEFAULT_SAMPLES = 4
 _DRIFT = "drift from the parent"
+_IDENTICAL = "The weights and settings are bit-identical to the parent's, so its outputs are too."
+_NO_STEP_RAN = "The result is the source itself, so their weights are identical and there is nothing to compare."
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Validation:
 
     def __post_init__(self) -> None:
         if self.evaluate is not None and not self.evaluate.is_file():
-            raise InputError(f"the manifest {self.evaluate} does not exist.", "--eval takes the path of a local file.")
+            problem = "is not a file" if self.evaluate.exists() else "does not exist"
+            raise InputError(f"the manifest {self.evaluate} {problem}.", "--eval takes the path of a local file.")
         if self.part is not None and self.evaluate is None and not self.drift:
             raise InputError("--eval-part chooses the weights for --eval or --drift, and neither was given.")
         if self.samples is not None and not 0 <= self.samples <= 64:
@@ -51,6 +54,24 @@ class Validation:
             raise CannotRunError(
                 f"modelops has no evaluation for a checkpoint of layout {layout}.", "leave --eval out."
             )
+
+    def require_ready(self, result: Checkpoint) -> None:
+        """Refuse, before any copying, a manifest or a part that `result` could not be measured with."""
+        if self.evaluate is None and self.part is None:
+            return
+        try:
+            result, runtime = runnable(result)
+            if runtime.prepare is not None:
+                runtime.prepare(result, self.evaluate, self.part)
+        except CannotRunError:
+            # Drift that cannot be measured is reported as not run.
+            if self.evaluate is not None:
+                raise
+
+    def standing(self, recorded: Mapping[str, float]) -> dict[str, float]:
+        """The recorded metrics, less the comparisons with the parent that are about to be made afresh."""
+        stale = ("parent.",) * (self.evaluate is not None) + ("drift.",) * self.drift
+        return {name: value for name, value in recorded.items() if not name.startswith(stale)}
 
 
 def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
@@ -71,12 +92,19 @@ def bundle_of(checkpoint: Checkpoint, *, is_torch_file: bool = True) -> tuple[Bu
     runtime = checkpoint.layout.runtime
     try:
         if runtime is None or runtime.bundle is None:
-            raise CannotRunError(f"modelops has no network for layout {checkpoint.layout.name}.")
+            raise CannotRunError(_why_no_bundle(checkpoint.layout.name))
         if not is_torch_file or checkpoint.has_unknown or Pickler(checkpoint.tree).not_weights_only:
             raise CannotRunError("its file does not open with torch.load(weights_only=True).")
         return runtime.bundle(checkpoint), Note("This version loads with mlflow.pyfunc.load_model.")
     except CannotRunError as error:
         return None, Note(f"This version holds weights only, and has no pyfunc flavour: {error.message}")
+
+
+def _why_no_bundle(layout: str) -> str:
+    newest = catalogue().layouts.get(catalogue().newest(layout))
+    if newest and newest.runtime and newest.runtime.bundle:
+        return f"a {layout} checkpoint runs once it is converted to {newest.name}."
+    return f"modelops has no network for layout {layout}."
 
 
 def sample(checkpoint: Checkpoint, count: int | None) -> Iterator[Finding]:
@@ -106,23 +134,29 @@ def behaviour(validation: Validation, child: Checkpoint, parent: Checkpoint | No
         return
     if validation.evaluate is not None:
         yield from _evaluate(runtime, child, validation, "")
+    is_evaluated = False
     try:
         parent = None if parent is None else runnable(parent)[0]
         if parent is None or _same_network(parent, child, validation.part):
-            yield Note("The weights and settings are bit-identical to the parent's, so its outputs are too.")
+            yield Note(_NO_STEP_RAN if parent is None else _IDENTICAL)
             if validation.drift:
                 yield Check(_DRIFT, "not run", "there can be none: the ledger proves the weights identical")
             return
         assert parent.layout.runtime is not None
         if validation.evaluate is not None:
             yield from _evaluate(parent.layout.runtime, parent, validation, "parent.")
+            is_evaluated = True
         if validation.drift:
             yield from _drift(parent, child, validation.part)
-    except CannotRunError as error:
-        yield from _not_run(_DRIFT if validation.drift else "evaluation of the parent", error)
+    except InputError as error:
+        # The parent may be the faulty checkpoint that this job mends, which is no reason to refuse the child.
+        if validation.evaluate is not None and not is_evaluated:
+            yield from _not_run("evaluation of the parent", error)
+        if validation.drift:
+            yield from _not_run(_DRIFT, error)
 
 
-def _not_run(name: str, error: CannotRunError) -> list[Finding]:
+def _not_run(name: str, error: InputError) -> list[Finding]:
     return [Check(name, "not run", error.message), warning(f"The {name} was not measured: {error.message}")]
 
 
@@ -154,6 +188,11 @@ def _drift(parent: Checkpoint, child: Checkpoint, part: str | None) -> Iterator[
 
 def _same_network(parent: Checkpoint, child: Checkpoint, part: str | None) -> bool:
     """Whether hashes prove that both run the same weights with the same settings."""
+    runtime = child.layout.runtime
+    if runtime is not None and runtime.in_use is not None and parent.layout.runtime is runtime:
+        (before, old_settings), (after, new_settings) = runtime.in_use(parent, part), runtime.in_use(child, part)
+        same_outline = old_settings == new_settings and before.keys() == after.keys()
+        return same_outline and all(tensor.equals(before[key]) for key, tensor in after.items())
     old, new = (_weights_in_use(checkpoint, part) for checkpoint in (parent, child))
     if not new or old.keys() != new.keys() or parent.sidecars != child.sidecars:
         return False

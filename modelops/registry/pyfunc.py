@@ -15,11 +15,32 @@ _ENTRY_POINT = '''"""MLflow's entry point to this model."""
 import json
 from pathlib import Path
 
+from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
+
+
+class InvalidInput(MlflowException, ValueError):
+    """MLflow's server passes on the message of its own errors, and hides that of any other."""
+
+
+class Model:
+    def __init__(self, model):
+        self._model = model
+
+    def __getattr__(self, name):
+        return getattr(object.__getattribute__(self, "_model"), name)
+
+    def predict(self, model_input, params=None):
+        try:
+            return self._model.predict(model_input, params)
+        except ValueError as error:
+            raise InvalidInput(str(error), INVALID_PARAMETER_VALUE) from error
+
 
 def _load_pyfunc(checkpoint_path):
     from .{loader} import load
 
-    return load(checkpoint_path, json.loads(Path(__file__).with_name("settings.json").read_text()))
+    return Model(load(checkpoint_path, json.loads(Path(__file__).with_name("settings.json").read_text())))
 '''
 
 

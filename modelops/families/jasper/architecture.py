@@ -55,6 +55,19 @@ class Architecture:
             "decoder.layers.0.bias": (self.classes,),
         }
 
+    def faults(self) -> list[str]:
+        """What would keep v2 from building or running this network."""
+        problems = []
+        for index, block in enumerate(self.blocks):
+            if block.stride > 1 and block.dilation > 1:
+                problems.append(f"block {index} has both a stride and a dilation")
+            if block.residual and (block.stride > 1 or block.kernel % 2 == 0):
+                problems.append(f"block {index} is residual, so it needs stride 1 and an odd kernel")
+        dense = [index for index, block in enumerate(self.blocks) if block.dense]
+        if dense and dense[-1] - dense[0] >= len(dense):
+            problems.append("the dense blocks are not consecutive")
+        return problems
+
     def mismatches(self, state: Mapping[str, Any]) -> list[str]:
         expected, problems = self.shapes(), []
         for key, shape in expected.items():
@@ -62,6 +75,8 @@ class Architecture:
                 problems.append(f"{key} is missing")
             elif tensor.shape != shape:
                 problems.append(f"{key} has shape {list(tensor.shape)}, not {list(shape)}")
+            elif 0 in shape:
+                problems.append(f"{key} is empty")
             elif shape and not tensor.dtype.is_floating:
                 problems.append(f"{key} is {tensor.dtype}, not floating")
         return problems + [f"{key} is unexpected" for key in state if key not in expected]

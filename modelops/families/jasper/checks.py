@@ -5,13 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError
-from modelops.core.findings import Check, Finding, Metric, warning
+from modelops.core.errors import CheckError, InputError
+from modelops.core.findings import Check, Finding, Metric, Note, warning
 from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some
 from modelops.families.jasper.architecture import Architecture, read_architecture
-from modelops.families.jasper.config import Config, read_config
+from modelops.families.jasper.config import SUFFIXES, config_files, read_config
 from modelops.families.jasper.keys import is_parameter, v2_name, weight_dicts
+from modelops.families.jasper.settings import PUBLISHED_ASSUMED, published_config
 
 _VALID = "the keys and shapes are those of a v2 network"
 _MATCHES = "the weights match the config and its labels"
@@ -27,13 +28,13 @@ def check_v2(checkpoint: Checkpoint) -> Iterator[Finding]:
         return
     yield Check.of(
         _VALID,
-        _mismatches(architecture, states),
+        _mismatches(architecture, states) or architecture.faults(),
         f"{counted(len(architecture.blocks), 'block')}, {counted(len(main), 'key')}",
     )
     if (config := read_config(checkpoint.sidecars)) is None:
-        yield Check(_MATCHES, "not run", "there is no config sidecar; give one with --with")
+        yield from _without_config(checkpoint, main)
     else:
-        yield Check.of(_MATCHES, _against_config(config, architecture, main), counted(len(config.labels), "label"))
+        yield Check.of(_MATCHES, config.mismatches(main), counted(len(config.labels), "label"))
     parameters = _parameters(main)
     yield Metric("parameters", sum(tensor.numel for tensor in parameters))
     if (optimizer := checkpoint.get("optimizer")) is not None:
@@ -43,26 +44,39 @@ def check_v2(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    main = next(iter(weight_dicts(checkpoint).values()))
-    state = {name: tensor for key, tensor in main.items() if (name := v2_name(key)) is not None}
-    config = read_config(checkpoint.sidecars)
-    architecture = read_architecture(state) if config is None else config.architecture
-    blocks = [asdict(block) for block in architecture.blocks]
+    states = weight_dicts(checkpoint)
+    state = {name: tensor for key, tensor in next(iter(states.values())).items() if (name := v2_name(key)) is not None}
+    architecture = read_architecture(state)
     facts = {
+        "weights": [entry or "a bare state dict" for entry in states],
         "parameters": sum(tensor.numel for tensor in _parameters(state)),
         "features": architecture.inputs,
         "classes": architecture.classes,
     }
-    if config is None:
-        return facts | {
-            "blocks": [{key: block[key] for key in block if key not in ("stride", "dilation")} for block in blocks]
-        }
+    try:
+        config = read_config(checkpoint.sidecars)
+        problems = ["none"] if config is None else config.mismatches(state)
+    except InputError as error:
+        config, problems = None, [error.message]
+    if config is None or problems:
+        shown = ("filters", "kernel", "repeat", "residual", "dense")
+        blocks = [{key: getattr(block, key) for key in shown} for block in architecture.blocks]
+        return facts | {"config": some(problems, 3), "blocks": blocks}
     return facts | {
+        "config": some(config_files(checkpoint.sidecars)),
         "activation": config.activation,
         "masking": config.masking,
         "labels": "".join(config.labels),
-        "blocks": blocks,
+        "blocks": [asdict(block) for block in config.architecture.blocks],
     }
+
+
+def _without_config(checkpoint: Checkpoint, state: Mapping[str, Any]) -> Iterator[Finding]:
+    yield Check(_MATCHES, "not run", "there is no config sidecar; give one with --with")
+    if others := [name for name in checkpoint.sidecars if name.lower().endswith(SUFFIXES)]:
+        yield warning(f"There is no 'jasper' section in {some(others)}, so this checkpoint has no config.")
+    if published_config(state) is not None:
+        yield Note(PUBLISHED_ASSUMED)
 
 
 def _parameters(state: Mapping[str, Any]) -> list[Tensor]:
@@ -75,15 +89,6 @@ def _mismatches(architecture: Architecture, states: Mapping[str | None, Mapping[
         for entry, state in states.items()
         for problem in architecture.mismatches(state)
     ]
-
-
-def _against_config(config: Config, found: Architecture, state: Mapping[str, Any]) -> list[str]:
-    wanted = config.architecture
-    if wanted.classes != found.classes:
-        return [f"the config has {len(config.labels)} labels and a blank, but the decoder has {found.classes} classes"]
-    if len(wanted.blocks) != len(found.blocks):
-        return [f"the config has {counted(len(wanted.blocks), 'block')}, but the weights have {len(found.blocks)}"]
-    return wanted.mismatches(state)
 
 
 def _optimizer_findings(optimizer: Any, parameters: list[Tensor]) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """The step from v1 to v2."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError, listed
+from modelops.core.findings import Note, warning
 from modelops.core.state_dicts import rename_keys
 from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
@@ -43,15 +44,16 @@ def jasper_v1_to_v2(checkpoint: Checkpoint, params: ToV2) -> Checkpoint:
         )
     if None not in states:
         result = _with_scaler(result)
-    return _with_yaml_config(result)
+    return _with_yaml_config(result).with_findings(*_front_end_warnings(checkpoint))
 
 
 def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
     renamed = rename_keys(state, v2_name)
     orphans = []
     for key, tensor in state.items():
-        if unwrapped(key).startswith(TWIN) and (name := v2_name(unwrapped(key).removeprefix(TWIN))) is not None:
-            if not isinstance(twin := renamed.get(name), Tensor):
+        first_name = unwrapped(unwrapped(key).removeprefix(TWIN))
+        if unwrapped(key).startswith(TWIN) and not first_name.startswith(FRONT_END):
+            if not isinstance(twin := renamed.get(v2_name(first_name) or ""), Tensor):
                 orphans.append(f"{key} has no twin")
             elif not isinstance(tensor, Tensor) or not tensor.equals(twin):
                 orphans.append(f"{key} differs from its twin")
@@ -59,6 +61,24 @@ def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
         raise CheckError(listed(f"dropping {TWIN}* would lose weights", orphans, 5))
     read_architecture(renamed)  # names what is missing, where the runner could only say that this is not v2
     return renamed
+
+
+def _front_end_warnings(checkpoint: Checkpoint) -> Iterator[Note]:
+    """The buffers that are dropped are the last evidence of the audio settings that the weights were trained with."""
+    if (config := read_config(checkpoint.sidecars)) is None:
+        return
+    state = {unwrapped(key): item for key, item in next(iter(weight_dicts(checkpoint).values())).items()}
+    n_fft, rate, seconds = (config.features.get(key) for key in ("n_fft", "sample_rate", "window_size"))
+    sizes = {"fb": n_fft // 2 + 1} if isinstance(n_fft, int) else {}
+    if isinstance(rate, int) and isinstance(seconds, float) and 0 < rate < 1e6 and 0 < seconds < 1e3:
+        sizes["window"] = int(rate * seconds)
+    for name, size in sizes.items():
+        buffer = state.get(key := f"{FRONT_END}featurizer.{name}")
+        if isinstance(buffer, Tensor) and buffer.shape[-1:] != (size,):
+            yield warning(
+                f"{key} has shape {list(buffer.shape)}, where the config implies a length of {size}. v2 rebuilds it "
+                "from the config, so check that its audio settings are those of the training."
+            )
 
 
 def _with_scaler(checkpoint: Checkpoint) -> Checkpoint:
@@ -88,7 +108,7 @@ def _with_yaml_config(checkpoint: Checkpoint) -> Checkpoint:
     tomls = config_files(sidecars, (".toml",))
     if not tomls or config_files(sidecars, (".yaml", ".yml")):
         return checkpoint
-    read_config(sidecars)
+    read_config(sidecars)  # refuses a faulty config before anything is made from it
     config, warnings = translate(read_toml(sidecars[tomls[0]], tomls[0]), tomls[0])
     for text in warnings:
         checkpoint = checkpoint.with_warning(text)

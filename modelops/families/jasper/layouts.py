@@ -5,6 +5,7 @@ from modelops.core.layout import Layout
 from modelops.families.jasper.checks import check_v2, describe
 from modelops.families.jasper.config import SIDECARS
 from modelops.families.jasper.keys import WEIGHTS, is_v1, is_v2
+from modelops.families.jasper.runtime import RUNTIME
 
 
 def _strip(checkpoint: Checkpoint) -> Checkpoint:
@@ -12,4 +13,4 @@ def _strip(checkpoint: Checkpoint) -> Checkpoint:
 
 
 V1 = Layout("jasper:v1", is_v1, describe=describe, sidecars=SIDECARS, weights=WEIGHTS, strip=_strip)
-V2 = Layout("jasper:v2", is_v2, check_v2, describe, sidecars=SIDECARS, weights=WEIGHTS, strip=_strip)
+V2 = Layout("jasper:v2", is_v2, check_v2, describe, sidecars=SIDECARS, weights=WEIGHTS, strip=_strip, runtime=RUNTIME)

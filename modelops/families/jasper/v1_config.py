@@ -1,5 +1,6 @@
 """v1's TOML config, translated to the structure of v2's YAML."""
 
+import datetime
 import tomllib
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +26,11 @@ _FEATURES = {"features": "n_filt", "pad_to": "pad_align"} | {
         "frame_splicing",
     )
 }
+_CUTOUTS = tuple(
+    f"cutout_{key}"
+    for key in ("x_regions", "y_regions", "x_width", "y_width", "rect_regions", "rect_freq", "rect_time")
+)
+_LISTS = ("kernel_size", "stride", "dilation")
 _WORDS = ("activation", "init_mode", "normalize", "window", "feat_type")
 _V1_ALWAYS = {"normalize_transcripts": True, "trim_silence": False}
 
@@ -37,13 +43,18 @@ def read_toml(raw: bytes, name: str) -> dict[str, Any]:
     return table
 
 
+def feature_type(toml: Mapping[str, Any]) -> Any:
+    """What v1 evaluates with. v2 has no such setting, so it is not in the translation."""
+    return toml.get("input_eval", toml["input"]).get("feat_type", "logfbank")
+
+
 def translate(toml: Mapping[str, Any], name: str) -> tuple[dict[str, Any], list[str]]:
     """The v2 config, and warnings about what does not carry over exactly."""
     try:
         return _translate(toml, name)
     except KeyError as error:
         raise InputError(f"{name} is not a complete Jasper config: it has no {error}.") from None
-    except (TypeError, AttributeError, IndexError, ValueError):
+    except (TypeError, AttributeError, IndexError, ValueError, OverflowError):
         raise InputError(
             f"{name} is not laid out as a Jasper v1 config.", "it needs [[jasper]] blocks, [input] and [labels]."
         ) from None
@@ -56,7 +67,7 @@ def _translate(toml: Mapping[str, Any], name: str) -> tuple[dict[str, Any], list
     ]
     left += [f"encoder.{key}" for key in encoder if key not in ("activation", "convmask", "init_mode")]
     left += [f"jasper.{key}" for block in toml["jasper"] for key in block if key not in _BLOCK]
-    blocks = [{_BLOCK[key]: value for key, value in block.items() if key in _BLOCK} for block in toml["jasper"]]
+    blocks = [_block(block) for block in toml["jasper"]]
     init = toml.get("init_mode", encoder.get("init_mode", "xavier_uniform"))
     config = {
         "name": toml.get("model", "Jasper"),
@@ -88,6 +99,11 @@ def _translate(toml: Mapping[str, Any], name: str) -> tuple[dict[str, Any], list
     return config, list(dict.fromkeys(warnings))
 
 
+def _block(block: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = {_BLOCK[key]: value for key, value in block.items() if key in _BLOCK}
+    return {key: [value] if key in _LISTS and isinstance(value, int) else value for key, value in renamed.items()}
+
+
 def _input(section: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     dataset = {key: value for key, value in section.items() if key in _DATASET}
     features = {_FEATURES[key]: value for key, value in section.items() if key in _FEATURES}
@@ -105,8 +121,11 @@ def _input(section: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         features["cutout_augment"] = {"masks": cutout("rect_regions")} | _fixed(
             cutout("rect_freq"), cutout("rect_time")
         )
-    known = (*_DATASET, *_FEATURES, "speed_perturbation", "feat_type")
-    unused = [key for key in section if key not in known and not key.startswith("cutout_")]
+    known = (*_DATASET, *_FEATURES, *_CUTOUTS, "speed_perturbation", "feat_type")
+    unused = [key for key in section if key not in known]
+    if not isinstance(features.get("pad_align", 0), int):
+        # v1 also takes "max", and v2 only a number.
+        unused.append(f"pad_to = {features.pop('pad_align')!r}")
     return {"audio_dataset": dataset, "filterbank_features": features}, unused
 
 
@@ -118,6 +137,8 @@ def lower_case(value: Any, name: str) -> Any:
     """A config with its keys, and the values that are fixed words, in lower case."""
     if isinstance(value, list):
         return [lower_case(item, name) for item in value]
+    if isinstance(value, datetime.time):  # TOML has times of day, and YAML has none
+        return value.isoformat()
     if not isinstance(value, dict):
         return value
     result: dict[str, Any] = {}

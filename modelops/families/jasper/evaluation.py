@@ -1,0 +1,95 @@
+"""Word and character error rates on the utterances of a manifest."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from modelops.core.errors import InputError, listed
+from modelops.core.findings import Finding, Metric, warning
+from modelops.core.progress import track
+from modelops.core.text import counted, some
+from modelops.families.jasper.manifests import MAX_BYTES, Utterance, parse_manifest
+from modelops.families.jasper.network.audio import AudioError, AudioReader, Waveform
+from modelops.families.jasper.transcripts import normalise
+from modelops.storage.local import LocalLocation
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A manifest whose every audio file has been found fit for the network."""
+
+    utterances: Sequence[Utterance]
+    references: Sequence[str]
+    reader: AudioReader
+    description: str
+    warnings: Sequence[str]
+
+    @classmethod
+    def of(cls, manifest: Path, labels: Sequence[str], front_end: Mapping[str, Any]) -> "Corpus":
+        raw = LocalLocation(manifest).read_bytes(MAX_BYTES)
+        utterances, reader = parse_manifest(raw, manifest), AudioReader.of(front_end)
+        problems, mixed = [], 0
+        for utterance in utterances:
+            try:
+                with _audio_of(utterance) as file:
+                    mixed += reader.channels(file, utterance.offset, utterance.seconds) > 1
+            except InputError as error:
+                problems.append(error.message)
+        if problems:
+            raise InputError(listed(f"{manifest} lists audio that cannot be used", problems, 10))
+
+        alphabet = set("".join(labels).lower())
+        references = [normalise(utterance.text, alphabet) for utterance in utterances]
+        if not (words := sum(len(reference.split()) for reference in references)):
+            raise InputError(f"{manifest} has no words in its transcripts, so there is no error rate to measure.")
+        warnings = []
+        if mixed:
+            warnings.append(f"The channels of {counted(mixed, 'audio file')} in {manifest.name} were averaged.")
+        if foreign := sorted(set("".join(references)) - alphabet - {" "}):
+            warnings.append(f"The transcripts have characters that are not labels and count as errors: {some(foreign)}")
+        sizes = f"{counted(len(utterances), 'utterance')}, {counted(words, 'word')}"
+        description = f"{manifest.name} ({sizes}, SHA-256 {hashlib.sha256(raw).hexdigest()[:12]})"
+        return cls(utterances, references, reader, description, warnings)
+
+    def score(self, transcribe: Callable[[Sequence[Waveform]], list[str]]) -> Iterator[Finding]:
+        word_edits = character_edits = 0
+        with track("Evaluating", len(self.utterances), "items") as advance:
+            for utterance, reference in zip(self.utterances, self.references, strict=True):
+                with _audio_of(utterance) as file:
+                    waveform = self.reader.read(file, utterance.offset, utterance.seconds)
+                heard = transcribe([waveform])[0].lower().split()
+                word_edits += edit_distance(reference.split(), heard)
+                character_edits += edit_distance(reference, " ".join(heard))
+                advance(1)
+        yield from map(warning, self.warnings)
+        yield Metric("wer", word_edits / sum(len(reference.split()) for reference in self.references))
+        yield Metric("cer", character_edits / sum(map(len, self.references)))
+
+
+def edit_distance(one: Sequence[str], other: Sequence[str]) -> int:
+    """The fewest insertions, deletions and substitutions that turn one sequence into the other."""
+    items, steps = np.array(list(other), dtype=object), np.arange(len(other) + 1)
+    row = steps
+    for done, item in enumerate(one, 1):
+        without_insertions = np.concatenate([[done], np.minimum(row[1:] + 1, row[:-1] + (items != item))])
+        # Each insertion costs one, so the best cell to the left is a running minimum once that slope is removed.
+        row = np.minimum.accumulate(without_insertions - steps) + steps
+    return int(row[-1])
+
+
+@contextmanager
+def _audio_of(utterance: Utterance) -> Iterator[BinaryIO]:
+    try:
+        if not utterance.audio.is_file():
+            raise AudioError("does not exist" if not utterance.audio.exists() else "is not a file")
+        with utterance.audio.open("rb") as file:
+            yield file
+    except AudioError as error:
+        raise InputError(f"{utterance.where}: {utterance.audio} {error}.") from None
+    except OSError as error:
+        raise InputError(f"{utterance.where}: {utterance.audio} cannot be read ({error.strerror}).") from None
