@@ -1,0 +1,125 @@
+"""The layout `stylegan:pytorch`: state dicts, and what it takes to build their networks.
+
+G, D, G_ema, E, augment_pipe    state dicts, for those that are there
+init_kwargs                     for each, its constructor's arguments
+init_args                       positional arguments, only where a class other than StyleGAN2's had any
+kinds                           for each, "StyleGAN2 generator", "StyleGAN2 discriminator" or its class
+training_set_kwargs             or None
+format                          1
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import CannotRunError, InputError, listed
+from modelops.core.state_dicts import is_state_dict
+from modelops.core.tensor import Tensor
+from modelops.core.text import some
+from modelops.families.stylegan.settings import AnySettings, DiscriminatorSettings, GeneratorSettings, problems_in
+from modelops.families.stylegan.shapes import misfits, shapes
+from modelops.families.stylegan.snapshot_file import NETWORKS
+
+FORMAT = 1
+GENERATOR = "StyleGAN2 generator"
+DISCRIMINATOR = "StyleGAN2 discriminator"
+_USUAL_KINDS = {"G_ema": GENERATOR, "G": GENERATOR, "D": DISCRIMINATOR}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of a checkpoint's networks."""
+
+    name: str
+    kind: str
+    init_kwargs: Mapping[str, Any]
+    state: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, name: str, settings: AnySettings, state: Mapping[str, Tensor]) -> "Part":
+        kind = GENERATOR if isinstance(settings, GeneratorSettings) else DISCRIMINATOR
+        return cls(name, kind, settings.model_dump(), state)
+
+    @property
+    def is_stylegan2(self) -> bool:
+        return self.kind in (GENERATOR, DISCRIMINATOR)
+
+    def problems(self) -> list[str]:
+        """Why a StyleGAN2 network could not be built from its settings and then given its tensors."""
+        try:
+            return misfits(self.state, shapes(self.parsed()))
+        except CannotRunError as error:
+            return [error.message]
+
+    def settings(self) -> AnySettings:
+        """Of a network that can be built, and otherwise `CannotRunError`."""
+        if not self.is_stylegan2:
+            raise CannotRunError(f"modelops has no network for {self.name} ({self.kind}).")
+        settings = self.parsed()
+        if problems := misfits(self.state, shapes(settings)):
+            raise CannotRunError(listed(f"{self.name} does not fit its init_kwargs", problems, 5))
+        return settings
+
+    def parsed(self) -> AnySettings:
+        """The settings, whatever the tensors are."""
+        try:
+            model = GeneratorSettings if self.kind == GENERATOR else DiscriminatorSettings
+            return model.model_validate(self.init_kwargs)
+        except ValidationError as error:
+            raise CannotRunError(f"in the init_kwargs of {self.name}, {some(problems_in(error))}.") from None
+
+
+def assemble(parts: list[Part], others: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {
+        **{part.name: part.state for part in parts},
+        "init_kwargs": {part.name: part.init_kwargs for part in parts},
+        "kinds": {part.name: part.kind for part in parts},
+        "training_set_kwargs": None,
+        **others,
+        "format": FORMAT,
+    }
+
+
+def is_converted(checkpoint: Checkpoint) -> bool:
+    arguments = checkpoint.get("init_kwargs")
+    return isinstance(arguments, Mapping) and any(
+        isinstance(arguments.get(name), Mapping) and is_state_dict(checkpoint.get(name)) for name in NETWORKS
+    )
+
+
+def parts_of(checkpoint: Checkpoint) -> dict[str, Part]:
+    """The networks that have tensors, `G_ema` first."""
+    if checkpoint.get("format", FORMAT) != FORMAT:
+        raise InputError(f"this StyleGAN file has format {checkpoint.get('format')!r:.20}.", "upgrade modelops.")
+    arguments, kinds = checkpoint.get("init_kwargs"), checkpoint.get("kinds")
+    kinds = _USUAL_KINDS | (dict(kinds) if isinstance(kinds, Mapping) else {})
+    parts = {}
+    for name in dict.fromkeys((*NETWORKS, *arguments)):
+        if is_state_dict(state := checkpoint.get(name)):
+            given = arguments.get(name)
+            parts[name] = Part(
+                name, str(kinds.get(name, "unknown")), given if isinstance(given, Mapping) else {}, state
+            )
+    return parts
+
+
+def part_named(checkpoint: Checkpoint, name: str | None) -> Part:
+    """The part that a user means, in any letter case. None is the main one."""
+    parts = parts_of(checkpoint)
+    if name is None:
+        return next(iter(parts.values()))
+    spellings = {"ema": "G_ema", "gs": "G_ema"} | {str(known).lower(): known for known in parts}
+    found = parts.get(name) or parts.get(spellings.get(name.strip().lower(), ""))
+    if found is None:
+        raise CannotRunError(f"this checkpoint has no part '{name}'.", f"it has {some(parts)}.")
+    return found
+
+
+def main_generator(checkpoint: Checkpoint) -> tuple[Part, GeneratorSettings]:
+    part = part_named(checkpoint, None)
+    if not isinstance(settings := part.settings(), GeneratorSettings):
+        raise CannotRunError("this checkpoint has no generator.")
+    return part, settings
