@@ -5,10 +5,12 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modelops.core.errors import CheckError, InputError
-from modelops.core.ledger import Contents
+
+if TYPE_CHECKING:
+    from modelops.core.ledger import Contents
 
 FORMAT = 1
 
@@ -21,7 +23,7 @@ class Manifest:
     sidecars: Mapping[str, str]
 
     @classmethod
-    def of(cls, contents: Contents) -> "Manifest":
+    def of(cls, contents: "Contents") -> "Manifest":
         """Reads whichever tensors have not been read yet."""
         tensors = {path: (item.dtype.name, item.shape, item.sha256()) for path, item in contents.tensors.items()}
         return cls(tensors, contents.values, contents.sidecars)

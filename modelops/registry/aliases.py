@@ -23,8 +23,7 @@ def move_alias(store: Store, version: Version, alias: str) -> int | None:
         move = {"from": holder, "from_id": holder_id, "to": version.number, "by": user()[:64], "at": now()}
         # The history goes first: a move that then fails is recognised by the alias still being where it was.
         _save(store, version.name, alias, [*_completed(moves, holder), move])
-        with store.client(f"set the alias {alias}") as client:
-            client.set_registered_model_alias(version.name, alias, str(version.number))
+        _point(store, version, alias)
     return holder
 
 
@@ -44,8 +43,7 @@ def undo_move(store: Store, version: Version, alias: str) -> None:
     moves = _last_move(store, version.name, alias)
     # Marked first, so that running it again after a failure finishes this undo and does not start another.
     _save(store, version.name, alias, [*moves[:-1], {**moves[-1], "undoing": True}])
-    with store.client(f"set the alias {alias}") as client:
-        client.set_registered_model_alias(version.name, alias, str(version.number))
+    _point(store, version, alias)
     _save(store, version.name, alias, moves[:-1])
 
 
@@ -77,10 +75,15 @@ def _state(store: Store, name: str, alias: str) -> tuple[int | None, list[dict[s
 
 
 def _save(store: Store, name: str, alias: str, moves: list[dict[str, Any]]) -> None:
-    with store.client(f"record the move of {alias}") as client:
-        client.set_registered_model_tag(
-            name, _tag(alias), json.dumps({"format": FORMAT, "moves": moves[-_KEPT_MOVES:]})
-        )
+    history = json.dumps({"format": FORMAT, "moves": moves[-_KEPT_MOVES:]})
+    store.upsert(
+        f"record the move of {alias}", lambda client: client.set_registered_model_tag(name, _tag(alias), history)
+    )
+
+
+def _point(store: Store, version: Version, alias: str) -> None:
+    name, number = version.name, str(version.number)
+    store.upsert(f"set the alias {alias}", lambda client: client.set_registered_model_alias(name, alias, number))
 
 
 def _tag(alias: str) -> str:

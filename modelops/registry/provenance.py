@@ -69,6 +69,9 @@ def is_alive(owner: str) -> bool | None:
         return False
     except PermissionError:
         pass
+    with suppress(OSError):
+        # A killed process stays listed until its parent has asked how it ended.
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     return True
 
 

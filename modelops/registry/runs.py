@@ -96,17 +96,17 @@ class Run:
             )
 
     def log_inputs(self, inputs: Iterable[Input], model_id: str | None = None) -> None:
-        with self.store.client("log the inputs") as client:
-            from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput
+        from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput
 
-            datasets = []
-            for item in inputs:
-                kind = "http" if item.uri.startswith("http") else "s3" if item.uri.startswith("s3:") else "local"
-                source = json.dumps({"url" if kind == "http" else "uri": item.uri})
-                # MLflow keeps the first source that it sees for a name and digest, so the digest covers the place.
-                dataset = Dataset(item.name[-500:], job_key(item.uri, item.identity)[:32], kind, source)
-                datasets.append(DatasetInput(dataset, [InputTag("mlflow.data.context", item.context)]))
-            client.log_inputs(self.id, datasets, [LoggedModelInput(model_id)] if model_id else None)
+        datasets = []
+        for item in inputs:
+            kind = "http" if item.uri.startswith("http") else "s3" if item.uri.startswith("s3:") else "local"
+            source = json.dumps({"url" if kind == "http" else "uri": item.uri})
+            # MLflow keeps the first source that it sees for a name and digest, so the digest covers the place.
+            dataset = Dataset(item.name[-500:], job_key(item.uri, item.identity)[:32], kind, source)
+            datasets.append(DatasetInput(dataset, [InputTag("mlflow.data.context", item.context)]))
+        models = [LoggedModelInput(model_id)] if model_id else None
+        self.store.upsert("log the inputs", lambda client: client.log_inputs(self.id, datasets, models))
 
     def log_files(self, files: Mapping[str, bytes]) -> None:
         with staging(self.store, self.artifact_uri) as folder:

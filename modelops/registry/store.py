@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +82,14 @@ class Store:
         """The client, for calls that `action` describes, such as "create the run"."""
         with self._errors(action):
             yield self._client
+
+    def upsert(self, action: str, write: Callable[[MlflowClient], object]) -> None:
+        """A write that may be repeated. MLflow looks before it inserts, so of two at once, one can fail."""
+        with suppress(StoreError), self.client(action) as client:
+            write(client)
+            return
+        with self.client(action) as client:
+            write(client)
 
     @contextmanager
     def as_global(self) -> Iterator[None]:

@@ -1,0 +1,83 @@
+import itertools
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+from modelops.storage.s3 import s3_client
+from tests.support.command_line import ok
+
+
+@dataclass
+class Jobs:
+    """Makes jobs that differ from each other, and says whether the store is as one finished job should leave it."""
+
+    kind: str
+    registry: object
+    bucket: str | None
+    scratch: Path
+    _numbers: itertools.count = field(default_factory=itertools.count)
+    _done: int = 0
+
+    def new(self):
+        number = next(self._numbers)
+        self.name, parent = f"{self.registry.name}-{number}", f"{self.registry.name}@v1"
+        return {
+            "transform": ["transform", "--model", parent, "--name", self.name, "--alias", "candidate"],
+            "import": ["import", "jasper.pt", "--name", self.name, "--with", "jasper.toml", "--alias", "candidate"],
+            "poses": ["export", "poses", "poses/outputs.pt", "--pck-threshold", 0.1 + number / 1000, "--model", parent],
+            "features": ["export", "features", "--conf", "features/conf.yaml", "--root", "features", "--batchsize", 4]
+            + ["--pad-frames", 400 + number, "--model", parent],
+        }[self.kind]
+
+    def assert_whole_or_absent(self):
+        if self.kind in ("transform", "import"):
+            for number in self.registry.versions(self.name):
+                assert ok("verify", f"{self.name}@v{number}")["ok"]
+
+    def assert_done_once(self, result):
+        self._done += 1
+        registry, runs = self.registry, self.registry.runs()
+        assert [run.info.run_name for run in runs if run.info.status == "RUNNING"] == []
+        # The first run and the first logged model are the parent's.
+        finished = [run.info.run_id for run in runs if run.info.status == "FINISHED"]
+        assert (len(finished), finished[-1]) == (1 + self._done, result["run_id"])
+        if self.kind in ("transform", "import"):
+            assert registry.versions(self.name) == [result["version"]]
+            assert int(registry.client.get_model_version_by_alias(self.name, "candidate").version) == result["version"]
+            assert (
+                len(registry.client.search_logged_models([runs[0].info.experiment_id], max_results=999))
+                == 1 + self._done
+            )
+            self.assert_whole_or_absent()
+        else:
+            assert registry.artifact(result["run_id"], "manifest.json")
+        assert not [path for folder in (self.scratch, Path()) for path in folder.glob(".modelops-tmp-*")]
+        if self.bucket:
+            assert not s3_client().list_multipart_uploads(Bucket=self.bucket).get("Uploads")
+
+
+@pytest.fixture
+def make_jobs(request, jasper_v1, tmp_path_factory, monkeypatch):
+    def make(kind, backend):
+        registry = request.getfixturevalue(backend)
+        scratch = tmp_path_factory.mktemp("scratch")
+        monkeypatch.setenv("TMPDIR", str(scratch))
+        monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+        if backend == "s3_store":
+            # Large enough for a multipart upload.
+            torch.save({**torch.load(jasper_v1), "padding": torch.zeros(4_500_000)}, jasper_v1)
+        if kind == "poses":
+            from examples import make_poses
+
+            make_poses.write(Path("poses"))
+        if kind == "features":
+            from examples import make_features
+
+            make_features.write(Path("features"))
+        ok("import", jasper_v1, "--name", registry.name, "--with", "jasper.toml")
+        return Jobs(kind, registry, request.getfixturevalue("bucket") if backend == "s3_store" else None, scratch)
+
+    return make
