@@ -18,6 +18,12 @@ _VALID = "the keys and shapes are those of a v2 network"
 _MATCHES = "the weights match the config and its labels"
 
 
+def check_v1(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """A v1 checkpoint is checked by converting it. It can be run as it is, though, so any assumption is said."""
+    if not config_files(checkpoint.sidecars) and published_config(_as_in_v2(checkpoint)) is not None:
+        yield Note(PUBLISHED_ASSUMED)
+
+
 def check_v2(checkpoint: Checkpoint) -> Iterator[Finding]:
     states = weight_dicts(checkpoint)
     main = next(iter(states.values()))
@@ -44,11 +50,10 @@ def check_v2(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    states = weight_dicts(checkpoint)
-    state = {name: tensor for key, tensor in next(iter(states.values())).items() if (name := v2_name(key)) is not None}
+    state = _as_in_v2(checkpoint)
     architecture = read_architecture(state)
     facts = {
-        "weights": [entry or "a bare state dict" for entry in states],
+        "weights": [entry or "a bare state dict" for entry in weight_dicts(checkpoint)],
         "parameters": sum(tensor.numel for tensor in _parameters(state)),
         "features": architecture.inputs,
         "classes": architecture.classes,
@@ -69,6 +74,11 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "labels": "".join(config.labels),
         "blocks": [asdict(block) for block in config.architecture.blocks],
     }
+
+
+def _as_in_v2(checkpoint: Checkpoint) -> dict[str, Any]:
+    main = next(iter(weight_dicts(checkpoint).values()))
+    return {name: tensor for key, tensor in main.items() if (name := v2_name(key)) is not None}
 
 
 def _without_config(checkpoint: Checkpoint, state: Mapping[str, Any]) -> Iterator[Finding]:

@@ -16,7 +16,7 @@ from modelops.core.dtypes import dtype_named
 from modelops.core.errors import CannotRunError
 from modelops.core.findings import notes_in
 from modelops.core.tensor import Tensor
-from modelops.families.jasper import V2, runtime
+from modelops.families.jasper import V1, V2, runtime
 from modelops.families.jasper.network.front_end import FrontEnd
 from modelops.families.jasper.network.model import Jasper
 from modelops.families.jasper.settings import setup_of
@@ -141,7 +141,8 @@ def test_assuming_the_published_settings_is_said_everywhere(monkeypatch):
     monkeypatch.setattr(runtime, "_network", lambda setup: None)
     with pytest.warns(UserWarning, match="published settings are assumed"):
         V2.runtime.load_network(published(), None)
-    assert "published settings are assumed" in notes_in(V2.check(published()), warnings=False)[0]
+    for layout in (V1, V2):
+        assert "published settings are assumed" in notes_in(layout.check(published()), warnings=False)[0]
     assert "published settings are assumed" in V2.runtime.bundle(published()).settings["assumptions"][0]
 
 
