@@ -1,5 +1,114 @@
 """The `export` commands."""
 
-from modelops.cli.options import command_group
+from __future__ import annotations
 
-app = command_group("Export speech features or poses, as a run's artifacts or to a folder.")
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from modelops.cli import options
+from modelops.cli.replies import Reply, columns, sections
+from modelops.core.text import number_text
+
+if TYPE_CHECKING:
+    from modelops.operations.export_delivery import Exported
+
+app = options.command_group("Export speech features or poses, as a run's artifacts or to a folder.")
+
+Model = Annotated[str | None, typer.Option("--model", metavar="REF", help="The registry version that this is for.")]
+Output = Annotated[str | None, typer.Option("--output", metavar="DIR", help="Write to this folder instead of a run.")]
+NoPreview = Annotated[bool, typer.Option("--no-preview", help="Skip the picture.")]
+File = Annotated[str | None, typer.Option("--file", metavar="NAME", help="Which of a folder's or a version's files.")]
+Force = Annotated[bool, typer.Option("--force", help="Make a new run even if one could be reused.")]
+
+
+@app.command(epilog=options.EPILOG)
+def features(
+    conf: Annotated[str, typer.Option("--conf", metavar="YAML", help="The recipe's config: a path, s3:// or runs:/.")],
+    batchsize: Annotated[int, typer.Option("--batchsize", metavar="N", help="Utterances in each file.")],
+    pad_frames: Annotated[
+        int | None,
+        typer.Option("--pad-frames", metavar="N", help="A fixed length (390 for the Ascend LSTM). Else the longest."),
+    ] = None,
+    remainder: Annotated[
+        Literal["drop", "keep", "pad"],
+        typer.Option("--remainder", case_sensitive=False, help="What becomes of a last batch that is not full."),
+    ] = "drop",
+    root: Annotated[
+        str | None, typer.Option("--root", metavar="DIR", help="Where relative paths start. Else the working folder.")
+    ] = None,
+    model: Model = None,
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+    no_preview: NoPreview = False,
+    file: File = None,
+    force: Force = False,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Turn Kaldi archives into inputs_N.bin batches."""
+    from modelops.operations.export_features import export_features
+
+    return _reply(
+        export_features(
+            conf,
+            batchsize=batchsize,
+            pad_frames=pad_frames,
+            remainder=remainder,
+            root=root,
+            model=model,
+            output=output,
+            overwrite=overwrite,
+            preview=not no_preview,
+            file=file,
+            force=force,
+            tracking_uri=tracking_uri,
+        )
+    )
+
+
+@app.command(epilog=options.EPILOG)
+def poses(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=options.REF_HELP)],
+    chunk_frames: Annotated[int, typer.Option("--chunk-frames", metavar="N", help="Frames in each chunk.")] = 64,
+    pck_threshold: Annotated[
+        float, typer.Option("--pck-threshold", metavar="X", help="A joint nearer than this counts as correct.")
+    ] = 0.1,
+    coords: Annotated[int, typer.Option("--coords", metavar="N", help="Coordinates per joint, in flat frames.")] = 2,
+    model: Model = None,
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+    no_preview: NoPreview = False,
+    no_metrics: Annotated[bool, typer.Option("--no-metrics", help="Skip the metrics.")] = False,
+    file: File = None,
+    force: Force = False,
+    drop_unknown: options.DropUnknown = False,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Cut poses into chunk_N.npz windows, and measure them."""
+    from modelops.operations.export_poses import export_poses
+
+    return _reply(
+        export_poses(
+            source,
+            chunk_frames=chunk_frames,
+            pck_threshold=pck_threshold,
+            coords=coords,
+            model=model,
+            output=output,
+            overwrite=overwrite,
+            preview=not no_preview,
+            metrics=not no_metrics,
+            file=file,
+            force=force,
+            drop_unknown=drop_unknown,
+            tracking_uri=tracking_uri,
+        )
+    )
+
+
+def _reply(result: Exported) -> Reply:
+    facts = {"model": result.model, "run": result.run_id, "folder": result.output}
+    metrics = [(name, f"not run: {reason}") for name, reason in result.not_run.items()]
+    metrics += [(name, number_text(value)) for name, value in result.metrics.items()]
+    lines = [f"{result.status}: {result.summary}", *columns((key, value) for key, value in facts.items() if value)]
+    return Reply(result, "\n".join([*lines, *sections(("Metrics", columns(metrics)))]))

@@ -1,0 +1,1 @@
+"""Feature and pose exports: from their inputs to a folder of files with a manifest."""

@@ -1,0 +1,56 @@
+"""What the kinds of export have in common."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from modelops.core.errors import InputError
+from modelops.core.record import job_key
+from modelops.exports.files import FileWriter
+from modelops.exports.manifest import MANIFEST, Account, ExportManifest, Origin
+
+
+class Exporter(Protocol):
+    kind: str
+    revision: int
+    """Raised when the same inputs and settings come to give other files or metrics, so that none are reused."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]: ...
+
+    def inputs(self) -> Sequence[Origin]:
+        """May have to read them, unless `write` has done so already."""
+
+    def write(self, files: FileWriter) -> Account: ...
+
+
+@dataclass(frozen=True)
+class Export:
+    exporter: Exporter
+    model: str | None
+    model_id: str | None
+
+    def key(self) -> str:
+        # Stored exports are found by this, so its input must never change.
+        exporter = self.exporter
+        inputs = [origin.fingerprint for origin in exporter.inputs()]
+        return job_key("export", exporter.kind, exporter.revision, exporter.settings, inputs, self.model_id)
+
+    def write(self, folder: Path) -> ExportManifest:
+        """Make the whole tree in `folder`, which does not exist yet."""
+        exporter = self.exporter
+        with closing(FileWriter(folder)) as files:
+            account = exporter.write(files)
+            manifest = ExportManifest(
+                exporter.kind, self.key(), self.model, exporter.settings, exporter.inputs(), account, files.digests()
+            )
+            files.add(MANIFEST, [manifest.to_json()])
+            files.digests()
+        return manifest
+
+
+def require_count(flag: str, value: object, most: int) -> None:
+    if type(value) is not int or not 1 <= value <= most:
+        raise InputError(f"{flag} must be a whole number from 1 to {most:,}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Kaldi archives to the `inputs_N.bin` batches of a CTC speech model."""

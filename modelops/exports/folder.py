@@ -1,0 +1,150 @@
+"""An export in a folder of the user's choosing, which is never lost and never seen half made."""
+
+import ctypes
+import errno
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from modelops.core.errors import CheckError, InputError
+from modelops.core.limits import MAX_STRUCTURE_BYTES
+from modelops.core.text import some
+from modelops.exports.export import Export
+from modelops.exports.files import sync_disk
+from modelops.exports.manifest import MANIFEST, ExportManifest
+from modelops.storage.local import LocalLocation, os_errors, sync_folder
+from modelops.storage.scratch import locked, scratch_folder, sweep_scratch
+
+_OURS = re.compile(
+    r"manifest\.json|preview\.png|batches(/[^/]+\.bin)?|(generated|reference)(/[^/]+\.npz)?|(.*/)?\.DS_Store"
+)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) -> tuple[ExportManifest, bool]:
+    """The manifest of the export that is at `path` afterwards, and whether this call wrote it."""
+    # Through a link, it is the folder behind it that gets replaced.
+    target = Path(os.path.realpath(path))
+
+    def standing() -> ExportManifest | None:
+        """The export that is there, if it is to stay. An error if something is in the way."""
+        found = _existing(target, path)
+        if found is None or overwrite:
+            return None
+        if force or found.key != export.key():
+            state = "an export" if force else "an export of other inputs or settings"
+        elif changed := _changed_files(target, found):
+            state = f"an export that has been changed since ({some(changed, 3)})"
+        else:
+            return found
+        raise InputError(
+            f"{path} already exists, and holds {state}.", "pass --overwrite to replace it, or choose another output."
+        )
+
+    with os_errors("write", path):
+        with _turn(target):
+            kept = standing()
+        if kept is not None:
+            sweep_scratch(target.parent)
+            return kept, False
+        with scratch_folder(target.parent) as scratch:
+            staged = scratch / target.name
+            manifest = export.write(staged)
+            sync_disk(staged)
+            with _turn(target):
+                if (kept := standing()) is not None:
+                    return kept, False
+                _replace(target, staged)
+    return manifest, True
+
+
+@contextmanager
+def _turn(target: Path) -> Iterator[None]:
+    """Keep other exports away from `target`, and finish a `_replace` of it that was cut short."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the parent may not exist yet, or its file system may have no locks
+            stack.enter_context(locked(target.parent))
+        _settle(target)
+        yield
+
+
+def _existing(target: Path, shown: Path) -> ExportManifest | None:
+    """None if there is nothing to lose."""
+    if not os.path.lexists(target):
+        return None
+    if not target.is_dir():
+        raise InputError(f"{shown} is a file, where a folder is to be written.", "choose another output.")
+    names = os.listdir(target)
+    hint = "--overwrite replaces only an export of modelops; choose another output, or clear this one yourself."
+    manifest = None
+    if names:
+        file = LocalLocation(target / MANIFEST)
+        if file.path.is_file():
+            with suppress(CheckError):
+                manifest = ExportManifest.from_json(file.read_bytes(MAX_STRUCTURE_BYTES), str(file))
+        if manifest is None:
+            raise InputError(f"{shown} already exists, and is not an export: it holds {some(sorted(names))}.", hint)
+        if others := [name for name in _entries(target) if not _OURS.fullmatch(name)]:
+            raise InputError(f"{shown} holds files that are no part of its export: {some(others)}.", hint)
+    if os.path.ismount(target) or target.samefile(os.curdir):
+        raise InputError(
+            f"{shown} is the working folder or a mount point, so it cannot be replaced as a whole.",
+            f"name a new folder inside it, such as {shown}/export.",
+        )
+    return manifest
+
+
+def _entries(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+
+
+def _changed_files(target: Path, manifest: ExportManifest) -> list[str]:
+    found = {}
+    for name in _entries(target):
+        if name not in (MANIFEST, ".DS_Store") and (target / name).is_file():
+            with (target / name).open("rb") as file:
+                found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return [name for name in {**manifest.files, **found} if manifest.files.get(name) != found.get(name)]
+
+
+def _replace(target: Path, staged: Path) -> None:
+    if target.exists():
+        shutil.copymode(target, staged)
+    if not (target.exists() and _exchange(target, staged)):
+        try:
+            if target.exists():
+                target.rename(_set_aside(target))
+            staged.rename(target)
+        finally:
+            _settle(target)
+    sync_folder(target.parent)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. False where the system or the file system cannot."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "renameat2"):
+        return False
+    if libc.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code))
+
+
+def _set_aside(target: Path) -> Path:
+    """Where the old export waits between two renames. Not in a scratch folder, which would be swept after a kill."""
+    return target.with_name(f".{target.name[:50]}.{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]}.replaced")
+
+
+def _settle(target: Path) -> None:
+    if not target.name or not (old := _set_aside(target)).exists():
+        return
+    if target.exists():
+        shutil.rmtree(old)
+    else:
+        old.rename(target)

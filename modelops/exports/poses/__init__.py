@@ -1,0 +1,1 @@
+"""Generated and reference pose sequences to `chunk_N.npz` windows, with their metrics."""

@@ -1,0 +1,190 @@
+"""The pose export: trim each pair, cut it into windows, and measure it on the way."""
+
+import hashlib
+import io
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from modelops.core.dtypes import Array
+from modelops.core.errors import InputError
+from modelops.core.progress import track
+from modelops.core.streams import ByteSource, read_chunks
+from modelops.core.text import counted, some
+from modelops.exports.export import require_count
+from modelops.exports.files import FileWriter
+from modelops.exports.manifest import PREVIEW, Account, Origin
+from modelops.exports.poses.clips import Clip, Clips
+from modelops.exports.poses.metrics import NAMES, Metrics
+from modelops.storage.local import LocalFile, os_errors
+from modelops.storage.location import OpenFile
+from modelops.storage.scratch import scratch_folder
+
+_SIDES = ("generated", "reference")
+_PREVIEWED = 3
+
+
+@dataclass(frozen=True)
+class Chunking:
+    chunk_frames: int
+    pck_threshold: float
+    coords: int
+    preview: bool
+    metrics: bool
+    drop_unknown: bool
+
+    def __post_init__(self) -> None:
+        require_count("--chunk-frames", self.chunk_frames, 10_000_000)
+        require_count("--coords", self.coords, 1000)
+        if not isinstance(self.pck_threshold, int | float) or not 0 < self.pck_threshold < math.inf:
+            raise InputError(f"--pck-threshold must be a number above 0, not {self.pck_threshold!r}.")
+
+
+class PoseExporter:
+    kind = "poses"
+    revision = 1
+
+    def __init__(self, file: OpenFile, name: str, uri: str, chunking: Chunking) -> None:
+        self._file, self._name, self._uri, self._chunking = file, name, uri, chunking
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return asdict(self._chunking) | {"pck_threshold": float(self._chunking.pck_threshold)}
+
+    def inputs(self) -> Sequence[Origin]:
+        return [Origin("poses", self._name, self._uri, self._identity)]
+
+    @cached_property
+    def _identity(self) -> str:
+        if self._file.identity is not None:
+            return self._file.identity
+        sha256 = hashlib.sha256()
+        for chunk in read_chunks(self._file):
+            sha256.update(chunk)
+        return f"sha256:{sha256.hexdigest()}"
+
+    def write(self, files: FileWriter) -> Account:
+        with _on_disk(self._file) as file:
+            return self._write(Clips(file, self._name, self._chunking.drop_unknown), files)
+
+    def _write(self, clips: Clips, files: FileWriter) -> Account:
+        chunking, length = self._chunking, self._chunking.chunk_frames
+        longest = max(clips.all, key=lambda clip: clip.paired_frames)
+        if longest.paired_frames < length:
+            raise InputError(
+                f"no pair in {clips.name} reaches {length:,} frames, so the export would be empty. "
+                f"The longest is {longest}, with {counted(longest.paired_frames, 'usable frame')}.",
+                "lower --chunk-frames.",
+            )
+        coords = next((clip.frame_shape[-1] for clip in clips.all if len(clip.frame_shape) > 1), chunking.coords)
+        metrics = Metrics(longest.width, coords, chunking.pck_threshold)
+        chunks: list[dict[str, Any]] = []
+        first: list[tuple[str, Array, Array]] = []
+        non_finite: list[dict[str, Any]] = []
+        with track("Exporting", len(clips.all), "items") as advance:
+            for clip, *pair in clips:
+                if found := list(_non_finite(clip, pair)):
+                    non_finite += found
+                    metrics.give_up(NAMES, "the poses hold non-finite values")
+                starts = range(0, clip.paired_frames - length + 1, length)
+                for start in starts:
+                    name = f"chunk_{len(chunks)}.npz"
+                    for side, frames in zip(_SIDES, pair, strict=True):
+                        files.add(f"{side}/{name}", [_npz(frames[start : start + length])])
+                    chunks.append({"file": name, "sequence": clip.index, "id": clip.id, "start": start})
+                if starts and chunking.preview and len(first) < _PREVIEWED:
+                    first.append((str(clip), pair[0][:length], pair[1][:length]))
+                if chunking.metrics:
+                    metrics.add(clip, *pair)
+                advance(1)
+        if first:
+            from modelops.exports.poses.preview import draw_poses
+
+            files.add(PREVIEW, [draw_poses(first, coords)])
+        details = {"chunk_shape": [length, longest.width], "dtype": "<f4", "coords": coords, "chunks": chunks}
+        return self._account(clips, metrics, details, non_finite)
+
+    def _account(
+        self, clips: Clips, metrics: Metrics, details: dict[str, Any], non_finite: list[dict[str, Any]]
+    ) -> Account:
+        length, count = self._chunking.chunk_frames, len(details["chunks"])
+        sequences = [_sequence(clip, length) for clip in clips.all]
+        short = [clip for clip in clips.all if clip.paired_frames < length]
+        lost = {side: sum(item[f"{side}_frames"] for item in sequences) - count * length for side in _SIDES}
+        warnings = list(clips.warnings)
+        if short:
+            warnings.append(f"Discarded {counted(len(short), 'clip')} of fewer than {length} frames: {some(short, 3)}.")
+        if non_finite:
+            places = (
+                f"{item['values']:,} in the {item['side']} side of {clips.all[item['sequence']]}" for item in non_finite
+            )
+            warnings.append(f"Non-finite values (NaN or infinity) were carried through: {some(places, 4)}.")
+        if self._chunking.metrics:
+            measured, not_run = metrics.results(), metrics.not_run
+            for reason in dict.fromkeys(not_run.values()):
+                names = ", ".join(name for name in not_run if not_run[name] == reason)
+                warnings.append(f"Metrics not run ({names}): {reason}.")
+        else:
+            measured, not_run = {}, dict.fromkeys(NAMES, "--no-metrics was given")
+        counts = {
+            "chunks": count,
+            "clips.exported": len(sequences) - len(short),
+            "clips.discarded": len(short),
+            "frames.exported": count * length,
+            **{f"frames.discarded.{side}": lost[side] for side in _SIDES},
+        }
+        discarded = {"clips": [clip.index for clip in short], **{f"{side}_frames": lost[side] for side in _SIDES}}
+        return Account(
+            f"{counts['clips.exported']:,} of {counted(len(sequences), 'clip')} "
+            f"in {counted(count, 'chunk')} of {counted(length, 'frame')}.",
+            measured | counts,
+            warnings,
+            not_run,
+            details | {"sequences": sequences, "discarded": discarded, "non_finite": non_finite},
+        )
+
+
+def _sequence(clip: Clip, length: int) -> dict[str, Any]:
+    chunks, tail = divmod(clip.paired_frames, length)
+    generated, reference = clip.generated_shape[0], clip.reference_shape[0]
+    return {
+        "id": clip.id,
+        "text": clip.text,
+        "generated_frames": generated,
+        "reference_frames": reference,
+        "chunks": chunks,
+        "trimmed_frames": abs(generated - reference),
+        "tail_frames": tail,
+    }
+
+
+def _non_finite(clip: Clip, pair: Sequence[Array]) -> Iterator[dict[str, Any]]:
+    for side, frames in zip(_SIDES, pair, strict=True):
+        if count := frames.size - int(np.count_nonzero(np.isfinite(frames))):
+            yield {"sequence": clip.index, "side": side, "values": count}
+
+
+def _npz(frames: Array) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, frames)
+    return buffer.getvalue()
+
+
+@contextmanager
+def _on_disk(file: OpenFile) -> Iterator[ByteSource]:
+    """Reading in pairs jumps between the halves of the file, which would cost a remote one two requests a clip."""
+    if isinstance(file, LocalFile):
+        yield file
+        return
+    with scratch_folder() as folder:
+        path = folder / "poses"
+        with track("Downloading", file.size) as advance, os_errors("download", file.name), path.open("wb") as copy:
+            for chunk in read_chunks(file):
+                advance(copy.write(chunk))
+        with closing(LocalFile(path, file.name)) as local:
+            yield local

@@ -1,0 +1,41 @@
+"""`modelops export poses`: generated and reference pose sequences to windows for a Fréchet gesture distance."""
+
+import os
+from contextlib import closing
+
+from modelops.exports.poses.chunks import Chunking, PoseExporter
+from modelops.operations.export_delivery import Destination, Exported
+from modelops.operations.export_inputs import find_input
+from modelops.operations.places import RefLike
+from modelops.registry.store import Store
+from modelops.registry.versions import Version
+
+_POSE_NAMES = r"(?!python_model\.|\.).*\.(pt|pth|pkl|pickle|safetensors)"
+
+
+def export_poses(
+    source: RefLike | Version,
+    *,
+    chunk_frames: int = 64,
+    pck_threshold: float = 0.1,
+    coords: int = 2,
+    model: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    preview: bool = True,
+    metrics: bool = True,
+    file: str | None = None,
+    force: bool = False,
+    drop_unknown: bool = False,
+    tracking_uri: str | None = None,
+) -> Exported:
+    """Write `generated/` and `reference/` chunks and a manifest, as the artifacts of a run or to the folder `output`.
+
+    `source` is the file that `torch.save` wrote, or a folder or version from which `file` picks it.
+    """
+    chunking = Chunking(chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown)
+    store = Store.at(tracking_uri)
+    destination = Destination.of(store, model, output, overwrite, force)
+    found = find_input(store, source, file, _POSE_NAMES)
+    with closing(found.location.open()) as opened:
+        return destination.deliver(PoseExporter(opened, found.name, found.location.uri, chunking), found.version)
