@@ -98,7 +98,7 @@ def _said(findings: list[Finding]) -> str:
 
 def _load(checkpoint: Any, files: ExitStack) -> Checkpoint:
     if isinstance(checkpoint, Checkpoint):
-        return checkpoint
+        return replace(checkpoint, findings=())
     if isinstance(checkpoint, str | os.PathLike):
         return files.enter_context(open_source(Store.at(None), checkpoint)).checkpoint
     import torch

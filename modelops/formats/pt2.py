@@ -74,7 +74,8 @@ def read_pt2(
 
 
 def _state_dict(source: ByteSource, entries: Mapping[str, Block], config_name: str) -> OrderedDict[str, Tensor]:
-    folder, views, state = config_name.rpartition("/")[0], Views(source), OrderedDict[str, Tensor]()
+    folder, views = config_name.rpartition("/")[0], Views(source)
+    state: OrderedDict[str, Tensor] = OrderedDict()
     for key, payload in _config(source, entries[config_name]).items():
         try:
             meta = payload["tensor_meta"]

@@ -96,9 +96,10 @@ def _by_plain_key(plain: State, ema: State, name: str) -> dict[str, Tensor]:
         for key, item in plain.items()
         if isinstance(item, Tensor) and isinstance(twin := ema.get(key, unwrapped.get(_WRAPPERS.sub("", key))), Tensor)
     }
-    if not found:
+    # A few shared keys are no proof: a generator and a discriminator have those.
+    if not found or 2 * len(found) < len(ema):
         raise InputError(
-            f"{name} has none of the model's keys: it has {some(ema, 3)}, and the model {some(plain, 3)}.",
+            f"{name} does not have the model's keys: it has {some(ema, 3)}, and the model {some(plain, 3)}.",
             "make them agree with --apply rename-keys first.",
         )
     unlike = [f"{key} is {twin!r}, not {plain[key]!r}" for key, twin in found.items() if twin.shape != plain[key].shape]

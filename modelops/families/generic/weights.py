@@ -107,7 +107,7 @@ def _state_dicts(node: Any, place: Place) -> Iterator[tuple[Place, State]]:
         if holds_tensor(value) and not is_training_state(key, value)
         for found in _state_dicts(value, (*place, key))
     ]
-    has_tensors = any(isinstance(value, Tensor) for value in node.values())
+    has_tensors = any(isinstance(value, Tensor) and not is_training_state(key, value) for key, value in node.items())
     # A module's extra state is a dict within its state dict, and must not be taken for the weights.
     is_own = is_state_dict(node) and _has_module_keys(node)
     if is_own or (has_tensors and not inner and all(isinstance(key, str) for key in node)):

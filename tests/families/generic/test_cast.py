@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.families.generic.trained import apply, refusal, training_checkpoint
+from tests.support.checkpoints import assert_same
+
+TYPES = ("float32", "float16", "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [(source, target) for source in ("float64", *TYPES) for target in TYPES if source != target]
+)
+def test_every_bit_is_what_torch_gives(source, target):
+    torch.manual_seed(0)
+    values = torch.randn(50_000, dtype=torch.float64) * 10 ** torch.empty(50_000).uniform_(-10, 3)
+    ties = torch.tensor(
+        [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 2**-11 + 2**-30, -0.0, torch.inf], dtype=torch.float64
+    )
+    weight = torch.cat([values, ties]).to(getattr(torch, source))
+    result, _ = apply({"weight": weight}, "cast", "--dtype", target)
+    assert_same(result["weight"], weight.to(getattr(torch, target)))
+
+
+def test_only_floating_weights_change_and_ties_hold():
+    tree = {**training_checkpoint(), "stats": {"mean": torch.ones(4)}, "critic": {"fc.weight": torch.ones(2)}}
+    result, reply = apply(tree, "cast", "--dtype", "FP16", "--keep", "running_")
+    for entry in ("model", "model_ema", "critic"):
+        for key, tensor in tree[entry].items():
+            tree[entry][key] = tensor.half() if tensor.is_floating_point() and "running_" not in key else tensor
+    assert_same(result, tree)
+    assert result["model"]["head.weight"].data_ptr() == result["model"]["embed.weight"].data_ptr()
+    assert "optimizer state in opt was not cast" in reply["warnings"][0]
+
+
+def test_overflow_fails_the_check_and_writes_nothing():
+    message = refusal(3, {"a": torch.ones(2), "b": torch.tensor([1.0, 70_000.0])}, "cast", "--dtype", "float16")
+    assert "no new NaN or infinity: b gained 1" in message and not Path("out.pt").exists()
+
+
+def test_eight_bit_weights_are_left_and_named():
+    result, reply = apply({"a": torch.ones(2), "b": torch.ones(2).to(torch.float8_e4m3fn)}, "cast", "--dtype", "bf16")
+    assert (result["a"].dtype, result["b"].dtype) == (torch.bfloat16, torch.float8_e4m3fn)
+    assert reply["warnings"] == ["The 8-bit weights were left as they are: b."]
+
+
+@pytest.mark.parametrize(
+    ("code", "weight", "flags", "message"),
+    [
+        (3, torch.ones(1), ("--dtype", "float32"), "matched nothing"),
+        (2, torch.ones(1), ("--dtype", "int8"), "'float32', 'float16' or 'bfloat16'"),
+        (2, torch.ones(1), ("--dtype", "float16", "--keep", "nope"), "matches no key"),
+        (2, np.ones(1, "f4"), ("--dtype", "bfloat16"), "NumPy has no bfloat16"),
+    ],
+)
+def test_a_cast_that_does_not_fit_is_refused(code, weight, flags, message):
+    assert message in refusal(code, {"weight": weight}, "cast", *flags)
