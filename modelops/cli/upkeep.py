@@ -1,7 +1,72 @@
 """The commands that look after a store."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated
 
-from modelops.cli.replies import Reply
+import typer
 
-COMMANDS: dict[str, Callable[..., Reply | None]] = {}
+from modelops.cli import options
+from modelops.cli.replies import Reply, announce, columns, sections
+from modelops.core.errors import StoreError
+from modelops.core.text import counted, some
+
+
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One model. Else all of them.")] = None,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """List the versions whose layout is behind, and whether they have been migrated."""
+    from modelops.operations.status import status
+
+    found = status(name, tracking_uri=tracking_uri)
+    rows = []
+    for item in found.behind:
+        errors = "".join(f"; the rule {rule} failed: {' '.join(error.split())}" for rule, error in item.errors.items())
+        state = f"migrated to {some(item.migrated_to)}" if item.migrated else f"not migrated{errors}"
+        rows.append((item.ref, f"{item.layout} -> {item.newest}", state))
+    unreadable = [(item.ref, " ".join(item.error.split())) for item in found.unreadable]
+    lines = [f"{counted(found.versions, 'version')}: {len(rows):,} behind, of which {found.pending:,} not migrated."]
+    lines += sections(("Behind", columns(rows)), ("Could not be read", columns(unreadable)))
+    if found.pending:
+        lines += [
+            "",
+            "Migrate one with `modelops transform --model REF`, or all with `modelops hooks reconcile --wait`.",
+        ]
+    return Reply(found, "\n".join(lines))
+
+
+def ui(
+    port: Annotated[
+        int | None, typer.Option("--port", metavar="N", min=0, max=65535, help="Else 5000. 0 picks a free one.")
+    ] = None,
+    tracking_uri: options.TrackingUri = None,
+) -> None:
+    """Run MLflow's server on loopback, on the current store, ready for webhooks."""
+    from modelops.operations.ui import Started, ui
+
+    def on_ready(started: Started) -> None:
+        lines = [
+            f"The MLflow UI for {started.store} is at {started.url}",
+            "Writes straight to the database fire no webhook. To go through the server:",
+            "",
+            f"  export MLFLOW_TRACKING_URI={started.tracking_uri}",
+        ]
+        announce(Reply(started, "\n".join(lines)))
+
+    with suppress(KeyboardInterrupt):
+        ui(on_ready, port=port, tracking_uri=tracking_uri)
+
+
+def doctor(tracking_uri: options.TrackingUri = None) -> Reply:
+    """Check the store, its artifacts, S3 and the webhook, and say how to mend each."""
+    from modelops.operations.doctor import doctor
+
+    health, rows = doctor(tracking_uri=tracking_uri), []
+    for check in health.checks:
+        rows.append((check.name, str(check.outcome), check.detail))
+        rows += [("", "", f"hint: {check.hint}")] if check.hint else []
+    return Reply(health, "\n".join(columns(rows, indent="")), 0 if health.ok else StoreError.exit_code)
+
+
+COMMANDS: dict[str, Callable[..., Reply | None]] = {"status": status, "ui": ui, "doctor": doctor}

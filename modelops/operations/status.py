@@ -1,0 +1,96 @@
+"""`modelops status`: the versions whose layout is behind, and whether they have been migrated."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from modelops.core.errors import ModelopsError
+from modelops.core.progress import track
+from modelops.operations.plugins import catalogue
+from modelops.operations.sources import open_source
+from modelops.registry import tags
+from modelops.registry.hook_tags import outcomes
+from modelops.registry.store import Store
+from modelops.registry.versions import Version, get_model, search_versions, versions_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Behind:
+    ref: str
+    name: str
+    version: int
+    layout: str
+    newest: str
+    migrated: bool
+    migrated_to: Sequence[str]
+    """Its nearest descendants that have the newest layout."""
+    errors: Mapping[str, str]
+    """Why a hook failed on it, by rule."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unreadable:
+    ref: str
+    error: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegistryStatus:
+    versions: int
+    pending: int
+    """How many of `behind` have not been migrated."""
+    behind: Sequence[Behind]
+    unreadable: Sequence[Unreadable]
+
+
+def status(name: str | None = None, *, tracking_uri: str | None = None) -> RegistryStatus:
+    """Of one model, or of the whole registry. Only versions that modelops did not make are opened."""
+    store = Store.at(tracking_uri)
+    if name is None:
+        versions = everything = search_versions(store)
+    else:
+        get_model(store, name)
+        versions, everything = versions_of(store, name), search_versions(store, f"tags.`{tags.PARENT_ID}` != ''")
+    children: defaultdict[str, list[Version]] = defaultdict(list)
+    for version in everything:
+        if version.is_ours and tags.PARENT_ID in version.tags:
+            children[version.tags[tags.PARENT_ID]].append(version)
+    behind, unreadable = [], []
+    with track("Reading layouts", len(versions), "items") as advance:
+        for version in versions:
+            try:
+                layout = _layout(store, version)
+                if catalogue().newest(layout) != layout:
+                    behind.append(_behind(version, layout, children))
+            except ModelopsError as error:
+                unreadable.append(Unreadable(ref=version.ref, error=error.message))
+            advance(1)
+    pending = sum(not item.migrated for item in behind)
+    return RegistryStatus(versions=len(versions), pending=pending, behind=behind, unreadable=unreadable)
+
+
+def _layout(store: Store, version: Version) -> str:
+    if version.tags.get(tags.LAYOUT) in catalogue().layouts:
+        return version.tags[tags.LAYOUT]
+    with open_source(store, version, drop_unknown=True) as source:
+        return source.layout
+
+
+def _behind(version: Version, layout: str, children: Mapping[str, Sequence[Version]]) -> Behind:
+    newest, migrated, line = catalogue().newest(layout), [], [version]
+    for ancestor in line:
+        for child in children.get(ancestor.id, ()):
+            if child.tags.get(tags.LAYOUT) == newest:
+                migrated.append(child.ref)
+            elif child not in line:
+                line.append(child)
+    return Behind(
+        ref=version.ref,
+        name=version.name,
+        version=version.number,
+        layout=layout,
+        newest=newest,
+        migrated=bool(migrated),
+        migrated_to=migrated,
+        errors={rule: str(found.reason) for rule, found in outcomes(version).items() if found.status == "failed"},
+    )

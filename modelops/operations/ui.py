@@ -1,0 +1,43 @@
+"""`modelops ui`: MLflow's server on loopback, on the current store, ready for webhooks."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from modelops.core.errors import InputError, StoreError
+from modelops.registry.local_server import answers, local_server
+from modelops.registry.store import Store
+
+DEFAULT_PORT = 5000
+
+
+@dataclass(frozen=True)
+class Started:
+    url: str
+    tracking_uri: str
+    """What clients should use from now on."""
+    store: str
+
+
+def ui(on_ready: Callable[[Started], object], *, port: int | None = None, tracking_uri: str | None = None) -> None:
+    """Run the server until it is interrupted."""
+    store = Store.at(tracking_uri)
+    if store.is_server:
+        store, earlier_port = _behind(store)
+        port = earlier_port if port is None else port
+    with local_server(store, DEFAULT_PORT if port is None else port) as (url, process):
+        on_ready(Started(url, url, repr(store)))
+        if code := process.wait():
+            raise StoreError(f"the MLflow server ended with status {code}.", "its own message is above.")
+
+
+def _behind(server: Store) -> tuple[Store, int]:
+    """The store to serve in a shell that still exports the URI that an earlier `modelops ui` printed."""
+    local = Store.at("sqlite:///mlflow.db")
+    found = re.fullmatch(r"http://(?:127\.0\.0\.1|localhost):([0-9]{1,5})/?", server.registry_uri)
+    if found is None or int(found[1]) > 65535 or not local.exists or answers(int(found[1])):
+        raise InputError(
+            f"the store, {server!r}, is a server already, and its UI is at that address.",
+            "to serve a database instead, pass --tracking-uri sqlite:///mlflow.db.",
+        )
+    return local, int(found[1])

@@ -1,0 +1,87 @@
+"""What hooks leave on versions: on an output, the rules that led to it, and on a source, how each rule ended."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from modelops.core.errors import StoreError
+from modelops.registry.store import Store
+from modelops.registry.versions import Version
+
+FORMAT = 1
+OWN_PREFIX = "modelops."
+RULES = "modelops.rules"
+"""A JSON list of rule names, first to last."""
+SOURCE_TIME = "modelops.source_time"
+"""When the version that set off those rules was created, in milliseconds since 1970."""
+OUTCOME = "modelops.hook."
+"""Followed by the rule's name."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one rule ended on one version."""
+
+    status: Literal["created", "reused", "unchanged", "deleted", "skipped", "failed"]
+    result: str | None = None
+    """The version that it made, such as `jasper@v7`."""
+    run_id: str | None = None
+    reason: str | None = None
+    hint: str | None = None
+    exit_code: int = 0
+    rule_key: str | None = None
+    """Of the rule as it was then. None if the same rule may well end otherwise next time."""
+    work_key: str | None = None
+    """Of only those parts of the rule that decide what it makes."""
+    result_id: str | None = None
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "Outcome":
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+
+    def as_json(self) -> dict[str, Any]:
+        return {**{key: value for key, value in asdict(self).items() if value}, "format": FORMAT}
+
+    @property
+    def may_pass(self) -> bool:
+        return self.exit_code == StoreError.exit_code
+
+
+def rules_behind(version: Version) -> list[str]:
+    """A copy has its original's list, as it should: the same rules led to its contents."""
+    found = _json_in(version.tags.get(RULES, ""))
+    return [str(name) for name in found] if isinstance(found, list) else []
+
+
+def source_time(version: Version) -> int | None:
+    text = version.tags.get(SOURCE_TIME, "")
+    return int(text) if version.is_ours and text.isdecimal() and len(text) < 20 else None
+
+
+def output_tags(source: Version, rule: str) -> dict[str, str]:
+    return {RULES: json.dumps([*rules_behind(source), rule]), SOURCE_TIME: str(source_time(source) or source.created)}
+
+
+def outcomes(version: Version) -> dict[str, Outcome]:
+    """By rule. Those that a copy took over from its original are left out."""
+    found = {}
+    for key, value in version.tags.items():
+        body = _json_in(value) if key.startswith(OUTCOME) else None
+        if isinstance(body, dict) and body.get("source_id") == version.id and "status" in body:
+            found[key.removeprefix(OUTCOME)] = Outcome.of(body)
+    return found
+
+
+def record_outcome(store: Store, version: Version, rule: str, outcome: Outcome) -> None:
+    value = json.dumps({**outcome.as_json(), "source_id": version.id})
+    with store.client(f"record the outcome on {version.ref}") as client:
+        client.set_model_version_tag(version.name, str(version.number), OUTCOME + rule, value)
+
+
+def _json_in(text: str) -> Any:
+    """Anyone can edit a tag, and one spoilt tag must not stop a sweep of the registry."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None

@@ -1,0 +1,78 @@
+"""The registry's own artifact locations, as opposed to places that somebody has merely told it about.
+
+Whoever can register a version can also create an experiment at any location, so an experiment's location proves
+nothing. A run's or logged model's folder does: its path ends in an id that MLflow drew at random.
+"""
+
+import os
+import re
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+
+from modelops.registry.artifacts import version_uri
+from modelops.registry.store import NotFoundError, Store, sqlite_path
+from modelops.registry.versions import Version
+
+_ID_FOLDER = re.compile(r"/((?:m-)?[0-9a-f]{32})/artifacts(?=/|$)")
+_BUCKET_SCHEMES = ("s3", "gs")
+
+
+def artifact_roots(store: Store) -> list[str]:
+    """The places that the store's operator chose: its default artifact root, and a server's proxy."""
+    roots = []
+    if root := default_root(store):
+        roots.append(root)
+    if database := sqlite_path(store.tracking_uri):
+        roots.append(str(database.parent / "mlruns"))
+    if store.tracking_uri.startswith(("http://", "https://")):
+        roots += ["mlflow-artifacts:/", f"{store.tracking_uri.rstrip('/')}/api/2.0/mlflow-artifacts/artifacts"]
+    return roots
+
+
+def default_root(store: Store) -> str | None:
+    """Where the store puts an experiment that names no location, as MLflow's first experiment shows."""
+    with suppress(NotFoundError), store.client("find the default artifact root") as client:
+        location = str(client.get_experiment("0").artifact_location)
+        return location.removesuffix("0") if location.endswith("/0") else None
+    return None
+
+
+def experiment_location(store: Store) -> str:
+    """Where new versions and runs are written."""
+    experiment_id = store.experiment_id
+    with store.client("find the experiment") as client:
+        return str(client.get_experiment(experiment_id).artifact_location)
+
+
+def future_location(store: Store) -> str | None:
+    """The same place, or the one that it will be made in, found without creating the experiment."""
+    with store.client("find the experiment") as client:
+        is_new = client.get_experiment_by_name(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "modelops") is None
+    if not is_new:
+        return experiment_location(store)
+    database = sqlite_path(store.tracking_uri)
+    return default_root(store) if database is None else (database.parent / "mlruns").as_uri()
+
+
+def own_folder(store: Store, version: Version) -> str | None:
+    """The folder of the run or logged model that holds the version's files, if that is on a disk or in a bucket."""
+    with suppress(NotFoundError):
+        if ids := _ID_FOLDER.findall(version_uri(store, version)):
+            with store.client(f"find the files of {version.ref}") as client:
+                if ids[0].startswith("m-"):
+                    folder = str(client.get_logged_model(ids[0]).artifact_location)
+                else:
+                    folder = str(client.get_run(ids[0]).info.artifact_uri)
+            return folder if _real_path(folder).endswith(f"/{ids[0]}/artifacts") else None
+    return None
+
+
+def _real_path(uri: str) -> str:
+    """Empty for a URL, whose host could be any."""
+    with suppress(ValueError):
+        url = urlsplit(uri)
+        if url.scheme in ("", "file"):
+            return os.path.realpath(unquote(url.path) if url.scheme else uri)
+        if url.scheme in _BUCKET_SCHEMES:
+            return url.path
+    return ""

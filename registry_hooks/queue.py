@@ -1,0 +1,171 @@
+"""The DBOS queue as its clients see it: events and jobs go in, and jobs can be listed and run again.
+
+A job is one rule on one version. Its workflow id is made from the two, which is what makes a repeat harmless.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+from dbos import DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, WorkflowStatus
+from dbos import error as dbos_errors
+
+from modelops.core.record import job_key
+from modelops.registry.hook_tags import Outcome
+from modelops.registry.versions import Version
+from registry_hooks.database import Database
+from registry_hooks.events import Event
+from registry_hooks.limits import MAX_DEATHS
+
+APPLICATION = "modelops-hooks"
+# DBOS gives work only to workers of the same application version, so this is the format of the stored arguments.
+FORMAT = "1"
+EVENTS, JOBS = "events", "jobs"
+"""Each is the name of a queue and of the workflow that runs on it."""
+# DBOS's default is pickle, which would let whoever can write to the database run code in every worker.
+SERIALIZER = DBOSPortableJSONSerializer()
+
+_UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
+_IDS_PER_QUERY = 500
+_EVENTS_KEPT = timedelta(days=1)
+
+State: TypeAlias = Literal["queued", "running", "done", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a job is to do."""
+
+    rule: str
+    name: str
+    number: int
+    version_id: str
+
+    @classmethod
+    def of(cls, rule: str, version: Version) -> "Task":
+        return cls(rule, version.name, version.number, version.id)
+
+    @property
+    def id(self) -> str:
+        return job_key(self.rule, self.name, self.version_id)[:16]
+
+    @property
+    def source(self) -> str:
+        return f"{self.name}@v{self.number}"
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    state: State
+    outcome: Outcome | None
+    attempts: int
+    worker: str | None
+    created: int
+    finished: int | None
+    """Both in milliseconds since 1970."""
+
+    @classmethod
+    def of(cls, found: WorkflowStatus) -> "Job":
+        assert found.input is not None
+        task, worker, created = Task(**found.input["args"][0]), found.executor_id, found.created_at or 0
+        if found.status in _UNFINISHED:
+            if found.status == "PENDING":
+                return cls(task, "running", None, 0, worker, created, None)
+            return cls(task, "queued", None, 0, None, created, None)
+        if found.status == "SUCCESS" and found.output:
+            outcome, attempts = Outcome.of(found.output), found.output["attempts"]
+        else:
+            outcome, attempts = given_up(found), deaths(found)
+        state: State = outcome.status if outcome.status in ("skipped", "failed") else "done"
+        return cls(task, state, outcome, attempts, worker, created, found.completed_at or found.updated_at)
+
+
+def deaths(found: WorkflowStatus) -> int:
+    """How many workers have died while running it."""
+    return int((found.attributes or {}).get("deaths", 0))
+
+
+def given_up(found: WorkflowStatus) -> Outcome:
+    reason = str(found.error or f"its worker died {MAX_DEATHS} times while running it.")
+    return Outcome("failed", reason=reason, hint="see the workers' logs and memory limits.", exit_code=1)
+
+
+class JobQueue:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    @cached_property
+    def client(self) -> DBOSClient:
+        return DBOSClient(
+            system_database_engine=self.database.engine,
+            application_name=APPLICATION,
+            serializer=SERIALIZER,
+            retry_connection_errors=False,
+            lazy=True,
+        )
+
+    def require_answer(self) -> None:
+        with self.database.errors("read"):
+            self.client.list_workflows(workflow_ids=[""], load_input=False, load_output=False)
+
+    def add_events(self, events: Mapping[str, Event]) -> None:
+        """By delivery id. They are durable when this returns."""
+        self._add(EVENTS, {f"event-{job_key(delivery)[:32]}": asdict(event) for delivery, event in events.items()})
+
+    def add_jobs(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:  # one by one, so that a long sweep never locks the receiver out
+            self._add(JOBS, {task.id: asdict(task)})
+
+    def jobs(self, ids: Sequence[str] | None = None, *, unfinished: bool = False) -> list[Job]:
+        """Oldest first."""
+        groups = (
+            [None] if ids is None else [list(ids[n : n + _IDS_PER_QUERY]) for n in range(0, len(ids), _IDS_PER_QUERY)]
+        )
+        status = _UNFINISHED if unfinished else None
+        with self.database.errors("read"):
+            pages = [self.client.list_workflows(workflow_ids=group, name=JOBS, status=status) for group in groups]
+        return [Job.of(found) for page in pages for found in page]
+
+    def attempts_so_far(self, job: Job) -> list[Outcome]:
+        with self.database.errors("read"):
+            steps = self.client.list_workflow_steps(job.task.id)
+        return [Outcome.of(step["output"]) for step in steps if step["function_name"] == "attempt" and step["output"]]
+
+    def run_again(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            # DBOS refuses if somebody else has just queued it again, and that serves as well.
+            with self.database.errors("write to"), suppress(dbos_errors.DBOSException):
+                self.client.update_workflow_attributes(job.task.id, {})
+                self.client.rewind_workflow(job.task.id)
+
+    def forget_old_events(self) -> None:
+        """A repeat of one would be refused as stale long before this."""
+        before = (datetime.now(UTC) - _EVENTS_KEPT).isoformat()
+        with self.database.errors("tidy"):
+            while old := self.client.list_workflows(
+                name=EVENTS, completed_before=before, limit=_IDS_PER_QUERY, load_input=False, load_output=False
+            ):
+                self.client.delete_workflows([found.workflow_id for found in old])
+
+    def _add(self, kind: str, arguments: Mapping[str, Mapping[str, Any]]) -> None:
+        with self.database.errors("write to"), self.database.engine.begin() as connection:
+            # In order, so that two receivers with the same deliveries cannot deadlock.
+            for workflow_id, argument in sorted(arguments.items()):
+                options = EnqueueOptions(
+                    workflow_name=kind, queue_name=kind, workflow_id=workflow_id, app_version=FORMAT
+                )
+                self.client.enqueue_in_transaction(connection, options, argument)
+
+
+@contextmanager
+def open_queue() -> Iterator[JobQueue]:
+    """The queue that the environment names. Nothing is created until `database.create()`."""
+    queue = JobQueue(Database.from_environment())
+    try:
+        yield queue
+    finally:
+        queue.database.engine.dispose()

@@ -1,0 +1,98 @@
+"""Rules: which versions each one is for, and what it does to them."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from modelops.core.record import job_key
+from modelops.operations.plugins import catalogue
+from modelops.operations.recipes import Recipe
+from modelops.operations.validation import Validation
+from modelops.registry import tags
+from modelops.registry.hook_tags import OWN_PREFIX, rules_behind
+from modelops.registry.versions import Version
+from registry_hooks.events import Event, Kind
+
+_SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
+
+
+@dataclass(frozen=True)
+class Export:
+    kind: str
+    params: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    name: str
+    model: str
+    layout: str | None = None
+    tags: Mapping[str, str | bool] = field(default_factory=dict)
+    event: Kind = "version"
+    subject: str | None = None
+    """The alias or tag that `event` is about. None for any."""
+    action: Recipe | Export
+    file: str | None = None
+    drop_unknown: bool = False
+    destination: str = "{model}"
+    alias: str | None = None
+    validation: Validation = field(default_factory=Validation)
+
+    def is_woken_by(self, event: Event) -> bool:
+        """A new version brings its tags along, with no event for each."""
+        if event.kind == "tag":
+            return self.event == "tag" or event.subject in self.tags
+        return self.event == event.kind or (self.event, event.kind) == ("tag", "version")
+
+    def is_for_model(self, name: str) -> bool:
+        return fnmatchcase(name, self.model)
+
+    def is_for(self, version: Version, aliases: Collection[str]) -> bool:
+        """As far as the registry can tell. The layout of a version that others made shows only in its file."""
+        known_layout = version.tags.get(tags.LAYOUT)
+        subjects = aliases if self.event == "alias" else [key for key in version.tags if not key.startswith(OWN_PREFIX)]
+        return (
+            self.is_for_model(version.name)
+            and self.name not in rules_behind(version)
+            and (self.layout in (None, known_layout) or known_layout not in catalogue().layouts)
+            and all(_is_value(version.tags.get(key), wanted) for key, wanted in self.tags.items())
+            and (self.event == "version" or any(self.subject in (None, subject) for subject in subjects))
+        )
+
+    def destination_for(self, name: str) -> str:
+        return self.destination.replace("{model}", name)
+
+    @cached_property
+    def work_key(self) -> str:
+        """Of what the rule makes. Stored outcomes carry both keys, so their inputs must never change."""
+        if isinstance(self.action, Export):
+            return _key(self.action.kind, self.action.params, self.file)
+        calls = [(call.step, call.params) for call in self.action.calls]
+        return _key(self.action.to, calls, self.file, self.destination)
+
+    @cached_property
+    def key(self) -> str:
+        """Of everything that could make the rule end differently on a version that it has seen."""
+        checks = self.validation
+        # The manifest's folder is left out, because it differs between machines.
+        gates = [checks.evaluate and checks.evaluate.name, checks.part, checks.drift, checks.samples]
+        gates += map(str, checks.requirements)
+        return _key(self.work_key, self.layout, self.drop_unknown, self.alias, gates)
+
+
+@dataclass(frozen=True)
+class Rules:
+    by_name: Mapping[str, Rule]
+    allow_sources: tuple[str, ...] = ()
+
+
+def _is_value(found: str | None, wanted: str | bool) -> bool:
+    """YAML reads a bare `yes` as true and forgets how it was spelled, so any spelling matches."""
+    return found is not None and (found.lower() in _SPELLINGS[wanted] if isinstance(wanted, bool) else found == wanted)
+
+
+def _key(*parts: Any) -> str:
+    return job_key(json.loads(json.dumps(parts, default=str, skipkeys=True)))[:12]

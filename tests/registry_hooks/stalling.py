@@ -1,0 +1,21 @@
+"""`modelops`, except that a transform stops for good once its checkpoint is written, and says so in a file."""
+
+import os
+import threading
+from pathlib import Path
+
+from modelops.cli.main import main
+from modelops.operations import transformation
+
+write_checked = transformation.write_checked
+
+
+def write_and_stall(*args):
+    write_checked(*args)
+    Path(f"stalled-{os.getpid()}").touch()
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    transformation.write_checked = write_and_stall
+    main()
