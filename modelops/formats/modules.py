@@ -63,7 +63,8 @@ def with_modules_as_weights(tree: Any) -> tuple[Any, list[str]]:
 
     def flatten(value: Any) -> Any:
         if isinstance(value, Module):
-            classes.append(value.class_name)
+            # cloudpickle stores a script's class as code, so the file names only the function that would rebuild it.
+            classes.append("a class stored as code" if "_make_skeleton_class" in value.class_name else value.class_name)
             return value.state_dict()
         return value
 

@@ -111,6 +111,13 @@ def test_a_weight_that_cannot_be_read_is_refused(exported, change, message):
         read(with_config(exported, change))
 
 
+def test_other_code_in_a_pickled_module_is_refused_by_name_or_left_out():
+    module = nn.utils.spectral_norm(nn.Linear(2, 2))
+    with pytest.raises(InputError, match="SpectralNorm"):
+        read(saved(module))
+    assert list(read(saved(module), drop_unknown=True).tree) == list(module.state_dict())
+
+
 def test_an_archive_without_weights_is_refused():
     with pytest.raises(InputError, match="no exported program's weights"):
         read(zipped({"archive/archive_format": "pt2"}))
