@@ -81,7 +81,7 @@ def inspect(
         *_detail_sections(dict(found.details)),
         ("Entries", first_rows(entries, everything)),
         ("Tensors", first_rows([(item.path, item.dtype, list(item.shape)) for item in found.tensors], everything)),
-        ("Values", first_rows(list(found.values.items()), everything)),
+        ("Values", first_rows(sorted(found.values.items(), key=lambda item: item[0].count("/")), everything)),
     )
     return Reply(found, "\n".join(lines))
 

@@ -49,6 +49,7 @@ def _require_verified(store: Store, version: Version, file: str | None) -> Seque
     verification = verify_in(store, version, file=file)
     if not verification.ok:
         raise CheckError(
-            listed(f"{version.ref} failed verification", verification.problems), "the alias was not moved."
+            listed(f"{version.ref} failed verification", (f"{text.rstrip('.')}." for text in verification.problems)),
+            "the alias was not moved.",
         )
     return verification.warnings

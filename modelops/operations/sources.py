@@ -143,7 +143,7 @@ class Source:
     def require_intact(self, contents: Contents) -> None:
         if problems := self.damage(contents):
             raise CheckError(
-                listed(f"{self.label} is corrupt", problems),
+                listed(f"{self.label} is corrupt", (f"{problem}." for problem in problems)),
                 _RESTORE,
             )
 

@@ -18,8 +18,9 @@ def text(value: object) -> str:
 
 
 def code(value: object) -> str:
-    """Fixed-width text. A code span could not hold every character inside a table."""
-    return f"<code>{text(value)}</code>"
+    """Fixed-width text, or plain text if it has characters that a code span cannot be trusted with."""
+    words = " ".join(str(value).split())
+    return f"`{words}`" if re.fullmatch(r"[^`|\\<>&$~]+", words) else text(words)
 
 
 def link(label: str, target: str) -> str:
@@ -27,9 +28,11 @@ def link(label: str, target: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, padded: bool = False) -> str:
-    """Cells are Markdown already. Tables in descriptions have no padding of their own."""
-    gap = "&nbsp;" * 4 if padded else ""
-    lines = [[f"{cell}{gap}" for cell in row] for row in (header, *rows)]
+    """Cells are Markdown already. `padded` is for descriptions, whose tables have no spacing and centred headers."""
+    lines = [list(header), *map(list, rows)]
+    if padded:
+        lines[0] = [f"**{cell}**" for cell in header]
+        lines = [["&nbsp;"] * len(header), *([f"{cell}&emsp;&emsp;" for cell in cells] for cells in lines)]
     lines.insert(1, [":--"] * len(header))
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
@@ -40,11 +43,14 @@ def _segment(name: str) -> str:
 
 
 def version_url(name: str, number: int) -> str:
-    return f"#/models/{_segment(name)}/versions/{number}"
+    # The UI decodes the name twice.
+    return f"#/models/{_segment(name.replace('%', '%25'))}/versions/{number}"
 
 
 def run_url(experiment_id: str, run_id: str, artifact: str | None = None) -> str:
-    return f"#/experiments/{experiment_id}/runs/{run_id}" + (f"/artifacts/{artifact}" if artifact else "")
+    page = f"/artifacts/{artifact}" if artifact else ""
+    # Without the query, the UI opens in its GenAI mode.
+    return f"#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning"
 
 
 def image(caption: str, run_id: str, artifact: str) -> str:

@@ -71,13 +71,13 @@ def publish(store: Store, job: Job, write: Callable[[Location], Staged]) -> Publ
         run = Run.start(store, f"{record.name}: {record.made_by}", record.provenance, run_tags)
         with _failing_cleanly(run, job):
             model_id, staged = _stage(run, job, write)
-            page = _review(run, job, staged, model_id)
+            _review(run, job, staged, model_id)
             winner = None if staged.record.failures else find_job(store, record.name, record.job)
         if staged.record.failures:
             _give_up(run, failed=True)
             return Published(staged, run, None)
         if winner is None:
-            winner = _commit(run, job, staged.record, model_id, page)
+            winner = _commit(run, job, staged, model_id)
         if winner.run_id != run.id:
             _give_up(run, failed=False)
         return Published(staged, run, winner)
@@ -121,15 +121,19 @@ def _stage(run: Run, job: Job, write: Callable[[Location], Staged]) -> tuple[str
     return model.model_id, staged
 
 
-def _review(run: Run, job: Job, staged: Staged, model_id: str | None) -> str:
-    """Fill the run, and return the text for the version's page."""
+def _review(run: Run, job: Job, staged: Staged, model_id: str | None) -> None:
+    """Fill the run with what a reviewer reads."""
     record = staged.record
     model_id = None if record.failures else model_id
-    page = report.description(record, run, staged.pictures)
     files = report.run_files(record, staged.ledger, run, staged.pictures)
     run.log_files(files)
     tables = json.dumps([{"path": "ledger.json", "type": "table"}] if "ledger.json" in files else [])
-    run.log(record.metrics, _params(record), {"mlflow.note.content": page, "mlflow.loggedArtifacts": tables}, model_id)
+    run.log(
+        record.metrics,
+        _params(record),
+        {"mlflow.note.content": report.run_note(record, run), "mlflow.loggedArtifacts": tables},
+        model_id,
+    )
     uri = record.parent.ref if job.parent is None else f"models:/{job.parent.name}/{job.parent.number}"
     run.log_inputs(
         [Input(record.parent.ref, uri, record.parent_identity, "parent")], job.parent.model_id if job.parent else None
@@ -140,7 +144,6 @@ def _review(run: Run, job: Job, staged: Staged, model_id: str | None) -> str:
 
             client.log_outputs(run.id, [LoggedModelOutput(model_id, 0)])
             client.finalize_logged_model(model_id, "READY")
-    return page
 
 
 @contextmanager
@@ -165,8 +168,8 @@ def _give_up(run: Run, *, failed: bool) -> None:
         run.end("FAILED" if failed else "KILLED")
 
 
-def _commit(run: Run, job: Job, record: Record, model_id: str, page: str) -> Version:
-    store, name = run.store, record.name
+def _commit(run: Run, job: Job, staged: Staged, model_id: str) -> Version:
+    store, record, name = run.store, staged.record, staged.record.name
     own_tags = {**_parent_tags(job), tags.LAYOUT: record.layout, tags.DIGEST: record.digest, tags.JOB: record.job}
     failure: ModelopsError = StoreError(f"the new version of {name} was deleted as soon as it was made.")
     try:
@@ -179,7 +182,7 @@ def _commit(run: Run, job: Job, record: Record, model_id: str, page: str) -> Ver
                 run_id=run.id,
                 model_id=model_id,
                 tags={**job.tags, **own_tags},
-                description=page,
+                description=report.description(record, run, staged.pictures),
                 await_creation_for=0,
             )
     except ModelopsError as error:

@@ -34,15 +34,15 @@ def summary(record: Record) -> str:
     return f"{action} {counted(tally['passed'], 'check')} passed{skipped}."
 
 
+def run_note(record: Record, run: Run) -> str:
+    """Two lines, since the UI folds a longer note away."""
+    report = md.link("Report", md.run_url(run.experiment_id, run.id, "report.md"))
+    return f"{md.text(summary(record))}\n\n**Parent:** {_ancestor(record.parent)} · {report}"
+
+
 def description(record: Record, run: Run, pictures: Sequence[Picture]) -> str:
-    links = [
-        f"**Parent:** {_ancestor(record.parent)}",
-        md.link("Run", md.run_url(run.experiment_id, run.id)),
-        md.link("Report", md.run_url(run.experiment_id, run.id, "report.md")),
-    ]
-    head = [md.text(summary(record)), " · ".join(links)]
-    if not record.failures:
-        head.append(md.image("Ancestry", run.id, "ancestry.svg"))
+    head = [f"{run_note(record, run)} · {md.link('Run', md.run_url(run.experiment_id, run.id))}"]
+    head.append(md.image("Ancestry", run.id, "ancestry.svg"))
     head += [md.image(picture.caption, run.id, picture.file_name) for picture in pictures[:2]]
     checks = [(md.text(check.name), _MARKS[check.outcome]) for check in _worst_first(record.checks)]
     metrics = [(md.text(name), number_text(value)) for name, value in record.metrics.items()]
@@ -51,10 +51,10 @@ def description(record: Record, run: Run, pictures: Sequence[Picture]) -> str:
     for shown in range(max(len(rows), len(remarks)), -1, -1):
         table = md.table(("Check", "Result", "Metric", "Value"), rows[:shown], padded=True)
         more = ["The report has the rest."] if shown < max(len(rows), len(remarks)) else []
-        page = "\n\n".join([*head, table, *remarks[:shown], *more])
+        page = "\n\n".join([*head, *remarks[:shown], table, *more])
         if len(page) <= _DESCRIPTION_ROOM:
             return page
-    return head[0][:_DESCRIPTION_ROOM]
+    return md.text(summary(record))[:_DESCRIPTION_ROOM]
 
 
 def run_files(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture]) -> dict[str, bytes]:
@@ -73,7 +73,8 @@ def run_files(record: Record, ledger: Ledger | None, run: Run, pictures: Sequenc
 
 def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture]) -> str:
     checks = (
-        (_MARKS[check.outcome], md.text(check.name), md.text(check.detail)) for check in _worst_first(record.checks)
+        (f"{_MARKS[check.outcome]}: {md.text(check.name)}", md.text(check.detail))
+        for check in _worst_first(record.checks)
     )
     parts = [
         f"# {md.text(record.name)}: {md.text(record.made_by)}",
@@ -81,20 +82,20 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
         *(f"**Warning:** {md.text(text)}" for text in record.warnings),
         *map(md.text, record.notes),
         "## Checks",
-        md.table(("Result", "Check", "Detail"), checks),
+        md.table(("Check", "Detail"), checks),
     ]
     if ledger is not None:
+        # The UI gives every column the same width, and paths need the room.
         groups = (
             (
-                group.action,
-                md.text(counted(group.count, group.kind)),
+                f"**{group.action}** {counted(group.count, group.kind)}"
+                + (group.origin and f" from {md.code(group.origin)}"),
                 md.code(group.path),
-                group.origin and md.code(group.origin),
             )
             for group in ledger.groups()
         )
         full = md.link("ledger.json", md.run_url(run.experiment_id, run.id, "ledger.json"))
-        parts += ["## Ledger", md.table(("Action", "What", "Path", "From"), groups)]
+        parts += ["## Ledger", md.table(("What", "Path"), groups)]
         parts.append(f"{md.code('#')} stands for a number. Every entry is in {full}.")
     if record.metrics:
         metrics = ((md.text(name), number_text(value)) for name, value in record.metrics.items())

@@ -24,12 +24,21 @@ class Jobs:
     def new(self):
         number = next(self._numbers)
         self.name, parent = f"{self.registry.name}-{number}", f"{self.registry.name}@v1"
+        features = [
+            "--conf",
+            "features/conf.yaml",
+            "--root",
+            "features",
+            "--batchsize",
+            4,
+            "--pad-frames",
+            400 + number,
+        ]
         return {
             "transform": ["transform", "--model", parent, "--name", self.name, "--alias", "candidate"],
             "import": ["import", "jasper.pt", "--name", self.name, "--with", "jasper.toml", "--alias", "candidate"],
             "poses": ["export", "poses", "poses/outputs.pt", "--pck-threshold", 0.1 + number / 1000, "--model", parent],
-            "features": ["export", "features", "--conf", "features/conf.yaml", "--root", "features", "--batchsize", 4]
-            + ["--pad-frames", 400 + number, "--model", parent],
+            "features": ["export", "features", *features, "--model", parent],
         }[self.kind]
 
     def assert_whole_or_absent(self):

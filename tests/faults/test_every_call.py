@@ -47,7 +47,8 @@ def test_rerun_after_lost_reply_returns_the_same_version(make_jobs):
     command = jobs.new()
     first = run_with_fault(command, calls.index("create_model_version"), "after").json
     assert (first["status"], first["version"]) == ("created", 1)
-    assert (again := ok(*command))["status"] == "reused"
+    again = ok(*command)
+    assert again["status"] == "reused"
     jobs.assert_done_once(again)
 
 

@@ -1,0 +1,87 @@
+"""Reviewing lineage in MLflow's own UI, in a real browser. Set SCREENSHOTS to a folder to keep pictures."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import servers
+from tests.support.command_line import fails, ok
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture
+def page(server):
+    chromium = servers.program("chromium")
+    with sync_playwright() as playwright:
+        arguments = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=arguments)
+        context = browser.new_context(viewport={"width": 1280, "height": 1000})
+        context.set_default_timeout(60_000)
+        context.add_init_script("localStorage.setItem('mlflow.assistant.fab.autoOpenedOnFirstLoad_v1', 'true')")
+        yield context.new_page()
+        browser.close()
+
+
+def follow(page, name):
+    """Click a link in a description, which opens a new tab."""
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name=name, exact=True).last.click()
+    page.close()
+    return opened.value
+
+
+def keep_picture(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.wait_for_timeout(1500)
+        page.screenshot(path=Path(folder) / f"{name}.png")
+
+
+@pytest.mark.parametrize("name", ["jasper", "__init__ <b>it's *a* [x](y) @ana #1 | 100%?"], ids=["plain", "awkward"])
+def test_reviewer_clicks_from_child_to_parent_to_child_to_run_to_report(server, page, jasper_v1, name):
+    label = "plain" if name == "jasper" else "awkward"
+    ok("import", jasper_v1, "--name", name, "--with", "jasper.toml")
+    server.client.update_model_version(name, "1", "Trained on **tones** by the speech team.")
+    ok("transform", "--model", f"{name}@v1", "--to", "v2", "--alias", "candidate")
+    summary = "Converted from jasper:v1 to jasper:v2 by jasper-v1-to-v2. 6 checks passed."
+
+    page.goto(f"{server.uri}/#/models/{quote(name.replace('%', '%25'), safe='')}/versions/2")
+    expect(page.get_by_text(summary)).to_be_visible()
+    expect(page.get_by_role("row").filter(has_text="no new NaN")).to_contain_text("passed")
+    expect(page.get_by_role("row").filter(has_text="parameters")).to_contain_text("104,797")
+    page.wait_for_function("document.querySelector('img[src*=ancestry]')?.naturalWidth > 0")
+    keep_picture(page, f"{label}-child")
+
+    page = follow(page, f"{name}@v1")
+    expect(page.get_by_text("by the speech team.")).to_be_visible()
+    keep_picture(page, f"{label}-parent")
+    page = follow(page, f"{name}@v2")
+    expect(page.get_by_text(summary)).to_be_visible()
+
+    page = follow(page, "Run")
+    for direction, number in (("Input", 1), ("Output", 2)):
+        expect(page.get_by_role("row").filter(has_text=direction)).to_contain_text(re.compile(f"v{number}"))
+    expect(page.get_by_text("modelops.command")).to_be_visible()
+    keep_picture(page, f"{label}-run")
+
+    page = follow(page, "Report")
+    expect(page.get_by_role("heading", name=f"{name}: jasper-v1-to-v2").last).to_be_visible()
+    expect(page.get_by_role("row").filter(has_text="jasper_encoder.encoder.#").first).to_contain_text("54 tensors")
+    keep_picture(page, f"{label}-report")
+    page.get_by_text("ledger.json").first.click()
+    expect(page.get_by_text("state_dict/encoder.layers.0.conv.0.weight").first).to_be_visible()
+    keep_picture(page, f"{label}-ledger")
+
+
+def test_failed_check_leaves_a_readable_report(server, page, jasper_v1):
+    Path("jasper.toml").write_text(Path("jasper.toml").read_text().replace('"z", ', ""))
+    fails(3, "transform", "--model", jasper_v1, "--with", "jasper.toml", "--name", server.name)
+    (run,) = server.runs()
+    page.goto(f"{server.uri}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}/artifacts/report.md")
+    expect(page.get_by_text("No version was made: 1 check failed.")).to_be_visible()
+    expect(page.get_by_role("row").filter(has_text="failed").first).to_contain_text("27 labels and a blank")
+    keep_picture(page, "failed-report")
