@@ -35,6 +35,8 @@ class Note:
 
     text: str
     warning: bool = False
+    about: str | None = None
+    """The path of an entry. The note is left out if a later step removes that entry's tensors."""
 
 
 @dataclass(frozen=True)

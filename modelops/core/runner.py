@@ -8,7 +8,7 @@ from modelops.core.blame import running
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError
-from modelops.core.findings import Check, Finding, Metric, warning
+from modelops.core.findings import Check, Finding, Metric, Note, warning
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
 from modelops.core.plan import Planned, not_for_layout
 from modelops.core.pump import distinct
@@ -89,8 +89,15 @@ def apply_plan(
     else:
         findings += layout_findings(checkpoint)
 
+    findings = [finding for finding in findings if not _is_outdated(finding, contents)]
     traced = {path: replace(tensor, origins=roots[path]) for path, tensor in contents.tensors.items()}
     return Outcome(before, replace(contents, tensors=traced), checkpoint, tuple(findings), bool(plan))
+
+
+def _is_outdated(finding: Finding, result: Contents) -> bool:
+    if not isinstance(finding, Note) or finding.about is None:
+        return False
+    return not any(f"{path}/".startswith(f"{finding.about}/") for path in result.tensors)
 
 
 def layout_findings(checkpoint: Checkpoint) -> list[Finding]:

@@ -97,7 +97,8 @@ def _create(store: Store, source: Source, job: Job) -> tuple[Version, Result]:
 def _fingerprint(source: Source, record: Record, copy: Checkpoint, sidecars: Mapping[str, bytes]) -> Staged:
     stored = replace(copy, sidecars=sidecars)
     contents = Contents.of(stored)
-    intact = source.check_intact(replace(contents, sidecars=Contents.of(source.checkpoint).sidecars))
+    as_found = replace(contents, sidecars=Contents.of(source.checkpoint).sidecars)
+    intact = source.check_intact(as_found)
     if intact.outcome == "failed":
         return Staged(record.with_findings([intact]), None)
     findings = [
@@ -111,7 +112,8 @@ def _fingerprint(source: Source, record: Record, copy: Checkpoint, sidecars: Map
     ]
     bundle, note = bundle_of(stored, is_torch_file=source.is_torch_file)
     manifest = Manifest.of(contents)
-    return Staged(replace(record.with_findings([*findings, note]), digest=manifest.digest), None, manifest, (), bundle)
+    record = replace(record, digest=manifest.digest, ancestors=source.ancestors(Manifest.of(as_found).digest))
+    return Staged(record.with_findings([*findings, note]), None, manifest, (), bundle)
 
 
 def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:

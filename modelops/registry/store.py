@@ -105,10 +105,14 @@ class Store:
             finally:
                 utils._tracking_uri = before
 
+    @property
+    def experiment_name(self) -> str:
+        return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "modelops"
+
     @cached_property
     def experiment_id(self) -> str:
         """Of the experiment that runs go to, which is created if need be."""
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "modelops"
+        name = self.experiment_name
         with self.client("find the experiment") as client:
             experiment = client.get_experiment_by_name(name)
         if experiment is None:

@@ -1,0 +1,52 @@
+"""The manual is true: its commands run, and its links lead somewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cases import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.M | re.S)
+
+
+def run(*command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PATH": path})
+    assert done.returncode == 0, f"{command[-1]}\n{done.stdout[-1000:]}\n{done.stderr[-3000:]}"
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_every_block_of_a_page_runs_in_order(page, empty_database):
+    shutil.copy(empty_database, "mlflow.db")
+    shutil.copytree(ROOT / "examples", "examples")
+    for language, code in BLOCK.findall(page.read_text()):
+        run(*(["bash", "-e", "-o", "pipefail"] if language == "sh" else [sys.executable]), "-c", code)
+
+
+def test_demo_converts_a_checkpoint_and_says_where_to_look():
+    output = run("sh", ROOT / "examples" / "demo.sh", "demo")
+    assert "created: jasper@v1 (jasper:v1) -> jasper@v2 (jasper:v2)" in output
+    assert "/#/models/jasper/versions/2" in output
+
+
+def test_links_lead_to_pages_and_headings_that_exist():
+    broken = []
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            if not path.exists() or (anchor and anchor not in anchors(path)):
+                broken.append(f"{page.name}: {target}#{anchor}")
+    assert broken == []
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
