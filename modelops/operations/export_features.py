@@ -10,12 +10,10 @@ from modelops.exports.features.config import parse_config
 from modelops.exports.features.recipe import Recipe
 from modelops.exports.manifest import Origin
 from modelops.operations.export_delivery import Destination, Exported
-from modelops.operations.export_inputs import RecipeRoot, find_input
+from modelops.operations.export_inputs import RecipeRoot, find_config
 from modelops.operations.places import RefLike
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
-
-_CONFIG_NAMES = r"(?!conda\.|python_env\.|\.).*\.ya?ml"
 
 
 def export_features(
@@ -40,7 +38,7 @@ def export_features(
     """
     batching, store = Batching(batchsize, pad_frames, remainder, preview), Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)
-    found = find_input(store, conf, file, _CONFIG_NAMES)
+    found = find_config(store, conf, file, root)
     content = found.location.read_bytes(MAX_SIDECAR_BYTES)
     config = parse_config(content, found.name)
     origin = Origin("config", found.name, found.location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}")

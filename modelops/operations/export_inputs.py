@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from modelops.core.errors import CheckError, InputError
+from modelops.core.refs import FileRef, parse_ref
 from modelops.core.text import some
 from modelops.operations.folders import pick_checkpoint
 from modelops.operations.places import RefLike, copy_file, resolve
@@ -21,6 +22,8 @@ from modelops.storage.location import Location
 if TYPE_CHECKING:
     from modelops.registry.model_folder import ModelFolder
 
+_CONFIG_NAMES = r"(?!conda\.|python_env\.|\.).*\.ya?ml"
+_POSE_NAMES = r"(?!python_model\.|\.).*\.(pt|pth|pkl|pickle|safetensors)"
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.\-]+:/")
 
 
@@ -35,9 +38,24 @@ class InputFile:
     paths: Sequence[str] = ()
 
 
-def find_input(store: Store, ref: RefLike | Version, file: str | None, usual_names: str) -> InputFile:
-    """The file that `ref` is, or that `file` picks from it, or else its only one that matches `usual_names`."""
-    root, version, name = resolve(store, ref)
+def find_poses(store: Store, source: RefLike | Version, file: str | None) -> InputFile:
+    return _pick(*resolve(store, source), file, _POSE_NAMES)
+
+
+def find_config(store: Store, conf: RefLike | Version, file: str | None, root: RefLike | None) -> InputFile:
+    """A relative path that is not in the working folder is also looked for in `root`."""
+    path = "" if isinstance(conf, Version) or not isinstance(parse_ref(conf), FileRef) else os.fspath(conf)
+    if root is None or not path or not _is_relative(path) or os.path.lexists(path):
+        return _pick(*resolve(store, conf), file, _CONFIG_NAMES)
+    location = RecipeRoot(store, resolve(store, root)[0]).find(path)
+    try:
+        return _pick(location, None, path, file, _CONFIG_NAMES)
+    except InputError as error:
+        raise InputError(f"{path} is not in the working folder, and {error.message}", error.hint) from None
+
+
+def _pick(root: Location, version: Version | None, name: str | None, file: str | None, usual_names: str) -> InputFile:
+    """The file that `root` is, or that `file` picks from it, or else its only one that matches `usual_names`."""
     label = name or str(root)
     if (sizes := root.files()) is None:
         if file not in (None, root.name):

@@ -5,12 +5,10 @@ from contextlib import closing
 
 from modelops.exports.poses.chunks import Chunking, PoseExporter
 from modelops.operations.export_delivery import Destination, Exported
-from modelops.operations.export_inputs import find_input
+from modelops.operations.export_inputs import find_poses
 from modelops.operations.places import RefLike
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
-
-_POSE_NAMES = r"(?!python_model\.|\.).*\.(pt|pth|pkl|pickle|safetensors)"
 
 
 def export_poses(
@@ -36,6 +34,6 @@ def export_poses(
     chunking = Chunking(chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown)
     store = Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)
-    found = find_input(store, source, file, _POSE_NAMES)
+    found = find_poses(store, source, file)
     with closing(found.location.open()) as opened:
         return destination.deliver(PoseExporter(opened, found.name, found.location.uri, chunking), found.version)

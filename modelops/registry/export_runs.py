@@ -133,10 +133,10 @@ def _sweep(winner: Run) -> None:
         run = Run.find(store, listed.id)
         if run is None or run.status == "FINISHED":
             continue
+        if run.status == "RUNNING":
+            run.end("KILLED")
         # After --force, the unforced job is still undecided, and its dead candidates can still win.
         if is_dead and (job == work or run.tags[tags.JOB] != work):
             _discard(run)
         else:
             artifact_location(store, run.artifact_uri).abort_uploads()
-        if run.status == "RUNNING":
-            run.end("KILLED")

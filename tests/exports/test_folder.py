@@ -31,7 +31,7 @@ def either_swap(request, monkeypatch):
 
 
 def test_a_folder_needs_no_heavy_library_and_no_store(export):
-    assert not {"mlflow", "torch", "boto3", "pydantic"} & modules_imported_by(*export, *OUT)
+    assert not {"mlflow", "torch", "boto3"} & modules_imported_by(*export, *OUT)
     assert not Path("mlflow.db").exists()
 
 

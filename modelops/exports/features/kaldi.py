@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelops.core.dtypes import Array, Chunk
+from modelops.core.dtypes import Array
 from modelops.core.limits import KIB, MIB
 from modelops.core.streams import ByteSource
 
@@ -68,7 +68,8 @@ def _binary(file: ByteSource, offset: int, head: bytes, rows: Span | None) -> Ar
         raise MatrixError(f"{head[2:6]!r} is not a type of matrix; the types are FM, DM, CM, CM2 and CM3")
     header = _COMPRESSED_HEADER if word.startswith(b"C") else _PLAIN_HEADER
     start = offset + len(word) + 3
-    fields = header.unpack(_take(file, start, header.size))
+    _require_bytes(file, start, header.size)
+    fields = header.unpack_from(head, start - offset)
     start += header.size
     if header is _PLAIN_HEADER and fields[::2] != (4, 4):
         raise MatrixError("its header is damaged")
@@ -139,8 +140,3 @@ def _require_bytes(file: ByteSource, offset: int, length: int) -> None:
         raise MatrixError(
             f"the data is cut short: it reaches to byte {offset + length:,}, but the file has only {file.size:,}"
         )
-
-
-def _take(file: ByteSource, offset: int, length: int) -> Chunk:
-    _require_bytes(file, offset, length)
-    return file.read(offset, length)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from modelops.core.dtypes import Array
 from modelops.core.errors import InputError
@@ -25,6 +26,7 @@ from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import OpenFile
 from modelops.storage.scratch import scratch_folder
 
+MAX_CHUNKS = 1_000_000
 _SIDES = ("generated", "reference")
 _PREVIEWED = 3
 
@@ -69,20 +71,15 @@ class PoseExporter:
         return f"sha256:{sha256.hexdigest()}"
 
     def write(self, files: FileWriter) -> Account:
-        with _on_disk(self._file) as file:
+        # The matrices are too small to gain from threads, which on a busy machine make them ten times slower.
+        with _on_disk(self._file) as file, threadpool_limits(1, "blas"):
             return self._write(Clips(file, self._name, self._chunking.drop_unknown), files)
 
     def _write(self, clips: Clips, files: FileWriter) -> Account:
-        chunking, length = self._chunking, self._chunking.chunk_frames
-        longest = max(clips.all, key=lambda clip: clip.paired_frames)
-        if longest.paired_frames < length:
-            raise InputError(
-                f"no pair in {clips.name} reaches {length:,} frames, so the export would be empty. "
-                f"The longest is {longest}, with {counted(longest.paired_frames, 'usable frame')}.",
-                "lower --chunk-frames.",
-            )
+        chunking, length, width = self._chunking, self._chunking.chunk_frames, clips.all[0].width
+        _check_count(clips, length)
         coords = next((clip.frame_shape[-1] for clip in clips.all if len(clip.frame_shape) > 1), chunking.coords)
-        metrics = Metrics(longest.width, coords, chunking.pck_threshold)
+        metrics = Metrics(width, coords, chunking.pck_threshold)
         chunks: list[dict[str, Any]] = []
         first: list[tuple[str, Array, Array]] = []
         non_finite: list[dict[str, Any]] = []
@@ -106,7 +103,7 @@ class PoseExporter:
             from modelops.exports.poses.preview import draw_poses
 
             files.add(PREVIEW, [draw_poses(first, coords)])
-        details = {"chunk_shape": [length, longest.width], "dtype": "<f4", "coords": coords, "chunks": chunks}
+        details = {"chunk_shape": [length, width], "dtype": "<f4", "coords": coords, "chunks": chunks}
         return self._account(clips, metrics, details, non_finite)
 
     def _account(
@@ -147,6 +144,19 @@ class PoseExporter:
             not_run,
             details | {"sequences": sequences, "discarded": discarded, "non_finite": non_finite},
         )
+
+
+def _check_count(clips: Clips, length: int) -> None:
+    count = sum(clip.paired_frames // length for clip in clips.all)
+    if not count:
+        longest = max(clips.all, key=lambda clip: clip.paired_frames)
+        raise InputError(
+            f"no pair in {clips.name} reaches {length:,} frames, so the export would be empty. "
+            f"The longest is {longest}, with {counted(longest.paired_frames, 'usable frame')}.",
+            "lower --chunk-frames.",
+        )
+    if count > MAX_CHUNKS:
+        raise InputError(f"{clips.name} gives {count:,} chunks; the limit is {MAX_CHUNKS:,}.", "raise --chunk-frames.")
 
 
 def _sequence(clip: Clip, length: int) -> dict[str, Any]:

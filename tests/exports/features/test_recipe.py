@@ -115,6 +115,14 @@ def test_a_missing_file_says_where_it_was_looked_for(features, tmp_path):
     assert "utt0000" in message and f"{tmp_path}/recipe/data/dev/fbank.ark does not exist" in message
 
 
+def test_the_config_is_looked_for_in_the_root_too():
+    make_features.write("recipe", frames=12)
+    args = ["export", "features", "--batchsize", 5, "--root", "recipe", "--output", "out", "--conf"]
+    assert ok(*args, CONF)["status"] == "written"
+    message = fails(2, *args, "conf/other.yaml")
+    assert "working folder" in message and "recipe/conf/other.yaml does not exist" in message
+
+
 def test_each_utterance_may_have_a_file_of_its_own(features):
     for number in range(150):
         Path(f"data/{number} .mat").write_text(f"[ {number} ]")

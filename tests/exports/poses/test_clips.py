@@ -59,6 +59,7 @@ def test_the_container_does_not_change_the_chunks(outputs, reference):
         ([POSES[0], POSES[1, :, :2]],) * 2 + ("clip 1 has frames of shape [2, 2], but clip 0 has [3, 2]",),
         ({"a": POSES[0]}, {"b": POSES[0]}, "only one side"),
         (torch.empty(2**40, 0, 2),) * 2 + ("the limit is 1,000,000",),
+        ([torch.zeros(1).expand(10**7, 2)],) * 2 + ("5,000,000 chunks",),
         ([torch.zeros(1).expand(10**7, 2)] * 100,) * 2 + ("expand past the limit",),
     ],
 )
