@@ -15,7 +15,6 @@ from modelops import InputError, ModelopsError
 from tests.support.checkpoints import assert_same, read, saved
 from tests.support.command_line import ok
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor found")
 
 

@@ -32,6 +32,7 @@ def test_a_recipe_gives_one_version_and_is_stored_with_it(store, jasper_v1):
     reply = ok("transform", "--model", "jasper@v1", "--recipe", "release.yaml")
     assert [step["step"] for step in reply["steps"]] == ["jasper-v1-to-v2", "use-ema", "strip-training-state", "cast"]
     assert store.versions() == [1, 2]
+    assert not any("optimizer" in text for text in reply["warnings"])
     assert store.artifact(reply["run_id"], "recipe.yaml").decode() == RELEASE
     assert "requires non_finite==0" in [check["name"] for check in reply["checks"]]
     result = torch.load(ok("pull", "jasper@v2", "--output", "out")["checkpoint"])

@@ -18,7 +18,12 @@ from modelops.core.tensor import Tensor
 from modelops.core.text import some
 from modelops.core.tree import path_of
 from modelops.families.generic.patterns import Patterns, matches_nothing
-from modelops.families.generic.weights import STRIP_HINT, find_weights, optimizer_names, patterns_for, require_weights
+from modelops.families.generic.weights import (
+    find_weights,
+    optimizer_warnings,
+    patterns_for,
+    require_weights,
+)
 
 _CASTABLE = ("float64", "float32", "float16", "bfloat16")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -77,11 +82,7 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     ).with_findings(Metric("cast.bytes_saved", sum(old.size - new.size for old, new in converted.items())))
     if skipped := [path for path in other if path not in chosen]:
         result = result.with_warning(f"The 8-bit weights were left as they are: {some(skipped, 3)}.")
-    if optimizers := optimizer_names(checkpoint):
-        result = result.with_warning(
-            f"The optimizer state in {optimizers} was not cast, and belongs to the weights as they were. {STRIP_HINT}"
-        )
-    return result
+    return result.with_findings(*optimizer_warnings(result, "was not cast, and belongs to the weights as they were."))
 
 
 def _through_float32(values: Array) -> Array:

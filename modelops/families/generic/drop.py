@@ -16,11 +16,10 @@ from modelops.core.text import suggest
 from modelops.core.tree import key_text, path_of
 from modelops.families.generic.patterns import Patterns, matches_nothing, texts
 from modelops.families.generic.weights import (
-    STRIP_HINT,
     Place,
     find_weights,
     name_of,
-    optimizer_names,
+    optimizer_warnings,
     patterns_for,
     require_weights,
     with_values,
@@ -70,12 +69,9 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     before, after = find_weights(checkpoint), find_weights(result)
     if before and not after:
         raise InputError("drop-keys would leave no weights.", "see what the checkpoint holds with `modelops inspect`.")
-    has_shrunk = any(len(state) < len(before.get(place, ())) for place, state in after.items())
-    if has_shrunk and (optimizers := optimizer_names(result)):
-        return result.with_warning(
-            f"The optimizer state in {optimizers} goes by position, so it is misaligned if any dropped key was a "
-            f"parameter, and training cannot resume from it. {STRIP_HINT}"
-        )
+    if any(len(state) < len(before.get(place, ())) for place, state in after.items()):
+        text = "goes by position, so it is misaligned if any dropped key was a parameter, and cannot then be resumed."
+        return result.with_findings(*optimizer_warnings(result, text))
     return result
 
 

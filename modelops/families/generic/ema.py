@@ -12,11 +12,10 @@ from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some, suggest
 from modelops.core.tree import like, path_of
 from modelops.families.generic.weights import (
-    STRIP_HINT,
     Place,
     State,
     name_of,
-    optimizer_names,
+    optimizer_warnings,
     patterns_for,
     require_weights,
     with_values,
@@ -60,11 +59,7 @@ def use_ema(checkpoint: Checkpoint, params: UseEma) -> Checkpoint:
         result = result.with_warning(
             f"{name_of(source)} lacks {counted(len(missing), 'key')}, whose plain values stay: {some(missing)}."
         )
-    if optimizers := optimizer_names(checkpoint):
-        result = result.with_warning(
-            f"The optimizer state in {optimizers} belongs to the plain weights, not to the averaged ones. {STRIP_HINT}"
-        )
-    return result
+    return result.with_findings(*optimizer_warnings(result, "belongs to the plain weights, not to the averaged ones."))
 
 
 def _pair(weights: Mapping[Place, State], params: UseEma) -> tuple[Place, Place]:

@@ -9,15 +9,14 @@ from pydantic import BeforeValidator, Field
 from modelops.core import state_dicts
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
-from modelops.core.findings import Finding, Note, warning
+from modelops.core.findings import Finding
 from modelops.core.plan import raise_all
 from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
-from modelops.core.tree import path_of
 from modelops.families.generic.patterns import compiled, matches_nothing, texts
 from modelops.families.generic.weights import (
-    STRIP_HINT,
     find_weights,
+    optimizer_note,
     optimizers_in,
     patterns_for,
     require_weights,
@@ -92,12 +91,10 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
 def _optimizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     for place, entry in optimizers_in(checkpoint.tree):
         if any(map(_uses_names, entry if isinstance(entry, list | tuple) else [entry])):
-            yield warning(f"The optimizer state in {path_of(*place)} still uses the old names. {STRIP_HINT}")
+            yield optimizer_note(place, entry, "still uses the old names.")
         else:
-            yield Note(
-                f"The optimizer state in {path_of(*place)} goes by position, and the keys kept their order. "
-                "It is misaligned if the new model declares its parameters in another order."
-            )
+            text = "goes by position: it is misaligned only if the new model declares its parameters in another order."
+            yield optimizer_note(place, entry, text, warning=False)
 
 
 def _uses_names(optimizer: object) -> bool:

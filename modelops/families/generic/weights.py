@@ -7,16 +7,15 @@ from typing import Any, TypeAlias
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
+from modelops.core.findings import Note
 from modelops.core.state_dicts import is_state_dict
 from modelops.core.tensor import Tensor
-from modelops.core.text import some
 from modelops.core.tree import holds_tensor, like, path_of
 
 Place: TypeAlias = tuple[Any, ...]
 """The keys that lead from the top of a checkpoint to an entry. None at all lead to the whole file."""
 State: TypeAlias = Mapping[str, Any]
 
-STRIP_HINT = "To remove it, add --apply strip-training-state."
 _TRAINING_NAME = re.compile(
     r"(.*_)?(optim|optimi[sz]ers?|lr_schedulers?|(grad|loss|amp)_?scaler|rng)(_?states?(_dict)?|_[dg]|_?[0-9]+)?"
     r"|amp|callbacks|random_states?",
@@ -50,9 +49,14 @@ def optimizers_in(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
                 yield from optimizers_in(value, (*place, key))
 
 
-def optimizer_names(checkpoint: Checkpoint) -> str:
-    """Where the checkpoint has optimizer state, for a message. Empty if it has none."""
-    return some(path_of(*place) for place, _ in optimizers_in(checkpoint.tree))
+def optimizer_note(place: Place, entry: Any, text: str, *, warning: bool = True) -> Note:
+    """A remark on one optimizer, which lapses if a later step of the job removes that optimizer."""
+    path, hint = path_of(*place), " To remove it, add --apply strip-training-state." * warning
+    return Note(f"The optimizer state in '{path}' {text}{hint}", warning, about=path if holds_tensor(entry) else None)
+
+
+def optimizer_warnings(checkpoint: Checkpoint, text: str) -> list[Note]:
+    return [optimizer_note(place, entry, text) for place, entry in optimizers_in(checkpoint.tree)]
 
 
 def find_weights(checkpoint: Checkpoint) -> dict[Place, State]:

@@ -32,7 +32,7 @@ def test_only_floating_weights_change_and_ties_hold():
             tree[entry][key] = tensor.half() if tensor.is_floating_point() and "running_" not in key else tensor
     assert_same(result, tree)
     assert result["model"]["head.weight"].data_ptr() == result["model"]["embed.weight"].data_ptr()
-    assert "optimizer state in opt was not cast" in reply["warnings"][0]
+    assert "optimizer state in 'opt' was not cast" in reply["warnings"][0]
 
 
 def test_overflow_fails_the_check_and_writes_nothing():
