@@ -1,5 +1,7 @@
 """The entry point, and the one boundary where errors become messages and exit codes."""
 
+import gc
+import io
 import os
 import signal
 import sys
@@ -23,6 +25,10 @@ _INTERRUPTED = 130
 def main() -> NoReturn:
     # A scheduler's SIGTERM gets the same cleaning up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Importing MLflow makes a million long-lived objects, and at the usual threshold they are scanned over and over.
+    gc.set_threshold(500_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     code = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

@@ -49,6 +49,8 @@ def read_module(reader: Interpreter, class_name: str, raw_state: Any) -> Module:
     attributes = reader.value(raw_state)
     if not all(isinstance(attributes[name], dict) for name in ("_parameters", "_buffers", "_modules")):
         raise TypeError(f"{class_name} does not have a Module's state")
+    if not isinstance(attributes.get("_non_persistent_buffers_set", ()), set | frozenset | list | tuple):
+        raise TypeError(f"{class_name} has no proper list of non-persistent buffers")
     reader.has_modules = True
     return Module(class_name, attributes)
 

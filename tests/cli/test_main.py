@@ -70,6 +70,12 @@ def test_names_from_a_file_cannot_command_the_terminal():
     assert "\x1b" not in cli("inspect", "odd.pt").stdout
 
 
+def test_name_that_the_terminal_cannot_show_is_escaped():
+    torch.save({"голос": torch.ones(1)}, "voice.pt")
+    ran = in_new_process("inspect", "voice.pt", env={"PYTHONIOENCODING": "ascii"})
+    assert ran.code == 0 and "\\u0433" in ran.stdout
+
+
 def test_long_work_shows_a_bar_on_a_terminal_and_keeps_stdout_clean():
     torch.save({"w": torch.zeros(20_000_000)}, "big.pt")
     reader, terminal = pty.openpty()

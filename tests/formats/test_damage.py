@@ -21,6 +21,7 @@ from modelops.core.errors import CheckError, InputError
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from tests.formats.fuzzing import exercise
+from tests.support.cases import DATA
 from tests.support.checkpoints import read, saved
 
 WEIGHT = torch.arange(12.0).reshape(3, 4)
@@ -68,6 +69,11 @@ def test_every_truncation_is_refused(container):
     raw = SAMPLES[container]
     assert exercise(raw) == "read"
     assert {exercise(raw[:length]) for length in range(0, len(raw), 7)} == {"refused"}
+
+
+@pytest.mark.parametrize("path", sorted((DATA / "fuzz").iterdir()), ids=lambda path: path.name)
+def test_what_the_fuzzer_found_is_refused(path):
+    assert exercise(path.read_bytes()) == "refused"
 
 
 def test_no_flipped_bit_of_a_zip_file_changes_what_is_read_unnoticed():
