@@ -114,7 +114,7 @@ def part_named(checkpoint: Checkpoint, name: str | None) -> Part:
     spellings = {"ema": "G_ema", "gs": "G_ema"} | {str(known).lower(): known for known in parts}
     found = parts.get(name) or parts.get(spellings.get(name.strip().lower(), ""))
     if found is None:
-        raise CannotRunError(f"this checkpoint has no part '{name}'.", f"it has {some(parts)}.")
+        raise InputError(f"this checkpoint has no part '{name}'.", f"it has {some(parts)}.")
     return found
 
 

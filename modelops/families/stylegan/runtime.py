@@ -3,8 +3,9 @@
 import io
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from modelops.core.dtypes import Array
 from modelops.core.errors import CannotRunError
 from modelops.core.findings import Check, Finding, Picture
 from modelops.core.layout import Bundle, Runtime
+from modelops.core.tensor import Tensor
 from modelops.families.stylegan.converted import Part, main_generator, part_named, parts_of
 from modelops.families.stylegan.settings import AnySettings, GeneratorSettings
 
@@ -44,9 +46,9 @@ def probe(checkpoint: Checkpoint, part: str | None) -> Array:
 
 def sample(checkpoint: Checkpoint, count: int) -> Iterator[Finding]:
     ours = [part for part in parts_of(checkpoint).values() if part.is_stylegan2]
-    main = None
-    for part in reversed(ours):  # one in memory at a time, ending with the main one
-        main = _built(part)
+    for part in ours[1:]:
+        _built(part)
+    main = _built(ours[0]) if ours else None
     if ours:
         yield Check("the networks load strictly", "passed", ", ".join(part.name for part in ours))
     part, settings = main_generator(checkpoint)
@@ -73,7 +75,16 @@ def bundle(checkpoint: Checkpoint) -> Bundle:
     return Bundle(sources, "serving", stored, _signature(settings), ("torch", "numpy"))
 
 
-RUNTIME = Runtime(load_network, probe=probe, sample=sample, bundle=bundle)
+def prepare(checkpoint: Checkpoint, manifest: Path | None, part: str | None) -> None:
+    part_named(checkpoint, part)
+
+
+def in_use(checkpoint: Checkpoint, part: str | None) -> tuple[Mapping[str, Tensor], object]:
+    chosen = part_named(checkpoint, part)
+    return chosen.state, (chosen.kind, chosen.init_kwargs)
+
+
+RUNTIME = Runtime(load_network, probe=probe, sample=sample, bundle=bundle, prepare=prepare, in_use=in_use)
 
 
 def _built(part: Part) -> Any:

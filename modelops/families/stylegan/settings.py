@@ -1,7 +1,7 @@
 """A StyleGAN2 network's `init_kwargs`, checked.
 
-The names are those of NVIDIA's stylegan3 repository. A field whose default is None or False and that is marked
-`_extra` is stored only where it is set, so most networks' settings suit NVIDIA's classes as they stand.
+The names are those of NVIDIA's stylegan3 repository. A field marked `_extra` is stored only where it is set, so
+most networks' settings suit NVIDIA's classes as they stand.
 """
 
 from collections.abc import Iterator
@@ -32,8 +32,8 @@ Architecture: TypeAlias = Literal["orig", "skip", "resnet"]
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 31)]
 Width: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 31)]
 Depth: TypeAlias = Annotated[int, Field(ge=0, le=MAX_MAPPING_LAYERS)]
-Number: TypeAlias = Annotated[int | float, Field(gt=-1e30, lt=1e30)]
-Positive: TypeAlias = Annotated[int | float, Field(gt=1e-30, lt=1e30)]
+Number: TypeAlias = Annotated[int | float, Field(gt=-1e12, lt=1e12)]
+Positive: TypeAlias = Annotated[int | float, Field(gt=1e-12, lt=1e12)]
 Resolution: TypeAlias = Annotated[int, Field(ge=4, le=MAX_RESOLUTION), AfterValidator(_power_of_two)]
 Taps: TypeAlias = Annotated[list[Number], Field(min_length=1, max_length=MAX_TAPS), AfterValidator(_normalisable)]
 

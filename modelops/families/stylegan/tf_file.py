@@ -23,6 +23,8 @@ from modelops.formats.pickle_read import Interpreter
 NAMES = ("G", "D", "Gs")
 HEADERS = "networks"
 _MAX_SCOPES = 8
+_MAX_KEY_LENGTH = 100
+"""A component's key is repeated in the name of each of its variables."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +45,7 @@ def read_network(reader: Interpreter, call: Object) -> Network:
     header["components"] = {}
     named = [(name, _as_tensor(value)) for name, value in state["variables"]]
     for key, component in state.get("components", {}).items():
-        if not isinstance(component, Network) or not isinstance(key, str):
+        if not isinstance(component, Network) or not isinstance(key, str) or len(key) > _MAX_KEY_LENGTH:
             raise TypeError("a component is not a named network")
         header["components"][key] = component.header
         named += [(f"{key}/{name}", tensor) for name, tensor in component.variables.items()]

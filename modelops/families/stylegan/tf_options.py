@@ -92,7 +92,7 @@ class _Common(Options):
     architecture: Architecture
     num_fp16_res: Count = 0
     conv_clamp: Positive | None = None
-    resample_kernel: Taps | None = Field(list(USUAL_TAPS))
+    resample_kernel: Taps | None = Field(default_factory=lambda: list[float](USUAL_TAPS))
     nonlinearity: Activation = "lrelu"
     mapping_fmaps: Width | None = None
 

@@ -74,20 +74,11 @@ class Discriminator(nn.Module):
 
 
 class LabelMapping(DenseStack):
-    def __init__(
-        self,
-        c_dim: int,
-        outputs: int,
-        num_layers: int = 8,
-        embed_features: int | None = None,
-        layer_features: int | None = None,
-        activation: str = "lrelu",
-        lr_multiplier: float = 0.01,
-    ) -> None:
+    def __init__(self, c_dim: int, outputs: int, embed_features: int | None = None, **layers: Any) -> None:
         super().__init__()
         embedded = embed_features or outputs
         self.embed = Dense(c_dim, embedded)
-        self.add_layers(embedded, layer_features or outputs, outputs, num_layers, activation, lr_multiplier)
+        self.add_layers(embedded, outputs, **layers)
 
     def forward(self, c: Tensor) -> Tensor:
         return self.through_layers(normalise(self.embed(c)))

@@ -73,12 +73,9 @@ class LatentMapping(DenseStack):
         w_dim: int,
         num_ws: int,
         sg2_labels: bool,
-        num_layers: int = 8,
         embed_features: int | None = None,
-        layer_features: int | None = None,
-        activation: str = "lrelu",
-        lr_multiplier: float = 0.01,
         w_avg_beta: float | None = 0.995,
+        **layers: Any,
     ) -> None:
         super().__init__()
         self.z_dim, self.c_dim, self.num_ws, self.sg2_labels = z_dim, c_dim, num_ws, sg2_labels
@@ -88,7 +85,7 @@ class LatentMapping(DenseStack):
             self.label_matrix = nn.Parameter(torch.randn(label_features, c_dim))
         elif c_dim:
             self.embed = Dense(c_dim, label_features)
-        self.add_layers(z_dim + label_features, layer_features or w_dim, w_dim, num_layers, activation, lr_multiplier)
+        self.add_layers(z_dim + label_features, w_dim, **layers)
 
     def forward(
         self, z: Tensor, c: Tensor | None = None, truncation_psi: float = 1, truncation_cutoff: int | None = None
@@ -151,7 +148,7 @@ class Synthesis(nn.Module):
             # A block's last row, which styles its image, is also the next block's first.
             x, image = block(x, image, rows[max(2 * index - 1, 0) : 2 * index + 2], noise_mode)
         assert isinstance(image, Tensor)
-        return image
+        return image.contiguous()
 
 
 class Block(Resampling):
@@ -184,7 +181,8 @@ class Block(Resampling):
         if x is None:
             y = self.conv1(self.const.expand(len(rows[0]), -1, -1, -1), rows[0], noise_mode)
         else:
-            x = x.to(working_dtype(self.use_fp16, self.conv1.weight))
+            # With the channels last, large convolutions need no reordered copies of their inputs.
+            x = x.to(working_dtype(self.use_fp16, self.conv1.weight)).contiguous(memory_format=torch.channels_last)
             y = self.conv1(self.conv0(x, rows[0], noise_mode), rows[1], noise_mode)
             if self.skip is not None:
                 y = (y + self.skip(x)) / math.sqrt(2)
@@ -225,11 +223,12 @@ class StyledConv(Resampling):
         style, weight = self.affine(w), at_unit_gain(self.weight)
         variance = style.float().square() @ weight.float().square().sum(dim=(2, 3)).T
         x, peak = _styled(x, style)
-        x = self.convolve(x, weight, self.resize) * _per_channel(peak * (variance + EPSILON).rsqrt(), x)
+        x = self.convolve(x, weight, self.resize)
+        x = torch.addcmul(_per_channel(self.bias, x), x, _per_channel(peak * (variance + EPSILON).rsqrt(), x))
         if self.use_noise and noise_mode != "none":
             noise = self.noise_const if noise_mode == "const" else torch.randn_like(x[:, :1])
-            x = x + (self.noise_strength * noise).to(x.dtype)
-        return clip(ACTIVATIONS[self.activation](x + _per_channel(self.bias, x)), self.clamp)
+            x += (self.noise_strength * noise).to(x.dtype)
+        return clip(ACTIVATIONS[self.activation](x), self.clamp)
 
 
 class ToRgb(nn.Module):

@@ -14,7 +14,7 @@ _ROOT_2 = math.sqrt(2)
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda x: x,
-    "lrelu": lambda x: functional.leaky_relu(x, 0.2) * _ROOT_2,
+    "lrelu": lambda x: functional.leaky_relu(x, 0.2).mul_(_ROOT_2),
     "relu": lambda x: functional.relu(x) * _ROOT_2,
     "swish": lambda x: functional.silu(x) * _ROOT_2,
     "tanh": torch.tanh,
@@ -63,6 +63,8 @@ class Resampling(nn.Module):
         stored, channels = self.resample_filter, x.shape[1]
         square = stored if stored.ndim == 2 else torch.outer(stored, stored)
         kernel = (gain * square.flip(0, 1)).to(x.dtype).expand(channels, 1, -1, -1)
+        if before == after >= 0:  # saves a padded copy
+            return functional.conv2d(x, kernel, padding=before, groups=channels)
         return functional.conv2d(functional.pad(x, (before, after, before, after)), kernel, groups=channels)
 
     def upsample(self, x: Tensor) -> Tensor:
@@ -129,12 +131,18 @@ class DenseStack(nn.Module):
     """The layers `fc0`, `fc1`, ... of a mapping network."""
 
     def add_layers(
-        self, inputs: int, hidden: int, outputs: int, count: int, activation: str, lr_multiplier: float
+        self,
+        inputs: int,
+        outputs: int,
+        num_layers: int = 8,
+        layer_features: int | None = None,
+        activation: str = "lrelu",
+        lr_multiplier: float = 0.01,
     ) -> None:
-        widths = [inputs, *[hidden] * (count - 1), outputs] if count else []
+        widths = [inputs, *[layer_features or outputs] * (num_layers - 1), outputs] if num_layers else []
         for index, (before, after) in enumerate(pairwise(widths)):
             self.add_module(f"fc{index}", Dense(before, after, activation, lr_multiplier))
-        self.num_layers = count
+        self.num_layers = num_layers
 
     def through_layers(self, x: Tensor) -> Tensor:
         for index in range(self.num_layers):
