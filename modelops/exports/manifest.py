@@ -72,8 +72,7 @@ class ExportManifest:
             "files": self.files,
         }
         entries = ",\n".join(f'  "{key}": {_rows(value)}' for key, value in body.items())
-        # A lone surrogate in a clip's id cannot be UTF-8, and its backslash form is also its JSON escape.
-        return f"{{\n{entries}\n}}\n".encode(errors="backslashreplace")
+        return f"{{\n{entries}\n}}\n".encode()
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "ExportManifest":
@@ -91,13 +90,10 @@ class ExportManifest:
             raise CheckError(f"{name} is not the manifest of an export: {error!r}.") from None
 
 
-_compact = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-
-
 def _rows(value: Any) -> str:
     """One item to a line. `json`'s own indentation would give every target id a line, and is many times slower."""
     if isinstance(value, Mapping) and value:
-        return "{\n" + ",\n".join(f"    {_compact(key)}: {_compact(item)}" for key, item in value.items()) + "\n  }"
+        return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n  }"
     if isinstance(value, list) and value:
-        return "[\n" + ",\n".join(f"    {_compact(item)}" for item in value) + "\n  ]"
-    return _compact(value)
+        return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+    return json.dumps(value)

@@ -76,8 +76,8 @@ def test_inputs_on_s3_give_the_same_files_and_a_rerun_reads_no_archive(features,
     ok("export", "poses", f"{root}/outputs.pt", "--output", "remote-poses"), ok(*poses, "--output", "local-poses")
     for suffix in ("", "-poses"):
         assert manifest(f"remote{suffix}")["files"] == manifest(f"local{suffix}")["files"]
-    fetched = []
-    s3_client().meta.events.register("provide-client-params.s3.GetObject", lambda params, **_: fetched.append(params))
+    fetched, get_object = [], s3_client().get_object
+    monkeypatch.setattr(s3_client(), "get_object", lambda **params: fetched.append(params) or get_object(**params))
     assert ok(*remote)["status"] == "reused"
     assert fetched and not [params for params in fetched if params["Key"].endswith(".ark")]
 
