@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from modelops.core.errors import CheckError, InputError
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
-from tests.formats.fuzzing import exercise
+from tests.support.fuzzing import exercise
 from tests.support.cases import DATA
 from tests.support.checkpoints import read, saved
 
@@ -130,7 +130,7 @@ def _claiming_2_gib(raw):
 
 CAPPED = """
 import pathlib, resource, sys
-from tests.formats.fuzzing import exercise
+from tests.support.fuzzing import exercise
 exercise(b"")
 used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (512 << 20),) * 2)
