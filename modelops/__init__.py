@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from modelops.core.step import step as step
     from modelops.core.tensor import Tensor as Tensor
     from modelops.operations.diff import diff as diff
+    from modelops.operations.export_features import export_features as export_features
+    from modelops.operations.export_poses import export_poses as export_poses
     from modelops.operations.import_checkpoint import import_checkpoint as import_checkpoint
     from modelops.operations.inspect import inspect as inspect
     from modelops.operations.lineage import lineage as lineage
@@ -50,6 +52,8 @@ _HOMES = {
     "verify": "operations.verify",
     "promote": "operations.promote",
     "rollback": "operations.promote",
+    "export_features": "operations.export_features",
+    "export_poses": "operations.export_poses",
     "load_network": "operations.load_network",
     "Result": "operations.results",
     # Errors

@@ -174,6 +174,10 @@ def _owners(catalogue: Catalogue, key: str, chosen: Iterable[tuple[Step, dict[st
         )
     if matching:
         return [params for _, params in matching]
+    if (namesake := catalogue.steps.get(flag_for(param)[2:])) and namesake.to is None:
+        raise InputError(
+            f"no step that will run takes {flag_for(param)}.", f"for the step, use --apply {namesake.name}."
+        )
     for step in catalogue.steps.values():
         if param in step.params.model_fields:
             raise InputError(

@@ -1,4 +1,6 @@
+import hashlib
 import itertools
+import json
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +28,7 @@ class Jobs:
         self.name, parent = f"{self.registry.name}-{number}", f"{self.registry.name}@v1"
         features = [
             "--conf",
-            "features/conf.yaml",
+            "features/conf/ctc_config.yaml",
             "--root",
             "features",
             "--batchsize",
@@ -46,6 +48,12 @@ class Jobs:
             for number in self.registry.versions(self.name):
                 assert ok("verify", f"{self.name}@v{number}")["ok"]
 
+    def _assert_export_whole(self, run_id):
+        files = json.loads(self.registry.artifact(run_id, "manifest.json"))["files"]
+        assert files and files == {
+            path: hashlib.sha256(self.registry.artifact(run_id, path)).hexdigest() for path in files
+        }
+
     def assert_done_once(self, result):
         self._done += 1
         registry, runs = self.registry, self.registry.runs()
@@ -62,7 +70,7 @@ class Jobs:
             )
             self.assert_whole_or_absent()
         else:
-            assert registry.artifact(result["run_id"], "manifest.json")
+            self._assert_export_whole(result["run_id"])
         assert not [path for folder in (self.scratch, Path()) for path in folder.glob(".modelops-tmp-*")]
         if self.bucket:
             assert not s3_client().list_multipart_uploads(Bucket=self.bucket).get("Uploads")
