@@ -1,5 +1,6 @@
 """The receiver under a burst of deliveries while it transforms, and the time to reconcile a registry."""
 
+import gc
 import json
 import os
 import random
@@ -24,7 +25,7 @@ from tests.support.servers import free_port, mlflow_server, running, wait_for
 
 DELIVERIES, SENDERS, VERSIONS = 1000, 10, 200
 HEAVY_VERSIONS = 40
-HEAVY_RULE = "  - {name: halve, model: heavy, steps: [{step: cast, with: {dtype: float16}}]}\n"
+HEAVY_RULE = "  - {name: halve, model: heavy, steps: [{step: cast, with: {dtype: float16}}], destination: halved}\n"
 
 
 def run(folder: Path) -> Iterator[Row]:
@@ -59,6 +60,7 @@ def _burst(folder: Path) -> Iterator[Row]:
 
             unique = [(f"delivery-{n}", event_body(version=str(n % VERSIONS + 1))) for n in range(DELIVERIES // 2)]
             deliveries = random.Random(0).sample(unique * 2, DELIVERIES)
+            gc.freeze()  # or a collection in this process, which holds torch, would be timed as the receiver's
             with ThreadPoolExecutor(SENDERS) as senders:
                 shares = senders.map(lambda n: _send(port, deliveries[n::SENDERS]), range(SENDERS))
                 seconds = [taken for share in shares for taken in share]

@@ -3,6 +3,8 @@
 A job is one rule on one version. Its workflow id is made from the two, which is what makes a repeat harmless.
 """
 
+import math
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -30,6 +32,7 @@ SERIALIZER = DBOSPortableJSONSerializer()
 
 _UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 _IDS_PER_QUERY = 500
+_LULL_SECONDS, _MOST_SECONDS_FOR_A_LULL = 0.2, 1.0
 _EVENTS_KEPT = timedelta(days=1)
 
 State: TypeAlias = Literal["queued", "running", "done", "skipped", "failed"]
@@ -97,6 +100,7 @@ def given_up(found: WorkflowStatus) -> Outcome:
 class JobQueue:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self._last_delivery = -math.inf
 
     @cached_property
     def client(self) -> DBOSClient:
@@ -114,7 +118,14 @@ class JobQueue:
 
     def add_events(self, events: Mapping[str, Event]) -> None:
         """By delivery id. They are durable when this returns."""
+        self._last_delivery = time.monotonic()
         self._add(EVENTS, {f"event-{job_key(delivery)[:32]}": asdict(event) for delivery, event in events.items()})
+
+    def await_lull(self) -> None:
+        """Let a burst of deliveries to this process go first, for a while: SQLite takes one writer at a time."""
+        deadline = time.monotonic() + _MOST_SECONDS_FOR_A_LULL
+        while time.monotonic() < min(self._last_delivery + _LULL_SECONDS, deadline):
+            time.sleep(_LULL_SECONDS)
 
     def add_jobs(self, tasks: Sequence[Task]) -> None:
         for task in tasks:  # one by one, so that a long sweep never locks the receiver out

@@ -148,9 +148,10 @@ def _event(entry: _Reader) -> tuple[Kind, str | None]:
     value, subject = entry.values.get("event", "version"), None
     if isinstance(value, YamlMap) and len(value) == 1:
         [(value, subject)] = value.items()
+        subject = subject or ""  # an empty name must not come to mean any
     word = str(value).strip().lower()
     kind = next((kind for name, kind in KINDS.items() if word in (name, kind)), None)
-    if kind is None or not (subject is None or (kind != "version" and isinstance(subject, str))):
+    if kind is None or not (subject is None or (kind != "version" and isinstance(subject, str) and subject)):
         entry.complain("event", "this is not an event.", _EVENT_HINT)
     elif subject is not None:
         with entry.about("event"):

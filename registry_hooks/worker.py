@@ -73,6 +73,7 @@ class Worker:
 
         @DBOS.workflow(name=EVENTS)
         def handle_event(event: dict[str, Any]) -> dict[str, Any]:
+            self.queue.await_lull()
             return _with_retries(lambda: self._dispatch(Event(**event)), EVENTS)
 
         @DBOS.workflow(name=JOBS)

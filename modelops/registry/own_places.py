@@ -47,7 +47,7 @@ def experiment_location(store: Store) -> str:
 def future_location(store: Store) -> str | None:
     """The same place, or the one that it will be made in, found without creating the experiment."""
     with store.client("find the experiment") as client:
-        is_new = client.get_experiment_by_name(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "modelops") is None
+        is_new = client.get_experiment_by_name(store.experiment_name) is None
     if not is_new:
         return experiment_location(store)
     database = sqlite_path(store.tracking_uri)

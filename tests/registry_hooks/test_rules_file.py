@@ -52,6 +52,7 @@ rules:
         ("steps:\n  - step: cast\n    with: {dtype: float7}", 5, "float7"),
         ("recipe: absent.yaml", 4, "absent.yaml does not exist"),
         ("to: v2\nevent: deleted", 5, "not an event"),
+        ("to: v2\nevent:\n  tag:", 5, "not an event"),
         ("to: v2\nevent: {tag: modelops.layout}", 5, "own tags are ignored"),
         ("to: v2\ntags:\n  python: 3.10", 6, "in quotes"),
         ("to: v2\ndestination: '{name}-v2'", 5, "unknown placeholder"),
