@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modelops.cli.main import main
 from modelops.operations import transformation
+from registry_hooks import worker
 
 write_checked = transformation.write_checked
 
@@ -18,4 +19,5 @@ def write_and_stall(*args):
 
 if __name__ == "__main__":
     transformation.write_checked = write_and_stall
+    worker._GRACE_SECONDS = 1  # a stalled job would use up all ten
     main()

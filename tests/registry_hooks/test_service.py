@@ -113,6 +113,21 @@ def test_a_job_survives_kill_9_in_mid_transform(registry, jasper_v1):
     assert ok("verify", job["result"])["ok"]
 
 
+def test_a_worker_that_is_told_to_stop_hands_its_job_back(store, jasper_v1):
+    write_rules(MIGRATE)
+    register(store.client, "jasper", jasper_v1)
+    ok("hooks", "reconcile")
+
+    with running([*STALLING, "hooks", "worker"], Path("worker.log")) as process:
+        wait_for(Path(f"stalled-{process.pid}").exists, "the transform to be under way")
+        process.terminate()
+        assert process.wait(60) == 0
+
+    assert [job["state"] for job in ok("hooks", "jobs")["jobs"]] == ["queued"]
+    assert ok("hooks", "reconcile", "--wait")["counts"] == {"done": 1}
+    assert statuses(store) == ["KILLED", "FINISHED"]
+
+
 def test_on_postgresql_a_worker_takes_over_from_a_dead_one_but_not_from_a_busy_one(registry, jasper_v1, monkeypatch):
     work = ["hooks", "worker", "--rules", "rules.yaml", "--concurrency", 1]
     with postgres() as url:
