@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from modelops.core.step import step as step
     from modelops.core.tensor import Tensor as Tensor
     from modelops.operations.diff import diff as diff
+    from modelops.operations.doctor import doctor as doctor
     from modelops.operations.export_features import export_features as export_features
     from modelops.operations.export_poses import export_poses as export_poses
     from modelops.operations.import_checkpoint import import_checkpoint as import_checkpoint
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from modelops.operations.promote import rollback as rollback
     from modelops.operations.pull import pull as pull
     from modelops.operations.results import Result as Result
+    from modelops.operations.status import status as status
     from modelops.operations.steps import steps as steps
     from modelops.operations.transform import transform as transform
     from modelops.operations.verify import verify as verify
@@ -54,6 +56,8 @@ _HOMES = {
     "rollback": "operations.promote",
     "export_features": "operations.export_features",
     "export_poses": "operations.export_poses",
+    "status": "operations.status",
+    "doctor": "operations.doctor",
     "load_network": "operations.load_network",
     "Result": "operations.results",
     # Errors

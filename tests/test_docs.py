@@ -36,6 +36,10 @@ def test_demo_converts_a_checkpoint_and_says_where_to_look():
     assert "/#/models/jasper/versions/2" in output
 
 
+def test_hooks_example_sees_a_v2_appear():
+    assert "jasper@v2" in run("sh", ROOT / "examples" / "hooks" / "run.sh", "example")
+
+
 def test_links_lead_to_pages_and_headings_that_exist():
     broken = []
     for page in PAGES:

@@ -7,7 +7,8 @@ from typing import Any
 
 from modelops.core.ledger import Contents
 from modelops.operations.folders import read_given
-from modelops.operations.sources import RefLike, open_source
+from modelops.operations.places import RefLike
+from modelops.operations.sources import open_source
 from modelops.operations.validation import runnable
 from modelops.registry.store import Store
 

@@ -18,8 +18,7 @@ from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some
 from modelops.formats.containers import read_checkpoint
 from modelops.operations.folders import matches_any, neighbours, pick_checkpoint
-from modelops.operations.places import RefLike as RefLike
-from modelops.operations.places import copy_file, resolve
+from modelops.operations.places import RefLike, copy_file, resolve
 from modelops.operations.plugins import catalogue
 from modelops.registry import tags
 from modelops.registry.model_folder import FLAVOUR, ModelFolder, model_folder, read_flavours
@@ -88,10 +87,13 @@ class Source:
         return self.folder.record.file_sha256 if self.folder and self.version else None
 
     @property
+    def recorded_layout(self) -> str | None:
+        return self.folder.layout if self.folder and self.version else None
+
+    @property
     def layout(self) -> str:
-        if self.recorded_digest and self.folder and self.folder.layout in catalogue().layouts:
-            return self.folder.layout
-        return self.checkpoint.layout.name
+        recorded = self.recorded_layout
+        return recorded if recorded in catalogue().layouts else self.checkpoint.layout.name
 
     @cached_property
     def identity(self) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -80,7 +81,12 @@ def run_request(store: Store, source: Source, request: Request) -> Result:
 
 
 def _plan(source: Source, request: Request) -> tuple[Planned, ...]:
-    recipe, layout = request.recipe, source.layout
+    recipe = request.recipe
+    if source.recorded_layout == UNKNOWN.name and recipe.calls and recipe.to is None:
+        # General steps need no layout, so a rerun need not fetch the file to see whether a plug-in knows it by now.
+        with suppress(InputError):
+            return make_plan(catalogue(), source.label, UNKNOWN.name, None, recipe.calls, request.settings)
+    layout = source.layout
     is_only_carried = request.given or source.drop_unknown or (request.output and request.output.writer.name != "torch")
     if layout == UNKNOWN.name and is_only_carried and not (recipe.to or recipe.calls or request.settings):
         return ()

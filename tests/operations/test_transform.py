@@ -68,6 +68,15 @@ def test_rerun_reads_no_tensor_and_makes_no_run(imported, monkeypatch):
     assert imported.client.get_registered_model("jasper").aliases == {"champion": 2}
 
 
+def test_rerun_of_a_general_step_does_not_open_the_file(store, monkeypatch):
+    torch.save({"fc.weight": torch.ones(2)}, "other.pt")
+    ok("import", "other.pt", "--name", "other")
+    command = ("transform", "--model", "other@v1", "--apply", "cast", "--dtype", "float16")
+    ok(*command)
+    monkeypatch.setattr("modelops.operations.sources.index", lambda *args: pytest.fail("the file was opened"))
+    assert ok(*command)["status"] == "reused"
+
+
 @pytest.mark.parametrize(
     "change", [["--force"], ["--no-init-ema"], ["--set", "jasper-v1-to-v2.init_ema=false"], ["--with", "notes.txt"]]
 )
