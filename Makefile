@@ -20,7 +20,7 @@ demo: $(READY)
 	PATH="$(BIN):$$PATH" sh examples/demo.sh demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -16,7 +16,7 @@ from modelops.core.checkpoint import Checkpoint
 class Params(BaseModel):
     """A step's parameters. Each field becomes a flag, a `--set` key and a recipe key."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
 
 @dataclass(frozen=True)
