@@ -20,9 +20,9 @@ from hypothesis import strategies as st
 from modelops.core.errors import CheckError, InputError
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
-from tests.support.fuzzing import exercise
 from tests.support.cases import DATA
 from tests.support.checkpoints import read, saved
+from tests.support.fuzzing import exercise
 
 WEIGHT = torch.arange(12.0).reshape(3, 4)
 TREE = {
