@@ -93,7 +93,7 @@ class Source:
     @property
     def layout(self) -> str:
         recorded = self.recorded_layout
-        return recorded if recorded in catalogue().layouts else self.checkpoint.layout.name
+        return recorded if recorded and recorded in catalogue().layouts else self.checkpoint.layout.name
 
     @cached_property
     def identity(self) -> str:
