@@ -26,7 +26,7 @@ def run(folder: Path) -> Iterator[Row]:
     yield ratio_row("The same, when that copy also waits for the disk (`fsync`)", ours, durable, 1.3)
 
     write_full_jasper(folder / "ten.pt", times=10)
-    ten, one = interleave(transform("ten.pt"), transform("one.pt"), rounds=3)
+    ten, one = interleave(transform("ten.pt"), transform("one.pt"))
     # "The same memory" leaves room for ten times the tensors' names and hashes.
     yield ratio_row(f"13.3 GB (zip64) against 1.33 GB ({one.peak_mib:.0f} MiB)", ten, one, 11, one.peak_mib * 1.1)
     (folder / "ten.pt").unlink()
@@ -34,5 +34,5 @@ def run(folder: Path) -> Iterator[Row]:
     for count in (10_000, 100_000):
         torch.save({f"old.{index}.weight": torch.rand(4) for index in range(count)}, folder / f"{count}.pt")
     cast = ("--apply", "cast", "--dtype", "float16")
-    many, few = interleave(transform("100000.pt", *cast), transform("10000.pt", *cast), rounds=3)
+    many, few = interleave(transform("100000.pt", *cast), transform("10000.pt", *cast))
     yield ratio_row("100,000 small tensors against 10,000", many, few, 10)
