@@ -25,11 +25,14 @@ def run(folder: Path) -> Iterator[Row]:
     yield ratio_row("Jasper 1.33 GB, file to file, against a one-thread copy with CRC and SHA-256", ours, plain, 1.3)
     yield ratio_row("The same, when that copy also waits for the disk (`fsync`)", ours, durable, 1.3)
 
-    write_full_jasper(folder / "ten.pt", times=10)
-    ten, one = interleave(transform("ten.pt"), transform("one.pt"))
-    # "The same memory" leaves room for ten times the tensors' names and hashes.
-    yield ratio_row(f"13.3 GB (zip64) against 1.33 GB ({one.peak_mib:.0f} MiB)", ten, one, 11, one.peak_mib * 1.1)
-    (folder / "ten.pt").unlink()
+    for packed, shape in ((True, "about as many tensors"), (False, "ten times the tensors")):
+        write_full_jasper(folder / "ten.pt", times=10, packed=packed)
+        ten, one = interleave(transform("ten.pt"), transform("one.pt"))
+        # Peaks differ by a tenth from run to run.
+        yield ratio_row(
+            f"13.3 GB (zip64) in {shape}, against 1.33 GB ({one.peak_mib:.0f} MiB)", ten, one, 11, one.peak_mib * 1.1
+        )
+        (folder / "ten.pt").unlink()
 
     for count in (10_000, 100_000):
         torch.save({f"old.{index}.weight": torch.rand(4) for index in range(count)}, folder / f"{count}.pt")

@@ -18,9 +18,10 @@ def full_state_dict(seed: int = 0) -> OrderedDict:
     return state
 
 
-def write_full_jasper(path: Path, times: int = 1) -> None:
-    """With `times` above 1, that many sets of weights are stored, the others as `snapshots`."""
+def write_full_jasper(path: Path, times: int = 1, *, packed: bool = False) -> None:
+    """With `times` above 1, further sets of weights are stored as `snapshots`; with `packed`, each as one tensor."""
+    snapshots = (full_state_dict(seed) for seed in range(1, times))
+    if packed:
+        snapshots = (torch.cat([tensor.flatten().float() for tensor in state.values()]) for state in snapshots)
     checkpoint = {"epoch": 1, "state_dict": full_state_dict()}
-    if times > 1:
-        checkpoint["snapshots"] = [full_state_dict(seed) for seed in range(1, times)]
-    torch.save(checkpoint, path)
+    torch.save(checkpoint | {"snapshots": list(snapshots)} if times > 1 else checkpoint, path)

@@ -11,7 +11,7 @@ from modelops.core.limits import KIB, MIB
 from modelops.core.streams import require_range
 
 _SMALLEST = 16 * KIB
-_LARGEST = 16 * MIB
+_LARGEST = 8 * MIB
 _AHEAD = 3
 
 

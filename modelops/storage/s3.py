@@ -30,7 +30,7 @@ from modelops.storage.location import Location, safe_path
 from modelops.storage.ranged import RangedFile
 
 _PART_BYTES = 16 * MIB
-_PARTS_IN_FLIGHT = 3
+_PARTS_IN_FLIGHT = 6
 _SETTINGS_HINT = "check the AWS credentials and MLFLOW_S3_ENDPOINT_URL."
 
 
