@@ -1,7 +1,6 @@
 """The list of commands."""
 
 from collections.abc import Callable
-from importlib.metadata import entry_points
 from typing import Annotated
 
 import typer
@@ -40,6 +39,8 @@ def build_app(first_argument: str) -> typer.Typer:
 
 
 def _mount_installed_groups(app: typer.Typer) -> None:
+    from importlib.metadata import entry_points
+
     for point in entry_points(group="modelops.commands"):
         try:
             app.add_typer(point.load(), name=point.name)
