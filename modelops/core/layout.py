@@ -82,7 +82,7 @@ class Layout:
     sidecars: tuple[str, ...] = ()
     """Glob patterns, in lower case, for the files that a folder brings along."""
     weights: tuple[str, ...] = USUAL_WEIGHTS
-    """The top-level entries that may hold state dicts, the main one first."""
+    """The top-level entries that may hold state dicts, the main one first. With none, only a bare state dict is one."""
     strip: Callable[[Checkpoint], Checkpoint] | None = field(default=None, repr=False)
     """Removes training state, leaving what the family's loaders need."""
     runtime: Runtime | None = field(default=None, repr=False)

@@ -55,8 +55,6 @@ def transform(
         raise InputError("--as and --overwrite are for a file that --output names.", "add --output PATH.")
     if output is not None and (name is not None or alias is not None):
         raise InputError("--output writes a file instead of a version, so --name and --alias cannot go with it.")
-    if output is None and name is None and not dry_run and isinstance(parse_ref(model), FileRef):
-        raise needs_destination(str(parse_ref(model)))
     steps = Recipe() if recipe is None else read_recipe(recipe)
     if to is not None and steps.to is not None:
         raise InputError("both --to and the recipe say which layout to convert to.", "leave one of them out.")
@@ -74,6 +72,8 @@ def transform(
     )
     store = Store.at(tracking_uri)
     with open_source(store, model, file, drop_unknown) as source:
+        if output is None and name is None and not dry_run and isinstance(parse_ref(model), FileRef):
+            raise needs_destination(source.label)
         return run_request(store, source, request)
 
 

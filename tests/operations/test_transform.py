@@ -165,6 +165,7 @@ def test_source_that_was_saved_again_with_other_values_fails_its_digest(imported
         (["--model", "jasper@v1", "--output", "x.pt", "--alias", "a"], "cannot go with it"),
         (["--model", "jasper@v1", "--require", "wer"], "not a requirement"),
         (["--model", "jasper.pt"], "--name NAME"),
+        (["--model", "jasper"], "a registry version is written NAME@v1"),
         (["--model", "ftp://127.0.0.1/x.pt", "--name", "x"], "cannot read"),
         (["jasper@v1"], "--model"),
     ],

@@ -21,6 +21,7 @@ from modelops.families.generic.patterns import Patterns, matches_nothing
 from modelops.families.generic.weights import (
     find_weights,
     optimizer_warnings,
+    outside_training_state,
     patterns_for,
     require_weights,
 )
@@ -82,7 +83,18 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     ).with_findings(Metric("cast.bytes_saved", sum(old.size - new.size for old, new in converted.items())))
     if skipped := [path for path in other if path not in chosen]:
         result = result.with_warning(f"The 8-bit weights were left as they are: {some(skipped, 3)}.")
+    if loose := _loose(checkpoint, {path for path, _, _ in floats}, params.dtype):
+        result = result.with_warning(f"Tensors outside the state dicts were left as they are: {some(loose, 3)}.")
     return result.with_findings(*optimizer_warnings(result, "was not cast, and belongs to the weights as they were."))
+
+
+def _loose(checkpoint: Checkpoint, weights: set[str], dtype: str) -> list[str]:
+    """What a user may have counted among the weights, such as an EMA kept as a list. A single number is not."""
+    return [
+        path
+        for path, tensor in outside_training_state(checkpoint.tree)
+        if path not in weights and tensor.dtype.is_floating and tensor.dtype.name != dtype and tensor.numel > 1
+    ]
 
 
 def _through_float32(values: Array) -> Array:

@@ -10,7 +10,7 @@ from modelops.core.errors import InputError
 from modelops.core.findings import Note
 from modelops.core.state_dicts import is_state_dict
 from modelops.core.tensor import Tensor
-from modelops.core.tree import holds_tensor, like, path_of
+from modelops.core.tree import holds_tensor, leaves, like, path_of
 
 Place: TypeAlias = tuple[Any, ...]
 """The keys that lead from the top of a checkpoint to an entry. None at all lead to the whole file."""
@@ -61,6 +61,8 @@ def optimizer_warnings(checkpoint: Checkpoint, text: str) -> list[Note]:
 
 def find_weights(checkpoint: Checkpoint) -> dict[Place, State]:
     """Every state dict, the main one first: those that the layout names, and any other outside the training state."""
+    if not checkpoint.layout.weights and not is_state_dict(checkpoint.tree):
+        return {}
     named: dict[Place, State] = {(key,): state for key, state in checkpoint.state_dicts().items() if key is not None}
     found = dict(_state_dicts(checkpoint.tree, ()))
     # Beside weights under a usual name, a dict of tensors may as well hold statistics or metrics.
@@ -71,10 +73,22 @@ def find_weights(checkpoint: Checkpoint) -> dict[Place, State]:
 def require_weights(checkpoint: Checkpoint) -> dict[Place, State]:
     if weights := find_weights(checkpoint):
         return weights
+    if not checkpoint.layout.weights:
+        raise InputError(f"a {checkpoint.layout.name} checkpoint has no state dict.", "convert it first, with --to.")
     raise InputError(
         "the checkpoint has no state dict: no entry maps names to tensors.",
         "see what it holds with `modelops inspect`.",
     )
+
+
+def outside_training_state(node: Any, place: Place = ()) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor, with its path, that no optimizer, schedule or the like holds."""
+    if not isinstance(node, Mapping):
+        yield from ((path, leaf) for path, leaf in leaves(node, path_of(*place)) if isinstance(leaf, Tensor))
+        return
+    for key, value in node.items():
+        if not is_training_state(key, value):
+            yield from outside_training_state(value, (*place, key))
 
 
 def with_values(checkpoint: Checkpoint, values: Mapping[Place, Any]) -> Checkpoint:

@@ -32,7 +32,17 @@ def test_only_floating_weights_change_and_ties_hold():
             tree[entry][key] = tensor.half() if tensor.is_floating_point() and "running_" not in key else tensor
     assert_same(result, tree)
     assert result["model"]["head.weight"].data_ptr() == result["model"]["embed.weight"].data_ptr()
-    assert "optimizer state in 'opt' was not cast" in reply["warnings"][0]
+    assert reply["warnings"][0] == "Tensors outside the state dicts were left as they are: stats/mean."
+    assert "optimizer state in 'opt' was not cast" in reply["warnings"][1]
+
+
+def test_tensors_that_might_be_weights_are_never_left_in_silence():
+    others = {"ema": {"shadow_params": [torch.ones(2)]}, "latent_avg": torch.ones(2), "best_loss": torch.tensor(0.5)}
+    result, reply = apply({"model": {"fc.weight": torch.ones(2)}, **others}, "cast", "--dtype", "float16")
+    assert_same(result, {"model": {"fc.weight": torch.ones(2).half()}, **others})
+    assert reply["warnings"] == [
+        "Tensors outside the state dicts were left as they are: ema/shadow_params/0, latent_avg."
+    ]
 
 
 def test_overflow_fails_the_check_and_writes_nothing():

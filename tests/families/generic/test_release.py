@@ -1,4 +1,4 @@
-"""use-ema, strip-training-state and `--as safetensors`: the way from a training checkpoint to a release."""
+"""strip-training-state and `--as safetensors`: the way from a training checkpoint to a release."""
 
 from pathlib import Path
 
@@ -10,52 +10,6 @@ from examples import make_jasper, make_singer
 from tests.families.generic.trained import apply, network, refusal, training_checkpoint
 from tests.support.checkpoints import assert_same
 from tests.support.command_line import fails, ok
-
-
-def test_the_ema_weights_become_the_models_and_are_stored_once():
-    tree = training_checkpoint()
-    result, reply = apply(tree, "use-ema", "--keep-original")
-    assert_same(dict(result["model"]), tree["model_ema"])
-    assert_same(result["raw_state_dict"], tree["model"])
-    assert result["model"]._metadata == tree["model"]._metadata
-    assert result["model"]["head.bias"].data_ptr() == result["model_ema"]["head.bias"].data_ptr()
-    assert "belongs to the plain weights" in reply["warnings"][0]
-    assert "already shares" in refusal(3, result, "use-ema")
-
-
-def test_a_wrapped_ema_of_the_parameters_alone_keeps_the_plain_buffers():
-    model = network()
-    ema = {f"module.{key}": tensor.detach() + 1 for key, tensor in model.named_parameters(remove_duplicate=False)}
-    result, reply = apply({"state_dict": model.state_dict(), "ema": {"n_averaged": torch.tensor(3), **ema}}, "use-ema")
-    model.load_state_dict(result["state_dict"])
-    assert model.norm.weight.tolist() == [2.0] * 4
-    assert "lacks 3 keys" in reply["warnings"][0]
-
-
-def test_the_ema_replaces_its_namesake():
-    tree = {name: {"fc.weight": torch.full((2,), float(number))} for number, name in enumerate(("d", "g", "g_ema"))}
-    result, _ = apply(tree, "use-ema")
-    assert [state["fc.weight"][0] for state in result.values()] == [0, 2, 2]
-
-
-def test_an_ema_under_another_name_can_be_named():
-    tree = {"model": {"fc.weight": torch.zeros(2)}, "swa": {"fc.weight": torch.ones(2)}}
-    assert "--ema-entry" in refusal(2, tree, "use-ema")
-    assert apply(tree, "use-ema", "--ema-entry", "swa")[0]["model"]["fc.weight"].all()
-
-
-@pytest.mark.parametrize(
-    ("entries", "message"),
-    [
-        ({"ema_state_dict": None}, "no EMA weights"),
-        ({"ema": {"other.weight": torch.ones(2)}}, "not have the model's keys"),
-        ({"ema": dict.fromkeys(("fc.weight", "a.weight", "b.weight"), torch.ones(2))}, "not have the model's keys"),
-        ({"ema": {"fc.weight": torch.ones(3)}}, "float32[3], not float32[2]"),
-        ({"ema": {"fc.weight": torch.ones(2)}, "ema_slow": {"fc.weight": torch.ones(2)}}, "several EMA entries"),
-    ],
-)
-def test_an_ema_that_does_not_fit_is_refused(entries, message):
-    assert message in refusal(2, {"model": {"fc.weight": torch.zeros(2)}, **entries}, "use-ema")
 
 
 def test_stripping_keeps_whatever_inference_might_need():

@@ -121,3 +121,16 @@ def test_anything_but_the_three_networks_in_order_is_refused():
     del average.components
     message = refusal(average)
     assert all(reason in message for reason in ("a single network", "StyleGAN1", "version is 2"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--apply", "cast", "--dtype", "float16"),
+        ("--apply", "drop-keys", "--pattern", "noise"),
+        ("--apply", "rename-keys", "--rule", "weight -> w"),
+        ("--apply", "use-ema"),
+    ],
+)
+def test_steps_on_weights_refuse_a_tensorflow_pickle_rather_than_miss_some_of_its_variables(flags):
+    assert "convert it first" in fails(2, "transform", "--model", save(tiny()), *flags, "--output", "out.pt")
