@@ -97,7 +97,9 @@ class _Reader:
             return None
         with self.about(key):
             value = self.values[key]
-            if type(value) is not kind or value == "":
+            if value in (None, ""):
+                raise InputError(f"`{key}` is empty.", "give it a value, or leave it out.")
+            if type(value) is not kind:
                 raise InputError(f"`{key}` must be {_TYPE_NAMES[kind]}.", "put it in quotes." if kind is str else None)
             check(value)
             return value

@@ -88,10 +88,11 @@ def make_plan(
 
 
 def raise_all(heading: str, problems: Sequence[InputError]) -> None:
-    if len(problems) == 1:
+    lines = dict.fromkeys(f"{error.message} {_sentence(error.hint)}".strip() for error in problems)
+    if len(lines) == 1:
         raise problems[0]
-    if problems:
-        raise InputError(listed(heading, (f"{error.message} {_sentence(error.hint)}".strip() for error in problems)))
+    if lines:
+        raise InputError(listed(heading, lines))
 
 
 def not_for_layout(step: Step, source: str, layout: str) -> InputError:

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from modelops.core.errors import InputError
@@ -13,6 +14,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_LOOKALIKE = re.compile(r"[\u00a0\u2000-\u200b\u202f\u3000\u2018\u2019\u201c\u201d\uff0c\uff1a]")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(\b(?:https?|postgres|mysql|mssql)[\w+]*://[^\s?'\"]*|url: /[^\s?'\"]*)\?[^\s'\"]*", re.I)
 
@@ -28,6 +30,14 @@ def decode_text(raw: bytes, name: str) -> str:
     if "\0" in text:
         raise InputError(f"{name} holds NUL bytes, so it is not UTF-8 text.", "save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def lookalike_hint(text: str, at: int | None = None) -> str | None:
+    """For text that does not parse: a space or a mark that only looks plain, at the fault if its place is known."""
+    if not (found := _LOOKALIKE.search(text) if at is None else _LOOKALIKE.match(text, at)):
+        return None
+    line, name = text.count("\n", 0, found.start()) + 1, unicodedata.name(found[0]).lower()
+    return f"line {line} has a {name} (U+{ord(found[0]):04X}); outside a value, type the plain one."
 
 
 def without_credentials(text: str) -> str:
@@ -48,6 +58,11 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
+
+
+def ended(text: str) -> str:
+    """With a full stop, unless it is a question."""
+    return text if text.endswith("?") else f"{text.rstrip('.')}."
 
 
 def counted(count: int, noun: str) -> str:

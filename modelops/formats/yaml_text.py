@@ -9,7 +9,7 @@ import yaml
 
 from modelops.core import limits
 from modelops.core.errors import InputError
-from modelops.core.text import decode_text, suggest
+from modelops.core.text import decode_text, lookalike_hint, suggest
 
 _MAX_NODES = 1_000_000
 
@@ -64,7 +64,7 @@ def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False) -> Any:
             return _load(_without_tabs(text, name), name, repeated_keys)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{name}{line}: this is not valid YAML: {error.problem}.") from None
+        raise InputError(f"{name}{line}: this is not valid YAML: {error.problem}.", lookalike_hint(text)) from None
     except RecursionError:
         raise InputError(f"{name} nests values too deeply.") from None
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, IndexError, OverflowError) as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from modelops.core.errors import CheckError, InputError, listed
 from modelops.core.refs import VersionRef, check_alias, check_model_name, parse_ref
+from modelops.core.text import ended
 from modelops.operations.verify import verify_in
 from modelops.registry.aliases import move_alias, previous_holder, undo_move
 from modelops.registry.store import Store
@@ -49,7 +50,7 @@ def _require_verified(store: Store, version: Version, file: str | None) -> Seque
     verification = verify_in(store, version, file=file)
     if not verification.ok:
         raise CheckError(
-            listed(f"{version.ref} failed verification", (f"{text.rstrip('.')}." for text in verification.problems)),
+            listed(f"{version.ref} failed verification", map(ended, verification.problems)),
             "the alias was not moved.",
         )
     return verification.warnings

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from modelops.core.errors import CheckError, listed
 from modelops.core.findings import Check
 from modelops.core.ledger import Group
+from modelops.core.text import ended
 
 Status: TypeAlias = Literal["created", "reused", "unchanged", "planned", "written"]
 
@@ -40,5 +41,5 @@ class Result:
 
 
 def require_passed(checks: Sequence[Check], heading: str, hint: str | None = None) -> None:
-    if failures := [f"{check.name}: {check.detail.rstrip('.')}." for check in checks if check.outcome == "failed"]:
+    if failures := [f"{check.name}: {ended(check.detail)}" for check in checks if check.outcome == "failed"]:
         raise CheckError(listed(heading, failures), hint)

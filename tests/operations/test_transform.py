@@ -158,6 +158,7 @@ def test_source_that_was_saved_again_with_other_values_fails_its_digest(imported
         (["--model", "jasper@v1", "--alias", "v2"], "reserves"),
         (["--model", "jasper@v1", "--name", "a/b"], "cannot be a model's name"),
         (["--model", "jasper@v1", "--no-init-emma"], "did you mean '--init-ema'"),
+        (["--model", "jasper@v1", "--apply", "cast", "--apply", "cast"], "--dtype is required. see its flags"),
         (["--model", "jasper@v1", "--init-ema", "perhaps"], "valid boolean"),
         (["--model", "jasper@v1", "--drop", "1"], "spk-embed, which will not run"),
         (["--model", "jasper@v1", "--apply", "spk-embed", "--drop", "1"], "is jasper:v1"),

@@ -55,6 +55,7 @@ rules:
         ("to: v2\nevent:\n  tag:", 5, "not an event"),
         ("to: v2\nevent: {tag: modelops.layout}", 5, "own tags are ignored"),
         ("to: v2\ntags:\n  python: 3.10", 6, "in quotes"),
+        ("to: v2\nalias:", 5, "`alias` is empty"),
         ("to: v2\ndestination: '{name}-v2'", 5, "unknown placeholder"),
         ("to: v2\ndestination: a/b", 5, "cannot be a model's name"),
         ("to: v2\nrequire: wer", 5, "not a requirement"),

@@ -67,12 +67,19 @@ def _row_of(flag: str, speaker: Speaker, count: int, names: Mapping[str, int] | 
             f"{flag} names '{word}', but the checkpoint has no spk_map.json to look names up in.",
             "give row numbers, add --with spk_map.json, or import the whole experiment folder.",
         )
+    if (row := row_named(word, names)) is None:
+        raise InputError(f"spk_map.json has no speaker named '{word}'.", suggest(word, names))
+    return row
+
+
+def row_named(word: str, names: Mapping[str, int]) -> int | None:
+    """The row of the speaker with that name, or else of the only one whose name differs in case or width alone."""
+    if word in names:
+        return names[word]
     alike = {name: row for name, row in names.items() if _folded(name) == _folded(word)}
-    if len(rows := set(alike.values())) == 1:
-        return rows.pop()
-    if alike:
+    if len(set(alike.values())) > 1:
         raise InputError(f"'{word}' could be any of the speakers {some(alike)}.", "type the name exactly.")
-    raise InputError(f"spk_map.json has no speaker named '{word}'.", suggest(word, names))
+    return next(iter(alike.values()), None)
 
 
 def _folded(name: str) -> str:

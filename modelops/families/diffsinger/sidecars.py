@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from modelops.core.errors import InputError
-from modelops.core.text import counted, decode_text
+from modelops.core.text import counted, decode_text, lookalike_hint
+from modelops.families.diffsinger.selection import row_named
 from modelops.formats.yaml_text import dump_yaml, load_yaml, plain
 
 MAP, CONFIG = "spk_map.json", "config.yaml"
@@ -33,7 +34,8 @@ def read_names(sidecars: Mapping[str, bytes], count: int) -> dict[str, int] | No
     try:
         pairs = json.loads(decode_text(sidecars[file], file), object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
-        raise InputError(f"{file}, line {error.lineno}: this is not valid JSON: {error.msg}.", example) from None
+        hint = lookalike_hint(error.doc, error.pos) or example
+        raise InputError(f"{file}, line {error.lineno}: this is not valid JSON: {error.msg}.", hint) from None
     except (ValueError, RecursionError):
         pairs = None
     if not isinstance(pairs, tuple):
@@ -121,7 +123,7 @@ def _rows(file: str, speakers: Sequence[Any], ids: Sequence[Any], names: Mapping
     """Each entry's row: the one that it states, else the map's, else the lowest that is free."""
     rows = []
     for speaker, stated in zip(speakers, ids, strict=True):
-        row, mapped = _row(stated), names.get(str(speaker))
+        row, mapped = _row(stated), row_named(str(speaker), names)
         if stated is not None and row is None:
             raise InputError(f"{file} gives '{speaker}' the id {stated!r}, which is not a row number.")
         if row is not None and mapped not in (None, row):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelops.core.errors import InputError
-from modelops.core.text import decode_text, some
+from modelops.core.text import decode_text, lookalike_hint, some
 
 _BLOCK = {"kernel": "kernel_size"} | {
     key: key for key in ("filters", "repeat", "stride", "dilation", "dropout", "residual", "residual_dense")
@@ -36,10 +36,11 @@ _V1_ALWAYS = {"normalize_transcripts": True, "trim_silence": False}
 
 
 def read_toml(raw: bytes, name: str) -> dict[str, Any]:
+    text = decode_text(raw, name)
     try:
-        table: dict[str, Any] = lower_case(tomllib.loads(decode_text(raw, name)), name)
+        table: dict[str, Any] = lower_case(tomllib.loads(text), name)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid TOML: {error}.") from None
+        raise InputError(f"{name} is not valid TOML: {error}.", lookalike_hint(text)) from None
     return table
 
 

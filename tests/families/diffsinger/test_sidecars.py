@@ -35,6 +35,12 @@ def test_every_data_set_of_a_speaker_leaves():
     assert edited(config, {1}) == {"datasets": [{"speaker": "alto", "spk_id": 0}]}
 
 
+@pytest.mark.parametrize("spelling", ["Bass", "bass ", "\uff42ass"])
+def test_a_data_set_leaves_however_its_speaker_is_typed(spelling):
+    config = {"datasets": [{"speaker": "ALTO"}, {"speaker": spelling}]}
+    assert edited(config, {1}) == {"datasets": [{"speaker": "ALTO", "spk_id": 0}]}
+
+
 def test_old_parallel_lists_stay_in_step():
     config = {
         "speakers": list(NAMES),

@@ -1,0 +1,35 @@
+"""Text pasted from a web page or a word processor has spaces and quotes that only look plain."""
+
+from pathlib import Path
+
+import pytest
+
+from modelops import InputError
+from modelops.families.diffsinger.sidecars import read_names
+from modelops.families.jasper.manifests import parse_manifest
+from modelops.families.jasper.v1_config import read_toml
+from modelops.formats.yaml_text import load_yaml
+
+
+def manifest(raw):
+    return parse_manifest(raw, Path("dev.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "cause"),
+    [
+        (lambda raw: load_yaml(raw, "a.yaml"), "a: 1\nb:\u00a02\nc: 3", "line 2 has a no-break space"),
+        (lambda raw: load_yaml(raw, "a.yaml"), "a\uff1a 1\nb: 2", "line 1 has a fullwidth colon"),
+        (lambda raw: read_toml(raw, "a.toml"), "a = 1\nb = \u201cx\u201d", "line 2 has a left double quotation mark"),
+        (lambda raw: read_names({"spk_map.json": raw}, 2), '{"a":\u00a00}', "line 1 has a no-break space"),
+        (manifest, '{"text": "it\u2019s",\n"audio_filepath":\u00a0"a.wav"}', "line 2 has a no-break space"),
+    ],
+)
+def test_the_character_that_stops_a_file_from_parsing_is_named(read, text, cause):
+    with pytest.raises(InputError) as caught:
+        read(text.encode())
+    assert cause in caught.value.hint
+
+
+def test_such_characters_are_kept_within_values():
+    assert load_yaml("a: x\u00a0\u201cy\u201d".encode(), "a.yaml") == {"a": "x\u00a0\u201cy\u201d"}
