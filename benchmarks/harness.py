@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 MODELOPS = [str(Path(sys.executable).with_name("modelops"))]
-ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
 
 # A child inherits its parent's peak memory on Linux, so a small process in between does the measuring.
 _MEASURE = """
