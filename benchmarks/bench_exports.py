@@ -57,15 +57,13 @@ def _features(folder):
         command = [*MODELOPS, "export", "features", "--conf", conf, "--root", folder, "--batchsize", 16]
         for fixed in (0, 390):
             flags = ["--pad-frames", fixed] if fixed else []
-            padded[count], theirs, durable = interleave(
+            padded[count], theirs = interleave(
                 _writing(ours, [*command, *flags, "--output", ours]),
                 _writing(plain, [sys.executable, "-c", PLAIN_FEATURES, folder, plain, fixed]),
-                _writing(plain, [sys.executable, "-c", f"{PLAIN_FEATURES}os.sync()", folder, plain, fixed]),
             )
             _require_same(ours / "batches", plain)
             job = f"export features, {count:,} utterances padded to {fixed or 'the longest'}, against a NumPy loop"
             yield ratio_row(job, padded[count], theirs, 1.5)
-            yield ratio_row("The same, when that loop also waits for the disk (`sync`)", padded[count], durable, 1.5)
     small, large = padded.values()
     growth = f"{large.wall / small.wall:.1f} times the time, {large.peak_mib / small.peak_mib:.2f} times the memory"
     is_met = large.wall <= 11 * small.wall and large.peak_mib <= 1.25 * small.peak_mib

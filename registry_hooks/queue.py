@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 from dbos import DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, WorkflowStatus
 from dbos import error as dbos_errors
 
-from modelops.core.record import job_key
+from modelops.core.keys import job_key
 from modelops.registry.hook_tags import Outcome
 from modelops.registry.versions import Version
 from registry_hooks.database import Database

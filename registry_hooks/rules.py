@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from modelops.core.record import job_key
+from modelops.core.keys import job_key
 from modelops.operations.plugins import catalogue
 from modelops.operations.recipes import Recipe
 from modelops.operations.validation import Validation

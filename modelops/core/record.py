@@ -1,6 +1,5 @@
 """The lineage record: how a version was made. It is stored as `lineage.json`."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -86,8 +85,3 @@ class Record:
             return cls(**frozen)
         except (KeyError, TypeError) as error:
             raise CheckError(f"{name} is damaged: {error!r}.") from None
-
-
-def job_key(*parts: Any) -> str:
-    """The name of a piece of work. Stored versions are found by it, so its input must never change."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from modelops.core.errors import InputError
-from modelops.core.record import job_key
+from modelops.core.keys import job_key
 from modelops.exports.files import FileWriter
 from modelops.exports.manifest import MANIFEST, Account, ExportManifest, Origin
 

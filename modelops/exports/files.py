@@ -64,11 +64,8 @@ def _write(path: Path, pieces: Sequence[Piece]) -> str:
             else:
                 file.write(piece)
                 sha256.update(piece)
-        if (size := file.tell()) and isinstance(pieces[-1], int):
+        if file.tell() and isinstance(pieces[-1], int):
             file.truncate()
-        if size >= MIB and hasattr(os, "posix_fadvise"):
-            # On Linux this starts the writing to disk, so that `sync_disk` has little left to wait for.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return sha256.hexdigest()
 
 

@@ -54,11 +54,15 @@ def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) ->
         with scratch_folder(target.parent) as scratch:
             staged = scratch / target.name
             manifest = export.write(staged)
-            sync_disk(staged)
+            # The wait for the disk takes longer than the export, so it is made only where there is something to lose.
+            if overwrite:
+                sync_disk(staged)
             with _turn(target):
                 if (kept := standing()) is not None:
                     return kept, False
                 _replace(target, staged)
+                if overwrite:
+                    sync_folder(target.parent)
     return manifest, True
 
 
@@ -121,7 +125,6 @@ def _replace(target: Path, staged: Path) -> None:
             staged.rename(target)
         finally:
             _settle(target)
-    sync_folder(target.parent)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from modelops.core.errors import CheckError, InputError
+from modelops.core.keys import job_key
 from modelops.core.limits import MAX_STRUCTURE_BYTES
-from modelops.core.record import job_key
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.exports.export import Export, Exporter
 from modelops.exports.folder import write_folder

@@ -9,9 +9,10 @@ from dataclasses import replace
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, StoreError
 from modelops.core.findings import Check, Finding, Metric, warning
+from modelops.core.keys import job_key
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
-from modelops.core.record import Record, job_key
+from modelops.core.record import Record
 from modelops.core.refs import check_alias, check_model_name
 from modelops.core.runner import layout_findings, non_finite_findings
 from modelops.operations import delivery

@@ -20,10 +20,11 @@ from modelops.core.findings import (
     pictures_in,
     warning,
 )
+from modelops.core.keys import job_key
 from modelops.core.layout import UNKNOWN
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, make_plan
-from modelops.core.record import Record, job_key
+from modelops.core.record import Record
 from modelops.core.refs import check_alias, check_model_name
 from modelops.core.runner import Outcome, apply_plan, measure
 from modelops.operations import delivery

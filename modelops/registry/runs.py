@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from modelops.core.record import job_key
+from modelops.core.keys import job_key
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location, staging
 from modelops.registry.provenance import is_alive

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelops.core.errors import StoreError
-from modelops.core.record import job_key
+from modelops.core.keys import job_key
 from modelops.core.refs import VersionRef
 from modelops.core.text import some, suggest
 from modelops.registry import tags

@@ -110,6 +110,14 @@ def test_bad_input_late_in_the_data_keeps_the_old_export(features):
     assert tree("out") == old and hidden() == []
 
 
+def test_an_old_export_stays_until_the_new_one_is_on_disk(features, monkeypatch):
+    ok(*features, *OUT)
+    old, at_sync = tree("out"), []
+    monkeypatch.setattr("modelops.exports.folder.sync_disk", lambda staged: at_sync.append((tree("out"), tree(staged))))
+    ok(*features, *OUT, "--overwrite", "--pad-frames", 100)
+    assert at_sync == [(old, tree("out"))] and tree("out") != old
+
+
 def test_a_full_disk_says_so_and_keeps_the_old_export(features, monkeypatch):
     ok(*features, *OUT)
     old, real_open = tree("out"), Path.open
