@@ -1,7 +1,7 @@
 """The list of commands."""
 
 from collections.abc import Callable
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from typing import Annotated
 
 import typer
@@ -28,17 +28,13 @@ _TAKES_STEP_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def build_app(first_argument: str) -> typer.Typer:
-    """With only the command that `first_argument` names, if it names one, because each takes time to build."""
     app = command_group("Checked, streamed transforms for PyTorch checkpoints, with lineage in the MLflow registry.")
     app.callback()(_before_any_command)
-    own = [*_COMMANDS, *_GROUPS]
-    for name in [first_argument] if first_argument in own else own:
-        if name in _GROUPS:
-            app.add_typer(_GROUPS[name], name=name)
-        else:
-            settings = _TAKES_STEP_FLAGS if name == "transform" else None
-            app.command(name, epilog=EPILOG, context_settings=settings)(_COMMANDS[name])
-    if first_argument not in own:
+    for name, function in _COMMANDS.items():
+        app.command(name, epilog=EPILOG, context_settings=_TAKES_STEP_FLAGS if name == "transform" else None)(function)
+    for name, group in _GROUPS.items():
+        app.add_typer(group, name=name)
+    if first_argument not in {*_COMMANDS, *_GROUPS}:
         _mount_installed_groups(app)
     return app
 
@@ -53,11 +49,13 @@ def _mount_installed_groups(app: typer.Typer) -> None:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         announce(Reply({"version": version("modelops")}, f"modelops {version('modelops')}"))
         raise typer.Exit
 
 
 def _before_any_command(
-    wanted: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass
