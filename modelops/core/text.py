@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -38,6 +39,11 @@ def lookalike_hint(text: str, at: int | None = None) -> str | None:
         return None
     line, name = text.count("\n", 0, found.start()) + 1, unicodedata.name(found[0]).lower()
     return f"line {line} has a {name} (U+{ord(found[0]):04X}); outside a value, type the plain one."
+
+
+def invalid_json(name: object, error: json.JSONDecodeError, hint: str) -> InputError:
+    message = f"{name}, line {error.lineno}: this is not valid JSON: {error.msg}."
+    return InputError(message, lookalike_hint(error.doc, error.pos) or hint)
 
 
 def without_credentials(text: str) -> str:

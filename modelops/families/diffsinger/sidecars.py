@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from modelops.core.errors import InputError
-from modelops.core.text import counted, decode_text, lookalike_hint
+from modelops.core.text import counted, decode_text, invalid_json
 from modelops.families.diffsinger.selection import row_named
 from modelops.formats.yaml_text import dump_yaml, load_yaml, plain
 
@@ -34,8 +34,7 @@ def read_names(sidecars: Mapping[str, bytes], count: int) -> dict[str, int] | No
     try:
         pairs = json.loads(decode_text(sidecars[file], file), object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
-        hint = lookalike_hint(error.doc, error.pos) or example
-        raise InputError(f"{file}, line {error.lineno}: this is not valid JSON: {error.msg}.", hint) from None
+        raise invalid_json(file, error, example) from None
     except (ValueError, RecursionError):
         pairs = None
     if not isinstance(pairs, tuple):

@@ -51,12 +51,11 @@ class Pair:
 def find_pair(checkpoint: Checkpoint, ema_entry: str | None) -> Pair:
     entries = [Part(place, state) for place, state in require_weights(checkpoint).items()]
     modules = [module for entry in entries if entry.place != RAW for module in _modules(entry)]
-    if ema_entry is not None:
-        if not (averaged := [part for part in entries + modules if part.name == ema_entry]):
-            names = [part.name for part in entries + modules]
-            raise InputError(f"the checkpoint has no weights at '{ema_entry}'.", suggest(ema_entry, names))
-    else:
+    if ema_entry is None:
         averaged = [part for part in entries if part.is_named_ema] or [part for part in modules if part.is_named_ema]
+    elif not (averaged := [part for part in entries + modules if part.name == ema_entry]):
+        names = [part.name for part in entries + modules]
+        raise InputError(f"the checkpoint has no weights at '{ema_entry}'.", suggest(ema_entry, names))
     if not averaged:
         raise _none_found(checkpoint, entries)
     if len(averaged) > 1:

@@ -11,7 +11,7 @@ from typing import Any
 
 from modelops.core import limits
 from modelops.core.errors import InputError, listed
-from modelops.core.text import decode_text, lookalike_hint
+from modelops.core.text import decode_text, invalid_json
 
 MAX_BYTES = 256 * limits.MIB
 MAX_TRANSCRIPT = 100_000
@@ -53,8 +53,7 @@ def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            hint = lookalike_hint(text, error.pos) or _FORMS
-            raise InputError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.", hint) from None
+            raise invalid_json(path, error, _FORMS) from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, from line {line}: {error}.") from None
         if isinstance(value, list):
