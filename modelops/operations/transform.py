@@ -8,7 +8,6 @@ from typing import Any
 
 from modelops.core.errors import InputError
 from modelops.core.plan import Call
-from modelops.core.refs import FileRef, parse_ref
 from modelops.core.requirements import Requirement
 from modelops.operations.folders import read_given
 from modelops.operations.outputs import Output
@@ -16,7 +15,7 @@ from modelops.operations.places import RefLike
 from modelops.operations.recipes import Recipe, read_recipe
 from modelops.operations.results import Result
 from modelops.operations.sources import open_source
-from modelops.operations.transformation import Request, needs_destination, run_request
+from modelops.operations.transformation import Request, run_request
 from modelops.operations.validation import Validation
 from modelops.registry.store import Store
 
@@ -72,8 +71,6 @@ def transform(
     )
     store = Store.at(tracking_uri)
     with open_source(store, model, file, drop_unknown) as source:
-        if output is None and name is None and not dry_run and isinstance(parse_ref(model), FileRef):
-            raise needs_destination(source.label)
         return run_request(store, source, request)
 
 

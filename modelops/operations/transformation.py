@@ -162,7 +162,10 @@ class _Transformation:
     def register(self) -> Result:
         store, source, request, name = self.store, self.source, self.request, self.name
         if name is None:
-            raise needs_destination(source.label)
+            raise InputError(
+                f"{source.label} is not in the registry, so the result needs a place.",
+                "add --name NAME to register it, or --output PATH to write a file.",
+            )
         # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
         sidecars = {**({} if source.recorded_digest else source.checkpoint.sidecars), **request.given}
         hashes = {file: hashlib.sha256(content).hexdigest() for file, content in sidecars.items()}
@@ -234,10 +237,3 @@ class _Transformation:
             source_layout=self.source.layout,
             steps=self.steps,
         )
-
-
-def needs_destination(label: str) -> InputError:
-    return InputError(
-        f"{label} is not in the registry, so the result needs a place.",
-        "add --name NAME to register it, or --output PATH to write a file.",
-    )

@@ -55,3 +55,10 @@ def test_failed_gate_writes_nothing(jasper_v1):
 @pytest.mark.parametrize(("output", "expected"), [(".", "is a folder"), ("s3://bucket/x.pt", "on this machine")])
 def test_output_must_be_a_local_file(jasper_v1, output, expected):
     assert expected in fails(2, *CONVERT, "--output", output, "--overwrite")
+
+
+def test_a_file_needs_a_destination_only_if_it_needs_a_change(jasper_v1):
+    ok("transform", "--model", jasper_v1, "--to", "v2", "--output", "v2.pt")
+    assert ok("transform", "--model", "v2.pt", "--to", "v2")["status"] == "unchanged"
+    assert "needs a place" in fails(2, "transform", "--model", jasper_v1, "--to", "v2")
+    assert not Path("mlflow.db").exists()
