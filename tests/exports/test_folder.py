@@ -35,6 +35,10 @@ def test_a_folder_needs_no_heavy_library_and_no_store(export):
     assert not Path("mlflow.db").exists()
 
 
+def test_features_start_without_pydantic(features):
+    assert "pydantic" not in modules_imported_by(*features, "--remainder", "keep", "--overwrite", *OUT)
+
+
 def test_the_manifest_has_the_digest_of_every_other_file(export):
     result = ok(*export, *OUT)
     assert (result["status"], result["run_id"], result["warnings"]) == ("written", None, [])
@@ -46,7 +50,8 @@ def test_the_manifest_has_the_digest_of_every_other_file(export):
 def test_the_picture_shows_something_and_can_be_skipped(export):
     ok(*export, *OUT)
     with Image.open("out/preview.png") as picture:
-        assert sum(count for count, (red, _, blue) in picture.getcolors(1 << 24) if abs(red - blue) > 40) > 1000
+        colours = picture.convert("RGB").getcolors(1 << 24)
+    assert sum(count for count, (red, _, blue) in colours if abs(red - blue) > 40) > 1000
     ok(*export, *OUT, "--no-preview", "--overwrite")
     assert "preview.png" not in tree("out")
 
