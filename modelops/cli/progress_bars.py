@@ -2,24 +2,42 @@
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from threading import Event, Thread
 
 from modelops.core.progress import Advance, Unit
 
+_SECONDS_BEFORE_BAR = 0.4
+_SECONDS_BETWEEN_FRAMES = 0.1
 _SECONDS_BETWEEN_LINES = 10
 
 
-@contextmanager
-def show_progress(label: str, total: int, unit: Unit) -> Iterator[Advance]:
-    # Work that ends in a blink shows nothing.
-    is_long = total == 0 or total > (50_000_000 if unit == "bytes" else 1)
-    with (_bar if is_long and sys.stderr.isatty() else _lines)(label, total, unit) as advance:
-        yield advance
+def show_progress(label: str, total: int, unit: Unit) -> AbstractContextManager[Advance]:
+    return (_bar if sys.stderr.isatty() else _lines)(label, total, unit)
 
 
 @contextmanager
 def _bar(label: str, total: int, unit: Unit) -> Iterator[Advance]:
+    done, ended = 0, Event()
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+
+    drawing = Thread(target=_draw, args=(label, total, unit, lambda: done, ended), name="modelops-bar", daemon=True)
+    drawing.start()
+    try:
+        yield advance
+    finally:
+        ended.set()
+        drawing.join()
+
+
+def _draw(label: str, total: int, unit: Unit, done: Callable[[], int], ended: Event) -> None:
+    # Work that ends in a blink shows nothing, and does not wait for rich to be imported.
+    if ended.wait(_SECONDS_BEFORE_BAR):
+        return
     from rich import console, progress
 
     amount = (
@@ -33,9 +51,11 @@ def _bar(label: str, total: int, unit: Unit) -> Iterator[Advance]:
         *amount,
         progress.TimeRemainingColumn(),
     ]
-    with progress.Progress(*parts, console=console.Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total or None)
-        yield lambda amount: bar.advance(task, amount)
+    screen = console.Console(stderr=True)
+    with progress.Progress(*parts, console=screen, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total or None, completed=done())
+        while not ended.wait(_SECONDS_BETWEEN_FRAMES):
+            bar.update(task, completed=done(), refresh=True)
 
 
 @contextmanager

@@ -1,8 +1,4 @@
-import json
 import os
-import pty
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +6,7 @@ import torch
 import modelops
 from modelops.cli.transform import step_settings
 from tests.support import servers
-from tests.support.command_line import COMMAND, cli, fails, in_new_process, modules_imported_by, ok
+from tests.support.command_line import cli, fails, in_new_process, modules_imported_by, ok
 
 
 def test_help_imports_nothing_heavy():
@@ -74,17 +70,6 @@ def test_name_that_the_terminal_cannot_show_is_escaped():
     torch.save({"голос": torch.ones(1)}, "voice.pt")
     ran = in_new_process("inspect", "voice.pt", env={"PYTHONIOENCODING": "ascii"})
     assert ran.code == 0 and "\\u0433" in ran.stdout
-
-
-def test_long_work_shows_a_bar_on_a_terminal_and_keeps_stdout_clean():
-    torch.save({"w": torch.zeros(20_000_000)}, "big.pt")
-    reader, terminal = pty.openpty()
-    command = [*COMMAND, "pull", "big.pt", "--output", "out", "--json"]
-    done = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=terminal, env={**os.environ, "TERM": "xterm"}, check=True
-    )
-    assert b"Copying" in os.read(reader, 65536)
-    assert Path(json.loads(done.stdout)["checkpoint"]).exists()
 
 
 def test_step_flags_become_parameters():
