@@ -1,0 +1,55 @@
+"""What release 1 stored opens, whole. Never regenerate tests/data/release1."""
+
+from pathlib import Path
+
+import mlflow.pyfunc
+import pytest
+import torch
+
+from tests.release1.conftest import frozen
+from tests.support.command_line import fails, ok
+
+MADE, JOBS = frozen("replies").values()
+VERSIONS = {line: reply for line, reply in MADE.items() if "version" in reply}
+
+
+@pytest.mark.parametrize("line", VERSIONS)
+def test_version_of_each_family_verifies_replays_pulls_and_can_be_promoted(released, line):
+    made = VERSIONS[line]
+    ref, is_import = f"{made['name']}@v{made['version']}", line.startswith("import")
+    # An import replays from the original file, which lay elsewhere.
+    assert ok("verify", ref, *([] if is_import else ["--replay"]))["digest"] == made["digest"]
+    checkpoint = Path(ok("pull", ref, "--output", "out")["checkpoint"])
+    if is_import:
+        assert checkpoint.read_bytes() == next(Path("inputs").rglob(checkpoint.name)).read_bytes()
+    else:
+        assert torch.load(checkpoint, weights_only=True)
+    assert ok("promote", ref, "--alias", "live")["version"] == made["version"]
+    assert ok("lineage", ref)["ancestors"][-1]["ref"].startswith("file:///srv/models/inputs/")
+
+
+def test_every_job_is_recognised_as_done(released):
+    for line, made in MADE.items():
+        reply = ok(*line.split())
+        assert reply["status"] == "reused" and made.items() <= reply.items(), line
+
+
+def test_converted_version_still_loads_as_a_pyfunc(released):
+    model = mlflow.pyfunc.load_model(released.client.get_model_version_download_uri("faces", "2"))
+    assert model.predict({"seed": [1, 2], "label": [0, 1]}).shape[0] == 2
+    assert ok("verify", "faces@v2")["ok"]
+
+
+def test_alias_history_goes_on_and_rolls_back_to_its_start(released):
+    ok("promote", "jasper@v2", "--alias", "champion")
+    assert [ok("rollback", "jasper", "--alias", "champion")["version"] for _ in range(3)] == [3, 2, 1]
+    assert "nothing to go back to" in fails(2, "rollback", "jasper", "--alias", "champion")
+
+
+def test_queue_lists_its_jobs_and_runs_the_one_that_was_waiting(released):
+    listed = {job["id"]: job for job in ok("hooks", "jobs")["jobs"]}
+    assert all(job.items() <= listed[job_id].items() for job_id, job in JOBS.items())
+    summary = ok("hooks", "reconcile", "--wait")
+    assert [(job["source"], job["result"]) for job in summary["jobs"]] == [("singer@v2", "singer-half@v2")]
+    assert summary["settled"] == 2
+    assert released.client.get_registered_model("singer-half").aliases == {"live": 2}
