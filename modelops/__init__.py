@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from modelops.core.checkpoint import Checkpoint as Checkpoint
+    from modelops.core.checkpoint import Layout as Layout
+    from modelops.core.checkpoint import Runtime as Runtime
     from modelops.core.errors import CheckError as CheckError
     from modelops.core.errors import InputError as InputError
     from modelops.core.errors import ModelopsError as ModelopsError
     from modelops.core.errors import StoreError as StoreError
+    from modelops.core.file_formats import Reader as Reader
+    from modelops.core.file_formats import Writer as Writer
     from modelops.core.findings import Check as Check
     from modelops.core.findings import Metric as Metric
     from modelops.core.findings import Note as Note
-    from modelops.core.layout import Layout as Layout
-    from modelops.core.layout import Reader as Reader
-    from modelops.core.layout import Runtime as Runtime
-    from modelops.core.layout import Writer as Writer
     from modelops.core.state_dicts import rename_keys as rename_keys
     from modelops.core.step import Effects as Effects
     from modelops.core.step import Params as Params
@@ -36,11 +36,11 @@ if TYPE_CHECKING:
     from modelops.operations.promote import promote as promote
     from modelops.operations.promote import rollback as rollback
     from modelops.operations.pull import pull as pull
-    from modelops.operations.results import Result as Result
     from modelops.operations.status import status as status
     from modelops.operations.steps import steps as steps
     from modelops.operations.transform import transform as transform
     from modelops.operations.verify import verify as verify
+    from modelops.pipeline.results import Result as Result
 
 _HOMES = {
     # Verbs
@@ -59,7 +59,7 @@ _HOMES = {
     "status": "operations.status",
     "doctor": "operations.doctor",
     "load_network": "operations.load_network",
-    "Result": "operations.results",
+    "Result": "pipeline.results",
     # Errors
     "ModelopsError": "core.errors",
     "InputError": "core.errors",
@@ -72,13 +72,13 @@ _HOMES = {
     "Checkpoint": "core.checkpoint",
     "Tensor": "core.tensor",
     "rename_keys": "core.state_dicts",
-    "Layout": "core.layout",
+    "Layout": "core.checkpoint",
     "Check": "core.findings",
     "Metric": "core.findings",
     "Note": "core.findings",
-    "Reader": "core.layout",
-    "Writer": "core.layout",
-    "Runtime": "core.layout",
+    "Reader": "core.file_formats",
+    "Writer": "core.file_formats",
+    "Runtime": "core.checkpoint",
 }
 __all__ = list(_HOMES)
 

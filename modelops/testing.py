@@ -11,21 +11,20 @@ from functools import cache
 from typing import Any
 
 from modelops.core.catalogue import Catalogue
-from modelops.core.checkpoint import Checkpoint
+from modelops.core.checkpoint import Checkpoint, Layout
 from modelops.core.errors import CheckError, listed
 from modelops.core.findings import Finding, StreamCheck, failures_in, metrics_in, notes_in
-from modelops.core.layout import Layout
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, parse_params
-from modelops.core.pump import distinct
 from modelops.core.runner import apply_plan, measure
 from modelops.core.step import Step
 from modelops.core.streams import MemorySource
+from modelops.core.tensor_stream import distinct
 from modelops.formats.containers import read_checkpoint
 from modelops.formats.torch_write import write_torch
-from modelops.operations.plugins import catalogue
-from modelops.operations.sources import open_source
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
 
 __all__ = ["check_step"]

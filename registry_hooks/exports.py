@@ -12,13 +12,13 @@ from modelops.core.text import suggest
 from modelops.exports.features.batches import Batching
 from modelops.exports.poses.chunks import Chunking
 from modelops.formats.yaml_text import YamlMap
-from modelops.operations.export_delivery import Exported
 from modelops.operations.export_features import export_features
 from modelops.operations.export_poses import export_poses
-from modelops.registry.hook_tags import Outcome
+from modelops.pipeline.export import Exported
+from modelops.registry.hook_tags import HookOutcome
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
-from registry_hooks.rules import Export
+from registry_hooks.rules import ExportAction
 
 # Each export with the class of its settings. Only those can be given, so a rule cannot name a place to write to.
 _KINDS: dict[str, tuple[Callable[..., Exported], type[Any]]] = {
@@ -27,7 +27,7 @@ _KINDS: dict[str, tuple[Callable[..., Exported], type[Any]]] = {
 }
 
 
-def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> Export:
+def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> ExportAction:
     """What a rule's `export` and `with` ask for. Faults of single settings are added to `problems`."""
     kind = kind.strip().lower()
     if kind not in _KINDS:
@@ -47,11 +47,11 @@ def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> E
         if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
             raise InputError(f"this export needs `{missing[0]}`.", f"add `with: {{{missing[0]}: ...}}`.")
         settings(**values)
-    return Export(kind, params)
+    return ExportAction(kind, params)
 
 
-def run_export(store: Store, export: Export, version: Version, file: str | None) -> Outcome:
+def run_export(store: Store, export: ExportAction, version: Version, file: str | None) -> HookOutcome:
     # An explicit URI would also stand for the registry, which the environment may keep elsewhere.
     uri = None if store == Store.at() else store.tracking_uri
     done = _KINDS[export.kind][0](version, file=file, tracking_uri=uri, **export.params)
-    return Outcome("created" if done.status == "created" else "reused", run_id=done.run_id)
+    return HookOutcome("created" if done.status == "created" else "reused", run_id=done.run_id)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from modelops.core.errors import InputError
-from modelops.registry.hook_tags import Outcome
-from registry_hooks.queue import Job, JobQueue, Task
+from modelops.registry.hook_tags import HookOutcome
+from registry_hooks.queue import JobQueue, QueuedJob, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class JobInfo:
     finished: str | None = None
 
     @classmethod
-    def of(cls, job: Job) -> "JobInfo":
+    def of(cls, job: QueuedJob) -> "JobInfo":
         return replace(
             cls.foreseen(job.task, job.outcome),
             state=job.state,
@@ -43,7 +43,7 @@ class JobInfo:
         )
 
     @classmethod
-    def foreseen(cls, task: Task, outcome: Outcome | None) -> "JobInfo":
+    def foreseen(cls, task: Task, outcome: HookOutcome | None) -> "JobInfo":
         planned = cls(id=task.id, rule=task.rule, source=task.source, state="planned")
         if outcome is None:
             return planned

@@ -16,7 +16,7 @@ from dbos import DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, Workflo
 from dbos import error as dbos_errors
 
 from modelops.core.keys import job_key
-from modelops.registry.hook_tags import Outcome
+from modelops.registry.hook_tags import HookOutcome
 from modelops.registry.versions import Version
 from registry_hooks.database import Database
 from registry_hooks.events import Event
@@ -61,10 +61,10 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Job:
+class QueuedJob:
     task: Task
     state: State
-    outcome: Outcome | None
+    outcome: HookOutcome | None
     attempts: int
     worker: str | None
     created: int
@@ -72,7 +72,7 @@ class Job:
     """Both in milliseconds since 1970."""
 
     @classmethod
-    def of(cls, found: WorkflowStatus) -> "Job":
+    def of(cls, found: WorkflowStatus) -> "QueuedJob":
         assert found.input is not None
         task, worker, created = Task(**found.input["args"][0]), found.executor_id, found.created_at or 0
         if found.status in _UNFINISHED:
@@ -80,7 +80,7 @@ class Job:
                 return cls(task, "running", None, 0, worker, created, None)
             return cls(task, "queued", None, 0, None, created, None)
         if found.status == "SUCCESS" and found.output:
-            outcome, attempts = Outcome.of(found.output), found.output["attempts"]
+            outcome, attempts = HookOutcome.of(found.output), found.output["attempts"]
         else:
             outcome, attempts = given_up(found), deaths(found)
         state: State = outcome.status if outcome.status in ("skipped", "failed") else "done"
@@ -92,9 +92,9 @@ def deaths(found: WorkflowStatus) -> int:
     return int((found.attributes or {}).get("deaths", 0))
 
 
-def given_up(found: WorkflowStatus) -> Outcome:
+def given_up(found: WorkflowStatus) -> HookOutcome:
     reason = str(found.error or f"its worker died {MAX_DEATHS} times while running it.")
-    return Outcome("failed", reason=reason, hint="see the workers' logs and memory limits.", exit_code=1)
+    return HookOutcome("failed", reason=reason, hint="see the workers' logs and memory limits.", exit_code=1)
 
 
 class JobQueue:
@@ -131,7 +131,7 @@ class JobQueue:
         for task in tasks:  # one by one, so that a long sweep never locks the receiver out
             self._add(JOBS, {task.id: asdict(task)})
 
-    def jobs(self, ids: Sequence[str] | None = None, *, unfinished: bool = False) -> list[Job]:
+    def jobs(self, ids: Sequence[str] | None = None, *, unfinished: bool = False) -> list[QueuedJob]:
         """Oldest first."""
         groups = (
             [None] if ids is None else [list(ids[n : n + _IDS_PER_QUERY]) for n in range(0, len(ids), _IDS_PER_QUERY)]
@@ -139,14 +139,16 @@ class JobQueue:
         status = _UNFINISHED if unfinished else None
         with self.database.errors("read"):
             pages = [self.client.list_workflows(workflow_ids=group, name=JOBS, status=status) for group in groups]
-        return [Job.of(found) for page in pages for found in page]
+        return [QueuedJob.of(found) for page in pages for found in page]
 
-    def attempts_so_far(self, job: Job) -> list[Outcome]:
+    def attempts_so_far(self, job: QueuedJob) -> list[HookOutcome]:
         with self.database.errors("read"):
             steps = self.client.list_workflow_steps(job.task.id)
-        return [Outcome.of(step["output"]) for step in steps if step["function_name"] == "attempt" and step["output"]]
+        return [
+            HookOutcome.of(step["output"]) for step in steps if step["function_name"] == "attempt" and step["output"]
+        ]
 
-    def run_again(self, jobs: Iterable[Job]) -> None:
+    def run_again(self, jobs: Iterable[QueuedJob]) -> None:
         for job in jobs:
             # DBOS refuses if somebody else has just queued it again, and that serves as well.
             with self.database.errors("write to"), suppress(dbos_errors.DBOSException):

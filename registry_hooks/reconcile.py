@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from modelops.core.errors import ModelopsError
 from modelops.core.progress import track
 from modelops.core.text import counted
-from modelops.registry.hook_tags import Outcome
+from modelops.registry.hook_tags import HookOutcome
 from modelops.registry.store import Store
 from registry_hooks import jobs
 from registry_hooks.listing import JobInfo
-from registry_hooks.queue import Job, JobQueue, Task
+from registry_hooks.queue import JobQueue, QueuedJob, Task
 from registry_hooks.rules import Rules
 from registry_hooks.sweep import Survey, all_versions, survey
 from registry_hooks.worker import Worker
@@ -40,7 +40,7 @@ def reconcile(
         queue.database.create()
     found = survey(store, queue if queue.database.exists else None, rules.by_name.values(), versions)
     if dry_run:
-        listed = _rehearse(store, rules, found)
+        listed = _dry_run(store, rules, found)
     elif wait:
         listed = _work_through(Worker(store, queue, rules), found, concurrency)
     else:
@@ -58,13 +58,13 @@ def reconcile(
     )
 
 
-def _rehearse(store: Store, rules: Rules, found: Survey) -> list[JobInfo]:
+def _dry_run(store: Store, rules: Rules, found: Survey) -> list[JobInfo]:
     listed = [JobInfo.of(found.earlier_jobs[task.id]) for task in found.under_way]
     with track("Reading layouts", len(found.due), "items") as advance:
         for rule, version in found.due:
             try:
                 reason = jobs.wrong_layout(store, rules, rule, version)
-                outcome = None if reason is None else Outcome("skipped", reason=reason)
+                outcome = None if reason is None else HookOutcome("skipped", reason=reason)
             except ModelopsError as error:
                 outcome = jobs.failure(error)
             listed.append(JobInfo.foreseen(Task.of(rule.name, version), outcome))
@@ -90,5 +90,5 @@ def _work_through(worker: Worker, found: Survey, concurrency: int | None) -> lis
     return [JobInfo.of(job) for job in ran]
 
 
-def _unfinished(queue: JobQueue, names: Collection[str]) -> list[Job]:
+def _unfinished(queue: JobQueue, names: Collection[str]) -> list[QueuedJob]:
     return [job for job in queue.jobs(unfinished=True) if job.task.rule in names]

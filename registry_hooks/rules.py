@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from modelops.core.keys import job_key
-from modelops.operations.plugins import catalogue
-from modelops.operations.recipes import Recipe
-from modelops.operations.validation import Validation
+from modelops.pipeline.behaviour import Validation
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.recipes import Recipe
 from modelops.registry import tags
 from modelops.registry.hook_tags import OWN_PREFIX, rules_behind
 from modelops.registry.versions import Version
@@ -20,7 +20,7 @@ _SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportAction:
     kind: str
     params: Mapping[str, Any]
 
@@ -34,7 +34,7 @@ class Rule:
     event: Kind = "version"
     subject: str | None = None
     """The alias or tag that `event` is about. None for any."""
-    action: Recipe | Export
+    action: Recipe | ExportAction
     file: str | None = None
     drop_unknown: bool = False
     destination: str = "{model}"
@@ -68,7 +68,7 @@ class Rule:
     @cached_property
     def work_key(self) -> str:
         """Of what the rule makes. Stored outcomes carry both keys, so their inputs must never change."""
-        if isinstance(self.action, Export):
+        if isinstance(self.action, ExportAction):
             return _key(self.action.kind, self.action.params, self.file)
         calls = [(call.step, call.params) for call in self.action.calls]
         return _key(self.action.to, calls, self.file, self.destination)

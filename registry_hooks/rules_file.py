@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from modelops.core import limits
+from modelops.core.checkpoint import UNKNOWN
 from modelops.core.errors import InputError
-from modelops.core.layout import UNKNOWN
 from modelops.core.plan import make_plan, parse_params, raise_all
 from modelops.core.refs import check_alias, check_model_name
 from modelops.core.text import suggest
 from modelops.formats.yaml_text import YamlMap, load_yaml
-from modelops.operations.plugins import catalogue
-from modelops.operations.recipes import Recipe, read_recipe, recipe_in
-from modelops.operations.validation import Validation
+from modelops.pipeline.behaviour import Validation
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.recipes import Recipe, read_recipe, recipe_in
 from modelops.registry.hook_tags import OWN_PREFIX
 from modelops.storage.local import LocalLocation
 from registry_hooks.events import KINDS, Kind
 from registry_hooks.exports import export_of
-from registry_hooks.rules import Export, Rule, Rules
+from registry_hooks.rules import ExportAction, Rule, Rules
 
 FORMAT = 1
 _EXAMPLE = 'write it as `rules: [{name: migrate, model: "jasper*", layout: "jasper:v1", to: v2}]`.'
@@ -175,14 +175,14 @@ def _tags(entry: _Reader) -> dict[str, str | bool]:
     return found
 
 
-def _export(entry: _Reader) -> Export:
+def _export(entry: _Reader) -> ExportAction:
     for key in [key for key in entry.values if key in (*_TRANSFORM_KEYS, *_CHECK_KEYS)]:
         entry.complain(key, f"an export makes no version, so `{key}` cannot go with it.", "write two rules.")
     kind, params = entry.get("export", str), entry.get("with", YamlMap)
     with entry.about("export"):
         if kind is not None:
             return export_of(kind, params, entry.problems)
-    return Export("", {})
+    return ExportAction("", {})
 
 
 def _recipe(entry: _Reader, layout: str | None) -> Recipe:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from modelops.registry.hook_tags import Outcome, outcomes
+from modelops.registry.hook_tags import HookOutcome, outcomes
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version, aliases, search_versions
-from registry_hooks.queue import Job, JobQueue, Task
+from registry_hooks.queue import JobQueue, QueuedJob, Task
 from registry_hooks.rules import Rule
 
 _DAY_MS = 24 * 3600 * 1000
@@ -20,8 +20,8 @@ class Survey:
 
     due: list[tuple[Rule, Version]] = field(default_factory=list)
     under_way: list[Task] = field(default_factory=list)
-    settled: list[tuple[Task, Outcome]] = field(default_factory=list)
-    earlier_jobs: dict[str, Job] = field(default_factory=dict)
+    settled: list[tuple[Task, HookOutcome]] = field(default_factory=list)
+    earlier_jobs: dict[str, QueuedJob] = field(default_factory=dict)
 
     def submit(self, queue: JobQueue) -> None:
         tasks = [Task.of(rule.name, version) for rule, version in self.due]
@@ -75,8 +75,8 @@ def _matches(store: Store, rules: Sequence[Rule], versions: Sequence[Version]) -
     return [(rule, version) for version in versions for rule in rules if rule.is_for(version, held(rule, version))]
 
 
-def _stands(job: Job, outcome: Outcome, rule: Rule, patient: bool) -> bool:
-    if outcome.may_pass and patient:
+def _stands(job: QueuedJob, outcome: HookOutcome, rule: Rule, patient: bool) -> bool:
+    if outcome.retryable and patient:
         finished = job.finished or job.created
         return time.time() * 1000 - finished < min(finished - job.created, _DAY_MS)
     # A job that killed its workers waits for `hooks retry`.

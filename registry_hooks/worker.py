@@ -13,7 +13,7 @@ from typing import Any
 from dbos import DBOS, DBOSConfig
 
 from modelops.core.errors import ModelopsError, StoreError
-from modelops.registry.hook_tags import Outcome
+from modelops.registry.hook_tags import HookOutcome
 from modelops.registry.store import Store, import_mlflow
 from registry_hooks import jobs
 from registry_hooks.events import Event
@@ -79,8 +79,10 @@ class Worker:
         @DBOS.workflow(name=JOBS)
         def handle_job(task: dict[str, Any]) -> dict[str, Any]:
             ending = _with_retries(lambda: self._attempt(Task(**task)), JOBS)
-            if Outcome.of(ending).may_pass:
-                DBOS.run_step({"name": "give up"}, jobs.report_giving_up, self.store, Task(**task), Outcome.of(ending))
+            if HookOutcome.of(ending).retryable:
+                DBOS.run_step(
+                    {"name": "give up"}, jobs.report_giving_up, self.store, Task(**task), HookOutcome.of(ending)
+                )
             return ending
 
         for name, limit in ((EVENTS, _EVENTS_AT_ONCE), (JOBS, concurrency)):
@@ -109,7 +111,7 @@ class Worker:
             with suppress(StoreError), self.queue.database.errors("write to"):
                 self.queue.client.resume_workflows(left)
 
-    def _dispatch(self, event: Event) -> Outcome:
+    def _dispatch(self, event: Event) -> HookOutcome:
         """Look the version up, and queue the jobs that it is due."""
         rules = [rule for rule in self.rules.by_name.values() if rule.is_woken_by(event)]
         try:
@@ -119,9 +121,9 @@ class Worker:
         except ModelopsError as error:
             log.warning("the event for %s@v%d has to wait: %s", event.name, event.number, error.message)
             return jobs.failure(error)
-        return Outcome("unchanged")
+        return HookOutcome("unchanged")
 
-    def _attempt(self, task: Task) -> Outcome:
+    def _attempt(self, task: Task) -> HookOutcome:
         log.info("%s on %s: started", task.rule, task.source)
         outcome = jobs.attempt(self.store, self.queue.database, self.rules, task)
         words = " ".join(filter(None, [outcome.status, outcome.result or outcome.run_id]))
@@ -135,11 +137,11 @@ class Worker:
         return outcome
 
 
-def _with_retries(attempt: Callable[[], Outcome], queue_name: str) -> dict[str, Any]:
+def _with_retries(attempt: Callable[[], HookOutcome], queue_name: str) -> dict[str, Any]:
     """The body of a workflow. Attempts and pauses are recorded, so a worker that takes over carries on from there."""
     for count, pause in enumerate((*PAUSES, None), 1):
         ending = {**DBOS.run_step({"name": "attempt"}, lambda: attempt().as_json()), "attempts": count}
-        if pause is None or not Outcome.of(ending).may_pass:
+        if pause is None or not HookOutcome.of(ending).retryable:
             break
         DBOS.sleep(pause)
     # DBOS fills a free place only at its next poll. By the time that this fires, the workflow has left its place.

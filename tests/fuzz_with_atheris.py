@@ -20,8 +20,8 @@ with atheris.instrument_imports(include=["modelops", "registry_hooks"]):
     from modelops.core.streams import MemorySource
     from modelops.exports.features import config, kaldi, tables
     from modelops.families.jasper.config import read_config
-    from modelops.operations.plugins import catalogue
-    from modelops.operations.recipes import read_recipe
+    from modelops.pipeline.plugins import catalogue
+    from modelops.pipeline.recipes import read_recipe
     from registry_hooks.rules_file import read_rules
     from tests.support.cases import DATA
     from tests.support.fuzzing import exercise

@@ -9,7 +9,7 @@ import torch
 
 from examples import make_jasper, make_singer
 from modelops import Checkpoint, Effects, InputError, Layout, Metric, Tensor, step
-from modelops.operations.plugins import catalogue
+from modelops.pipeline.plugins import catalogue
 from modelops.testing import check_step
 from tests.families.generic.trained import training_checkpoint
 from tests.support.cases import DATA

@@ -10,7 +10,7 @@ import typer
 from modelops.cli.replies import Reply, columns, sections
 
 if TYPE_CHECKING:
-    from modelops.operations.step_info import ParamInfo, StepInfo
+    from modelops.pipeline.step_info import ParamInfo, StepInfo
 
 
 def steps(
@@ -19,8 +19,8 @@ def steps(
     tracking_uri: Annotated[str | None, typer.Option("--tracking-uri", hidden=True)] = None,
 ) -> Reply:
     """List the installed steps, or one step's flags."""
-    from modelops.operations.plugins import catalogue
     from modelops.operations.steps import steps
+    from modelops.pipeline.plugins import catalogue
 
     found = steps(name)
     if name is None:

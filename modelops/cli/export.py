@@ -12,7 +12,7 @@ from modelops.cli.replies import Reply, columns, sections
 from modelops.core.text import number_text
 
 if TYPE_CHECKING:
-    from modelops.operations.export_delivery import Exported
+    from modelops.pipeline.export import Exported
 
 app = options.command_group("Export speech features or poses, as a run's artifacts or to a folder.")
 

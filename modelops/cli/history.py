@@ -14,7 +14,7 @@ from modelops.core.errors import CheckError
 
 if TYPE_CHECKING:
     from modelops.operations.promote import AliasMove
-    from modelops.registry.family_tree import Relative
+    from modelops.registry.lineage import Relative
 
 _Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias to move, such as champion.")]
 
@@ -22,7 +22,7 @@ _Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias
 def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply:
     """Draw a version's ancestors and descendants."""
     from modelops.operations.lineage import lineage
-    from modelops.registry.family_tree import Relative
+    from modelops.registry.lineage import Relative
 
     found = lineage(ref, tracking_uri=tracking_uri)
     chain = [*map(_label, reversed(found.ancestors)), _label(Relative(found.ref, found.layout, made_by=found.made_by))]

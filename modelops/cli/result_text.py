@@ -12,7 +12,7 @@ from modelops.core.text import counted, number_text
 if TYPE_CHECKING:
     from modelops.core.findings import Check
     from modelops.core.ledger import Group
-    from modelops.operations.results import Result
+    from modelops.pipeline.results import Result
 
 
 def result_text(result: Result) -> str:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from modelops.core.checkpoint import Checkpoint
+from modelops.core.checkpoint import UNKNOWN, Checkpoint, Layout
 from modelops.core.errors import InputError
-from modelops.core.layout import UNKNOWN, Layout, Reader, Writer
+from modelops.core.file_formats import Reader, Writer
 from modelops.core.step import Step
 from modelops.core.text import suggest
 

@@ -1,16 +1,83 @@
-"""The one value that readers give, steps transform and writers take."""
+"""The one value that readers give, steps transform and writers take, and the layout that says what it is."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from modelops.core import tree as trees
+from modelops.core.bundle import Bundle
+from modelops.core.dtypes import Array
 from modelops.core.errors import InputError
 from modelops.core.findings import Finding, warning
 from modelops.core.inert import Dropped
-from modelops.core.layout import UNKNOWN, Layout
 from modelops.core.state_dicts import is_state_dict
 from modelops.core.tensor import Tensor
+
+USUAL_WEIGHTS = (
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "module",
+    "net",
+    "network",
+    "weights",
+    "params",
+    "ema_state_dict",
+    "model_ema",
+    "state_dict_ema",
+    "ema",
+    "raw_state_dict",
+)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """How to run a layout's network. Each function raises `CannotRunError` for a checkpoint that it cannot run."""
+
+    load_network: Callable[[Checkpoint, str | None], Any]
+    """The `torch.nn.Module` for a part, or for the usual part given None, in eval mode."""
+    probe: Callable[[Checkpoint, str | None], Array] | None = None
+    """A part's outputs on a fixed input, for `--drift`."""
+    evaluate: Callable[[Checkpoint, Path, str | None], Iterable[Finding]] | None = None
+    """Metrics of a part on the data that a manifest lists, for `--eval`."""
+    sample: Callable[[Checkpoint, int], Iterable[Finding]] | None = None
+    """Checks and pictures from running the network on that many fixed seeds, for `--samples`."""
+    bundle: Callable[[Checkpoint], Bundle] | None = None
+    """Must not import torch."""
+    prepare: Callable[[Checkpoint, Path | None, str | None], None] | None = None
+    """Raises `InputError`, without reading tensors, if the part or the manifest could not be used."""
+    in_use: Callable[[Checkpoint, str | None], tuple[Mapping[str, Tensor], object]] | None = None
+    """The weights and the settings that decide a part's outputs. Without it, the whole checkpoint is taken to."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One shape that a family's checkpoints take, such as `jasper:v1`."""
+
+    name: str
+    matches: Callable[[Checkpoint], bool] = field(repr=False)
+    """Decides from the structure alone, and must cope with any tree."""
+    check: Callable[[Checkpoint], Iterable[Finding]] | None = field(default=None, repr=False)
+    """Structural checks and metrics, run on every result that has this layout."""
+    describe: Callable[[Checkpoint], Mapping[str, Any]] | None = field(default=None, repr=False)
+    """Facts for `modelops inspect`, as JSON values."""
+    sidecars: tuple[str, ...] = ()
+    """Glob patterns, in lower case, for the files that a folder brings along."""
+    weights: tuple[str, ...] = USUAL_WEIGHTS
+    """The top-level entries that may hold state dicts, the main one first. With none, only a bare state dict is one."""
+    strip: Callable[[Checkpoint], Checkpoint] | None = field(default=None, repr=False)
+    """Removes training state, leaving what the family's loaders need."""
+    runtime: Runtime | None = field(default=None, repr=False)
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(":")[0]
+
+
+UNKNOWN = Layout("unknown", matches=lambda checkpoint: True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,36 +110,36 @@ class Checkpoint:
         }
         return named or ({None: self.tree} if is_state_dict(self.tree) else {})
 
-    def with_tree(self, tree: Any) -> "Checkpoint":
+    def with_tree(self, tree: Any) -> Checkpoint:
         return replace(self, tree=tree)
 
-    def with_entries(self, entries: Mapping[Any, Any]) -> "Checkpoint":
+    def with_entries(self, entries: Mapping[Any, Any]) -> Checkpoint:
         """Set top-level entries. The key None, as `state_dicts` uses it, stands for the whole tree."""
         if None in entries:
             return self.with_tree(entries[None])
         return self.with_tree(trees.like(self.tree, {**self.tree, **entries}))
 
-    def without_entries(self, *keys: Any) -> "Checkpoint":
+    def without_entries(self, *keys: Any) -> Checkpoint:
         return self.with_tree(trees.like(self.tree, {key: item for key, item in self.tree.items() if key not in keys}))
 
-    def with_sidecar(self, name: str, content: bytes) -> "Checkpoint":
+    def with_sidecar(self, name: str, content: bytes) -> Checkpoint:
         if name in ("", ".", "..") or any(char in name for char in "/\\\0"):
             raise InputError(f"{name!r} cannot be a sidecar's name.", "a sidecar has a plain file name.")
         return replace(self, sidecars={**self.sidecars, name: content})
 
-    def with_findings(self, *findings: Finding) -> "Checkpoint":
+    def with_findings(self, *findings: Finding) -> Checkpoint:
         """Add checks, metrics and notes to the job's report."""
         return replace(self, findings=self.findings + findings)
 
-    def with_warning(self, text: str) -> "Checkpoint":
+    def with_warning(self, text: str) -> Checkpoint:
         return self.with_findings(warning(text))
 
-    def without_unknown(self) -> "Checkpoint":
+    def without_unknown(self) -> Checkpoint:
         if not self.has_unknown:
             return self
         tree = trees.replace_values(self.tree, lambda value: trees.REMOVE if isinstance(value, Dropped) else value)
         return replace(self, tree=tree, has_unknown=False)
 
-    def map_tensors(self, function: Callable[[str, Tensor], Tensor]) -> "Checkpoint":
+    def map_tensors(self, function: Callable[[str, Tensor], Tensor]) -> Checkpoint:
         """Put `function(path, tensor)` in each tensor's place. Tied tensors that it maps apart come untied."""
         return self.with_tree(trees.map_tensors(self.tree, function))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from modelops.core.blame import blaming, running_step
 from modelops.core.dtypes import Chunk, DType
 from modelops.core.errors import CheckError
 from modelops.core.limits import CHUNK_BYTES, KIB
+from modelops.core.step_errors import blaming, running_step
 
 _WORTH_A_THREAD = 256 * KIB
 _hashers = ThreadPoolExecutor(2, thread_name_prefix="modelops-hash")

@@ -10,8 +10,8 @@ from typing import Any, Union, get_args, get_origin
 from pydantic import ValidationError
 
 from modelops.core.catalogue import Catalogue
+from modelops.core.checkpoint import UNKNOWN
 from modelops.core.errors import InputError, listed
-from modelops.core.layout import UNKNOWN
 from modelops.core.step import Params, Step
 from modelops.core.text import suggest
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from modelops.core.blame import running
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError
 from modelops.core.findings import Check, Finding, Metric, Note, warning
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
 from modelops.core.plan import Planned, not_for_layout
-from modelops.core.pump import distinct
+from modelops.core.step_errors import running
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import distinct
 from modelops.core.text import counted
 from modelops.core.tree import path_of
 

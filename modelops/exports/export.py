@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from modelops.core.errors import InputError
 from modelops.core.keys import job_key
 from modelops.exports.files import FileWriter
-from modelops.exports.manifest import MANIFEST, Account, ExportManifest, Origin
+from modelops.exports.manifest import MANIFEST, Account, ExportInput, ExportManifest
 
 
 class Exporter(Protocol):
@@ -20,7 +20,7 @@ class Exporter(Protocol):
     @property
     def settings(self) -> Mapping[str, Any]: ...
 
-    def inputs(self) -> Sequence[Origin]:
+    def inputs(self) -> Sequence[ExportInput]:
         """May have to read them, unless `write` has done so already."""
 
     def write(self, files: FileWriter) -> Account: ...

@@ -14,7 +14,7 @@ _MAKER = "modelops"
 
 
 @dataclass(frozen=True)
-class Origin:
+class ExportInput:
     """One file that an export read."""
 
     role: str
@@ -49,7 +49,7 @@ class ExportManifest:
     """Names the inputs and settings. A rerun is recognised by it."""
     model: str | None
     settings: Mapping[str, Any]
-    inputs: Sequence[Origin]
+    inputs: Sequence[ExportInput]
     account: Account
     files: Mapping[str, str]
     """The SHA-256 of every other file, by path."""
@@ -83,7 +83,7 @@ class ExportManifest:
             if (number := body.pop("format")) > FORMAT:
                 raise InputError(f"{name} has format {number}, from a later modelops.", "upgrade modelops.")
             head = body.pop("export"), body.pop("key"), body.pop("model"), dict(body.pop("settings"))
-            inputs, files = [Origin(**origin) for origin in body.pop("inputs")], dict(body.pop("files"))
+            inputs, files = [ExportInput(**origin) for origin in body.pop("inputs")], dict(body.pop("files"))
             found = body.pop("summary"), dict(body.pop("metrics")), list(body.pop("warnings"))
             return cls(*head, inputs, Account(*found, dict(body.pop("not_run")), body), files)
         except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, ModelopsError
+from modelops.core.file_formats import Reader
 from modelops.core.findings import warning
-from modelops.core.layout import Reader
 from modelops.core.streams import ByteSource
 from modelops.core.text import some
 from modelops.formats import pt2, safetensors, torch_read

@@ -8,9 +8,9 @@ from typing import Any
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.dtypes import DTYPES, Chunk
 from modelops.core.errors import InputError, listed
-from modelops.core.pump import pump
 from modelops.core.streams import ByteSource, Sink
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import stream_tensors
 from modelops.core.text import some
 from modelops.formats.blocks import Views, block_at, damaged
 
@@ -79,4 +79,4 @@ def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:
         for chunk in chunks:
             sink.write(chunk)
 
-    pump([tensors[name] for name in order], copy, "Writing")
+    stream_tensors([tensors[name] for name in order], copy, "Writing")

@@ -11,10 +11,10 @@ from modelops.core.inert import Global, Object
 from modelops.core.streams import ByteSource, MemorySource, read_chunks, require_range
 from modelops.core.text import some
 from modelops.formats.blocks import Block, damaged
-from modelops.formats.modules import with_modules_as_weights
-from modelops.formats.pickle_parse import PersistentId, parse
-from modelops.formats.pickle_read import Interpreter, Storage, Vocabulary
-from modelops.formats.stand_ins import ORDINARY
+from modelops.formats.pickles.modules import with_modules_as_weights
+from modelops.formats.pickles.parse import PersistentId, parse
+from modelops.formats.pickles.read import Interpreter, Storage, Vocabulary
+from modelops.formats.pickles.stand_ins import ORDINARY
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage} | {

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, cast
 
 from modelops.core.dtypes import Chunk
-from modelops.core.pump import Observer, distinct, pump, scan
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import Observer, distinct, scan, stream_tensors
 from modelops.core.text import some
 from modelops.core.tree import leaves
-from modelops.formats.pickle_write import Pickler
+from modelops.formats.pickles.write import Pickler
 
 _ALIGNMENT = 64
 """`torch.load(mmap=True)` uses the data where it lies, so each entry starts on such a boundary."""
@@ -41,7 +41,7 @@ def write_torch(tree: Any, sink: Sink, observers: Sequence[Observer] = ()) -> li
     try:
         add("data.pkl", len(pickler.content), [pickler.content])
         add("byteorder", 6, [b"little"])
-        pump(distinct(tensor for _, tensor in pickler.storages.values()), add_storage, "Writing", observers)
+        stream_tensors(distinct(tensor for _, tensor in pickler.storages.values()), add_storage, "Writing", observers)
         add("version", 2, [b"3\n"])
         archive.close()
     finally:

@@ -1,1 +1,1 @@
-"""The verbs, one to a file, and what they share."""
+"""The verbs, one to a file."""

@@ -12,12 +12,12 @@ from modelops.core.errors import InputError
 from modelops.core.findings import notes_in
 from modelops.core.ledger import Contents
 from modelops.core.progress import track
-from modelops.core.pump import scan
+from modelops.core.tensor_stream import scan
 from modelops.core.text import decode_text
 from modelops.core.tree import leaves
 from modelops.operations.inspect import short_text
-from modelops.operations.places import RefLike
-from modelops.operations.sources import open_source
+from modelops.pipeline.resolve import RefLike
+from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
 
 Action: TypeAlias = Literal["changed", "added", "removed"]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.text import counted, some, without_credentials
-from modelops.operations.plugins import catalogue
+from modelops.pipeline.plugins import catalogue
 from modelops.registry.artifacts import artifact_location, staging
 from modelops.registry.own_places import future_location
 from modelops.registry.store import Store

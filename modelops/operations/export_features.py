@@ -7,11 +7,11 @@ from contextlib import closing
 from modelops.core.limits import MAX_SIDECAR_BYTES
 from modelops.exports.features.batches import Batching, FeatureExporter, Remainder
 from modelops.exports.features.config import parse_config
-from modelops.exports.features.recipe import Recipe
-from modelops.exports.manifest import Origin
-from modelops.operations.export_delivery import Destination, Exported
-from modelops.operations.export_inputs import RecipeRoot, find_config
-from modelops.operations.places import RefLike
+from modelops.exports.features.recipe import KaldiRecipe
+from modelops.exports.manifest import ExportInput
+from modelops.pipeline.export import Destination, Exported
+from modelops.pipeline.export_inputs import RecipeRoot, find_config
+from modelops.pipeline.resolve import RefLike
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 
@@ -41,6 +41,6 @@ def export_features(
     found = find_config(store, conf, file, root)
     content = found.location.read_bytes(MAX_SIDECAR_BYTES)
     config = parse_config(content, found.name)
-    origin = Origin("config", found.name, found.location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}")
-    with closing(Recipe(config, origin, RecipeRoot.of(store, root, found, config.valid_scp_path))) as recipe:
+    origin = ExportInput("config", found.name, found.location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}")
+    with closing(KaldiRecipe(config, origin, RecipeRoot.of(store, root, found, config.valid_scp_path))) as recipe:
         return destination.deliver(FeatureExporter(recipe, batching), found.version)

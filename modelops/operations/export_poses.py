@@ -4,9 +4,9 @@ import os
 from contextlib import closing
 
 from modelops.exports.poses.chunks import Chunking, PoseExporter
-from modelops.operations.export_delivery import Destination, Exported
-from modelops.operations.export_inputs import find_poses
-from modelops.operations.places import RefLike
+from modelops.pipeline.export import Destination, Exported
+from modelops.pipeline.export_inputs import find_poses
+from modelops.pipeline.resolve import RefLike
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 

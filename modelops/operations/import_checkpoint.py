@@ -15,12 +15,12 @@ from modelops.core.manifest import Manifest
 from modelops.core.record import Record
 from modelops.core.refs import check_alias, check_model_name
 from modelops.core.runner import layout_findings, non_finite_findings
-from modelops.operations import delivery
-from modelops.operations.folders import read_given
-from modelops.operations.places import RefLike, copy_file
-from modelops.operations.results import Result
-from modelops.operations.sources import Source, index, open_source
-from modelops.operations.validation import Validation, bundle_of
+from modelops.pipeline import register
+from modelops.pipeline.behaviour import Validation, bundle_of
+from modelops.pipeline.resolve import RefLike, copy_file
+from modelops.pipeline.results import Result
+from modelops.pipeline.sidecars import read_given
+from modelops.pipeline.source import Source, index, open_source
 from modelops.registry import tags
 from modelops.registry.provenance import provenance
 from modelops.registry.publish import Job, Staged
@@ -73,8 +73,8 @@ def import_checkpoint(
             job = Job(record, work, opened.version, opened.location.name, files, given, run_tags=run_tags)
             version, result = _create(store, opened, job)
         else:
-            result = delivery.reuse(store, opened, version, work, Validation())
-    return delivery.with_alias(store, version, result, alias)
+            result = register.reuse(store, opened, version, work, Validation())
+    return register.with_alias(store, version, result, alias)
 
 
 def _earlier_work(store: Store, origin: str | None) -> str | None:
@@ -92,7 +92,7 @@ def _create(store: Store, source: Source, job: Job) -> tuple[Version, Result]:
         with closing(target.open()) as file:
             return _fingerprint(source, job.record, index(file, source.drop_unknown)[0], job.sidecars)
 
-    return delivery.create(store, source, job, write)
+    return register.create(store, source, job, write)
 
 
 def _fingerprint(source: Source, record: Record, copy: Checkpoint, sidecars: Mapping[str, bytes]) -> Staged:

@@ -7,11 +7,11 @@ from typing import Any
 
 from modelops.core.errors import ModelopsError
 from modelops.core.findings import notes_in
-from modelops.core.pump import distinct
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import distinct
 from modelops.core.tree import leaves
-from modelops.operations.places import RefLike
-from modelops.operations.sources import open_source
+from modelops.pipeline.resolve import RefLike
+from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
 
 

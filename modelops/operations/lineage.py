@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from modelops.core.record import Ancestor
 from modelops.core.text import without_credentials
-from modelops.operations.places import RefLike, resolve
-from modelops.operations.sources import open_source
-from modelops.registry.family_tree import Relative, descendants, find_ancestor
+from modelops.pipeline.resolve import RefLike, resolve
+from modelops.pipeline.source import open_source
+from modelops.registry.lineage import Relative, descendants, find_ancestor
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 

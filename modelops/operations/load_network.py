@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from modelops.core.ledger import Contents
-from modelops.operations.folders import read_given
-from modelops.operations.places import RefLike
-from modelops.operations.sources import open_source
-from modelops.operations.validation import runnable
+from modelops.pipeline.behaviour import runnable
+from modelops.pipeline.resolve import RefLike
+from modelops.pipeline.sidecars import read_given
+from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
 
 

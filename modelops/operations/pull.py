@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelops.core.errors import CheckError, InputError
+from modelops.core.file_formats import Writer
 from modelops.core.findings import notes_in
-from modelops.core.layout import Writer
 from modelops.core.ledger import Contents
-from modelops.operations.places import RefLike, copy_file, local_output
-from modelops.operations.plugins import catalogue
-from modelops.operations.sources import Source, index, open_source
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.resolve import RefLike, copy_file, local_output
+from modelops.pipeline.source import Source, index, open_source
 from modelops.registry.store import Store
 from modelops.storage.local import LocalLocation
 from modelops.storage.scratch import move_into_place, refuse_existing, scratch_folder

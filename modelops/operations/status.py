@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from modelops.core.errors import ModelopsError
 from modelops.core.progress import track
-from modelops.operations.plugins import catalogue
-from modelops.operations.sources import open_source
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.source import open_source
 from modelops.registry import tags
 from modelops.registry.hook_tags import outcomes
 from modelops.registry.store import Store

@@ -1,7 +1,7 @@
 """`modelops steps`: the catalogue, as users see it."""
 
-from modelops.operations.plugins import catalogue
-from modelops.operations.step_info import StepInfo, describe_step
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.step_info import StepInfo, describe_step
 
 
 def steps(name: str | None = None) -> list[StepInfo]:

@@ -9,14 +9,14 @@ from typing import Any
 from modelops.core.errors import InputError
 from modelops.core.plan import Call
 from modelops.core.requirements import Requirement
-from modelops.operations.folders import read_given
-from modelops.operations.outputs import Output
-from modelops.operations.places import RefLike
-from modelops.operations.recipes import Recipe, read_recipe
-from modelops.operations.results import Result
-from modelops.operations.sources import open_source
-from modelops.operations.transformation import Request, run_request
-from modelops.operations.validation import Validation
+from modelops.pipeline.behaviour import Validation
+from modelops.pipeline.output import Output
+from modelops.pipeline.recipes import Recipe, read_recipe
+from modelops.pipeline.request import Request, run_request
+from modelops.pipeline.resolve import RefLike
+from modelops.pipeline.results import Result
+from modelops.pipeline.sidecars import read_given
+from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
 
 

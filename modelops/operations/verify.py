@@ -8,14 +8,14 @@ from modelops.core.findings import Check, failures_in
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Call, make_plan
-from modelops.core.pump import scan
 from modelops.core.record import Record
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.core.runner import apply_plan
-from modelops.operations.places import RefLike
-from modelops.operations.plugins import catalogue
-from modelops.operations.sources import Source, open_source
-from modelops.registry.family_tree import find_ancestor
+from modelops.core.tensor_stream import scan
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.resolve import RefLike
+from modelops.pipeline.source import Source, open_source
+from modelops.registry.lineage import find_ancestor
 from modelops.registry.model_folder import ModelFolder
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, get_version

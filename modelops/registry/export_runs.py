@@ -11,11 +11,11 @@ from typing import Literal
 
 from modelops.core.errors import ModelopsError
 from modelops.core.text import number_text
-from modelops.registry import markdown as md
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
-from modelops.registry.backlinks import update_backlinks
 from modelops.registry.export_election import elect
+from modelops.registry.pages import markdown as md
+from modelops.registry.pages.backlinks import update_backlinks
 from modelops.registry.provenance import ownership, provenance
 from modelops.registry.runs import Input, Run, abandoned_runs, search_runs
 from modelops.registry.store import Store

@@ -21,7 +21,7 @@ OUTCOME = "modelops.hook."
 
 
 @dataclass(frozen=True)
-class Outcome:
+class HookOutcome:
     """How one rule ended on one version."""
 
     status: Literal["created", "reused", "unchanged", "deleted", "skipped", "failed"]
@@ -38,14 +38,14 @@ class Outcome:
     result_id: str | None = None
 
     @classmethod
-    def of(cls, stored: Mapping[str, Any]) -> "Outcome":
+    def of(cls, stored: Mapping[str, Any]) -> "HookOutcome":
         return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
 
     def as_json(self) -> dict[str, Any]:
         return {**{key: value for key, value in asdict(self).items() if value}, "format": FORMAT}
 
     @property
-    def may_pass(self) -> bool:
+    def retryable(self) -> bool:
         return self.exit_code == StoreError.exit_code
 
 
@@ -64,17 +64,17 @@ def output_tags(source: Version, rule: str) -> dict[str, str]:
     return {RULES: json.dumps([*rules_behind(source), rule]), SOURCE_TIME: str(source_time(source) or source.created)}
 
 
-def outcomes(version: Version) -> dict[str, Outcome]:
+def outcomes(version: Version) -> dict[str, HookOutcome]:
     """By rule. Those that a copy took over from its original are left out."""
     found = {}
     for key, value in version.tags.items():
         body = _json_in(value) if key.startswith(OUTCOME) else None
         if isinstance(body, dict) and body.get("source_id") == version.id and "status" in body:
-            found[key.removeprefix(OUTCOME)] = Outcome.of(body)
+            found[key.removeprefix(OUTCOME)] = HookOutcome.of(body)
     return found
 
 
-def record_outcome(store: Store, version: Version, rule: str, outcome: Outcome) -> None:
+def record_outcome(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
     value = json.dumps({**outcome.as_json(), "source_id": version.id})
     with store.client(f"record the outcome on {version.ref}") as client:
         client.set_model_version_tag(version.name, str(version.number), OUTCOME + rule, value)

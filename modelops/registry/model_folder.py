@@ -14,8 +14,8 @@ from typing import Any
 import yaml
 
 from modelops.core import limits
+from modelops.core.bundle import Bundle
 from modelops.core.errors import CheckError, InputError
-from modelops.core.layout import Bundle
 from modelops.core.manifest import Manifest
 from modelops.core.record import Record
 from modelops.formats.yaml_text import load_yaml

@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+from modelops.core.bundle import Bundle
 from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.findings import Check, Picture
-from modelops.core.layout import Bundle
 from modelops.core.ledger import Ledger
 from modelops.core.manifest import Manifest
 from modelops.core.record import Record
-from modelops.registry import report, tags
+from modelops.registry import tags
 from modelops.registry.artifacts import staging
-from modelops.registry.backlinks import update_backlinks
 from modelops.registry.model_folder import data_path, model_files
+from modelops.registry.pages import report
+from modelops.registry.pages.backlinks import update_backlinks
 from modelops.registry.provenance import ownership
 from modelops.registry.runs import Input, Run, param_text, safe_key, sweep
 from modelops.registry.store import AlreadyExistsError, Store

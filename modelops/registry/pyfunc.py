@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from modelops.core.layout import Bundle
+from modelops.core.bundle import Bundle
 
 _ENTRY_POINT = '''"""MLflow's entry point to this model."""
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from modelops import Effects, Tensor, rename_keys, step
-from modelops.operations.plugins import catalogue
+from modelops.pipeline.plugins import catalogue
 from tests.support.command_line import fails, ok
 
 EVERYTHING = Effects(renames="*", changes="*", drops="*", adds=("*", "sidecar:*"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.operations.plugins import catalogue
+from modelops.pipeline.plugins import catalogue
 from tests.support.checkpoints import flip_bit, stored_file
 from tests.support.command_line import cli, fails, ok
 

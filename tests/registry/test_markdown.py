@@ -6,8 +6,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from modelops.core.record import Ancestor, Record
-from modelops.registry import markdown as md
-from modelops.registry.ancestry import ancestry_svg
+from modelops.registry.pages import markdown as md
+from modelops.registry.pages.ancestry import ancestry_svg
 
 AWKWARD = [
     "<BLANK>",

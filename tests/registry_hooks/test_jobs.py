@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from examples import make_features, make_poses
-from modelops.registry.hook_tags import Outcome, outcomes
+from modelops.registry.hook_tags import HookOutcome, outcomes
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from registry_hooks.jobs import attempt, find_version
@@ -188,5 +188,5 @@ def test_outcomes_of_format_1_stay_readable_and_spoilt_ones_are_passed_over():
     tags = dict(zip((f"modelops.hook.rule{n}" for n in itertools.count()), values, strict=False))
 
     assert outcomes(Version("jasper", 1, "s3://b/x.pt", None, tags, "", 1)) == {
-        "rule0": Outcome("created", "jasper@v2", rule_key="a")
+        "rule0": HookOutcome("created", "jasper@v2", rule_key="a")
     }

@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from modelops.registry.hook_tags import Outcome
+from modelops.registry.hook_tags import HookOutcome
 from modelops.registry.store import Store
 from registry_hooks import jobs
 from registry_hooks import queue as queue_module
@@ -52,7 +52,7 @@ def test_no_more_jobs_run_at_once_than_the_concurrency(worker, queue, monkeypatc
         most.append(len(running))
         together.wait()
         running.remove(task)
-        return Outcome("skipped")
+        return HookOutcome("skipped")
 
     monkeypatch.setattr(jobs, "attempt", attempt)
     queue.add_jobs([Task("migrate", "jasper", number, str(number)) for number in range(9)])
@@ -64,7 +64,10 @@ def test_no_more_jobs_run_at_once_than_the_concurrency(worker, queue, monkeypatc
 
 
 def test_a_job_that_waits_to_try_again_shows_why(worker, queue, monkeypatch):
-    endings, may_go_on = [Outcome("skipped"), Outcome("failed", reason="S3 is away.", exit_code=4)], threading.Event()
+    endings, may_go_on = (
+        [HookOutcome("skipped"), HookOutcome("failed", reason="S3 is away.", exit_code=4)],
+        threading.Event(),
+    )
     monkeypatch.setattr(jobs, "attempt", lambda *_: (len(endings) == 2 or may_go_on.wait(60)) and endings.pop())
     monkeypatch.setattr(worker_module, "PAUSES", (0.01,))
     queue.add_jobs([Task("migrate", "jasper", 1, "id")])

@@ -11,8 +11,8 @@ from modelops.core.streams import MemorySource
 from modelops.core.tree import leaves
 from modelops.formats.torch_write import write_torch
 from modelops.operations.inspect import short_text
-from modelops.operations.plugins import catalogue
-from modelops.operations.sources import index
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.source import index
 
 
 def exercise(raw):

@@ -14,10 +14,10 @@ from modelops.core.progress import track
 from modelops.core.text import counted, some
 from modelops.exports.export import require_count
 from modelops.exports.features.config import Config
-from modelops.exports.features.recipe import Recipe
+from modelops.exports.features.recipe import KaldiRecipe
 from modelops.exports.features.tables import UNKNOWN_ID, Entry
 from modelops.exports.files import FileWriter, Piece
-from modelops.exports.manifest import PREVIEW, Account, Origin
+from modelops.exports.manifest import PREVIEW, Account, ExportInput
 
 Remainder: TypeAlias = Literal["drop", "keep", "pad"]
 MAX_BATCH_BYTES = 2 * GIB
@@ -53,7 +53,7 @@ class FeatureExporter:
     kind = "features"
     revision = 1
 
-    def __init__(self, recipe: Recipe, batching: Batching) -> None:
+    def __init__(self, recipe: KaldiRecipe, batching: Batching) -> None:
         self._recipe, self._batching = recipe, batching
         count = len(recipe.entries)
         self._exported = count - (count % batching.batchsize if batching.remainder == "drop" else 0)
@@ -69,7 +69,7 @@ class FeatureExporter:
         numbers = {key: value for key, value in asdict(self._recipe.config).items() if isinstance(value, int)}
         return asdict(self._batching) | numbers
 
-    def inputs(self) -> Sequence[Origin]:
+    def inputs(self) -> Sequence[ExportInput]:
         return self._recipe.origins()
 
     def write(self, files: FileWriter) -> Account:

@@ -11,7 +11,7 @@ from modelops.core.text import without_credentials
 from modelops.exports.features.config import Config
 from modelops.exports.features.kaldi import MatrixError, read_matrix
 from modelops.exports.features.tables import Entry, is_command, parse_labels, parse_scp, parse_vocabulary
-from modelops.exports.manifest import Origin
+from modelops.exports.manifest import ExportInput
 from modelops.storage.location import Location, OpenFile
 
 MAX_TABLE_BYTES = 256 * MIB
@@ -27,12 +27,12 @@ class Root(Protocol):
         """What to do about a path that led nowhere."""
 
 
-class Recipe:
-    def __init__(self, config: Config, config_file: Origin, root: Root) -> None:
+class KaldiRecipe:
+    def __init__(self, config: Config, config_file: ExportInput, root: Root) -> None:
         self.config, self._root = config, root
         self._origins = [config_file]
         self._open: dict[str, tuple[OpenFile, str]] = {}
-        self._archives: list[Origin] | None = None
+        self._archives: list[ExportInput] | None = None
         self.vocabulary = parse_vocabulary(*self._table("vocabulary", config.vocab_file, "vocab_file"))
         scp, self.scp_name = self._table("scp", config.valid_scp_path, "valid_scp_path")
         self.entries = parse_scp(scp, self.scp_name)
@@ -67,7 +67,7 @@ class Recipe:
             for path, (uri, identity) in seen.items()
         ]
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[ExportInput]:
         if self._archives is None:
             self._archives = self._named_by_storage()
         if self._archives is None:
@@ -79,7 +79,7 @@ class Recipe:
         while self._open:
             self._open.popitem()[1][0].close()
 
-    def _named_by_storage(self) -> list[Origin] | None:
+    def _named_by_storage(self) -> list[ExportInput] | None:
         """The archives, if each has an ETag or the like, so that none needs to be read."""
         found = []
         for entry in {entry.path: entry for entry in self.entries}.values():
@@ -98,7 +98,7 @@ class Recipe:
         except InputError as error:
             raise self._not_found(f"{self._origins[0].name}, {key}", path, error) from None
         name = without_credentials(path)
-        self._origins.append(Origin(role, name, location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}"))
+        self._origins.append(ExportInput(role, name, location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}"))
         return content, name
 
     def _archive(self, entry: Entry) -> tuple[OpenFile, str]:
@@ -119,5 +119,5 @@ class Recipe:
         return InputError(f"{where}: {error.message}", advice or error.hint)
 
 
-def _archive_origin(path: str, uri: str, identity: str) -> Origin:
-    return Origin("archive", without_credentials(path), uri, identity)
+def _archive_origin(path: str, uri: str, identity: str) -> ExportInput:
+    return ExportInput("archive", without_credentials(path), uri, identity)

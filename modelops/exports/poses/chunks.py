@@ -19,7 +19,7 @@ from modelops.core.streams import ByteSource, read_chunks
 from modelops.core.text import counted, some
 from modelops.exports.export import require_count
 from modelops.exports.files import FileWriter
-from modelops.exports.manifest import PREVIEW, Account, Origin
+from modelops.exports.manifest import PREVIEW, Account, ExportInput
 from modelops.exports.poses.clips import Clip, Clips
 from modelops.exports.poses.metrics import NAMES, Metrics
 from modelops.storage.local import LocalFile, os_errors
@@ -58,8 +58,8 @@ class PoseExporter:
     def settings(self) -> dict[str, Any]:
         return asdict(self._chunking) | {"pck_threshold": float(self._chunking.pck_threshold)}
 
-    def inputs(self) -> Sequence[Origin]:
-        return [Origin("poses", self._name, self._uri, self._identity)]
+    def inputs(self) -> Sequence[ExportInput]:
+        return [ExportInput("poses", self._name, self._uri, self._identity)]
 
     @cached_property
     def _identity(self) -> str:

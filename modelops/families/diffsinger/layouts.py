@@ -1,7 +1,6 @@
 """DiffSinger's two models. A voice usually has one of each."""
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.layout import Layout
+from modelops.core.checkpoint import Checkpoint, Layout
 from modelops.families.diffsinger.report import describe
 from modelops.families.diffsinger.sidecars import SIDECARS
 from modelops.families.diffsinger.tables import category_of

@@ -6,8 +6,8 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
-from modelops.core.pump import distinct
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import distinct
 from modelops.core.text import counted
 from modelops.core.tree import holds_tensor, leaves, path_of
 from modelops.families.diffsinger.tables import main_weights

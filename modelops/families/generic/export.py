@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
-from modelops.core.layout import Writer
-from modelops.core.pump import distinct
+from modelops.core.file_formats import Writer
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import distinct
 from modelops.core.text import counted, some
 from modelops.core.tree import leaves, path_of
 from modelops.families.generic.weights import Place, State, name_of, require_weights

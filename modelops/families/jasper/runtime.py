@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from modelops.core.checkpoint import Checkpoint
+from modelops.core.bundle import Bundle
+from modelops.core.checkpoint import Checkpoint, Runtime
 from modelops.core.dtypes import Array
 from modelops.core.findings import Finding, Note, warning
-from modelops.core.layout import Bundle, Runtime
 from modelops.core.tensor import Tensor
 from modelops.families.jasper.keys import weight_dicts
 from modelops.families.jasper.settings import Setup, setup_of

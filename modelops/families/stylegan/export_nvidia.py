@@ -16,7 +16,7 @@ import numpy as np
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.dtypes import Chunk
 from modelops.core.errors import CannotRunError
-from modelops.core.layout import Writer
+from modelops.core.file_formats import Writer
 from modelops.core.progress import track
 from modelops.core.streams import Sink, ahead
 from modelops.core.tensor import Tensor

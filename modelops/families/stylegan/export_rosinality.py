@@ -7,7 +7,7 @@ import numpy as np
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CannotRunError
-from modelops.core.layout import Writer
+from modelops.core.file_formats import Writer
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
 from modelops.families.stylegan.converted import main_generator

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
+from modelops.core.checkpoint import Checkpoint, Layout
 from modelops.core.errors import InputError
 from modelops.core.findings import Check, Finding, Metric, Note, warning
-from modelops.core.layout import Layout
 from modelops.core.tensor import Tensor
 from modelops.families.stylegan.converted import Part, is_converted, parts_of
 from modelops.families.stylegan.from_tf import refusals

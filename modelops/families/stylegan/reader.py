@@ -6,14 +6,14 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
+from modelops.core.file_formats import Reader
 from modelops.core.inert import Global, Object
-from modelops.core.layout import Reader
 from modelops.core.streams import ByteSource
 from modelops.families.stylegan.snapshot_file import NETWORKS, snapshot_checkpoint
 from modelops.families.stylegan.tf_file import read_network, tf_checkpoint
-from modelops.formats.modules import Module, is_module_state, module_record
-from modelops.formats.pickle_parse import Pairs, parse
-from modelops.formats.pickle_read import Interpreter, StandIn, Vocabulary
+from modelops.formats.pickles.modules import Module, is_module_state, module_record
+from modelops.formats.pickles.parse import Pairs, parse
+from modelops.formats.pickles.read import Interpreter, StandIn, Vocabulary
 from modelops.formats.torch_read import vocabulary
 
 # Forks move these into packages of their own, so each is matched by how its name ends.

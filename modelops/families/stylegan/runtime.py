@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.checkpoint import Checkpoint
+from modelops.core.bundle import Bundle
+from modelops.core.checkpoint import Checkpoint, Runtime
 from modelops.core.dtypes import Array
 from modelops.core.errors import CannotRunError
 from modelops.core.findings import Check, Finding, Picture
-from modelops.core.layout import Bundle, Runtime
 from modelops.core.tensor import Tensor
 from modelops.families.stylegan.converted import Part, main_generator, part_named, parts_of
 from modelops.families.stylegan.settings import AnySettings, GeneratorSettings

@@ -17,7 +17,7 @@ from modelops.core.errors import InputError
 from modelops.core.text import some
 from modelops.core.tree import replace_values
 from modelops.families.stylegan.plain import literal, plain
-from modelops.formats.modules import Module
+from modelops.formats.pickles.modules import Module
 
 NETWORKS = ("G_ema", "G", "D", "E")
 RECORDS = "modules"

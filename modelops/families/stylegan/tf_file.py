@@ -18,7 +18,7 @@ from modelops.core.inert import Dropped, Object
 from modelops.core.tensor import PLAIN, Tensor
 from modelops.core.tree import leaves
 from modelops.families.stylegan.plain import literal
-from modelops.formats.pickle_read import Interpreter
+from modelops.formats.pickles.read import Interpreter
 
 NAMES = ("G", "D", "Gs")
 HEADERS = "networks"

@@ -19,8 +19,8 @@ from modelops.core.manifest import Manifest
 from modelops.core.plan import make_plan
 from modelops.core.runner import apply_plan
 from modelops.core.streams import MemorySource
-from modelops.operations.plugins import catalogue
-from modelops.operations.sources import index
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.source import index
 from tests.families.stylegan.pickles import Call, convert, load, named_class, save, tiny
 from tests.support.cases import case
 from tests.support.command_line import fails, ok

@@ -14,7 +14,7 @@ from modelops.core.refs import VersionRef, parse_ref
 from modelops.exports.export import Export, Exporter
 from modelops.exports.folder import write_folder
 from modelops.exports.manifest import MANIFEST, PREVIEW, ExportManifest
-from modelops.operations.places import local_output
+from modelops.pipeline.resolve import local_output
 from modelops.registry.artifacts import artifact_location
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, get_version
@@ -73,7 +73,7 @@ class Destination:
 
 
 def _as_run(store: Store, export: Export, model: Version | None, force: bool) -> Exported:
-    from modelops.operations.export_upload import upload
+    from modelops.pipeline.export_upload import upload
     from modelops.registry.export_runs import ExportJob, find_export, publish_export, settle_export
     from modelops.registry.runs import Input
 

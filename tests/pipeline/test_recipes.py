@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from modelops import InputError
 from modelops.core.plan import make_plan
-from modelops.operations.plugins import catalogue
-from modelops.operations.recipes import read_recipe
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.recipes import read_recipe
 from tests.support.command_line import fails, ok
 
 RELEASE = """\

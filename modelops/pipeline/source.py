@@ -11,15 +11,15 @@ from modelops.core.errors import CheckError, InputError, listed
 from modelops.core.findings import Check
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
-from modelops.core.pump import scan
 from modelops.core.record import Ancestor
 from modelops.core.streams import ByteSource
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import scan
 from modelops.core.text import counted, some
 from modelops.formats.containers import read_checkpoint
-from modelops.operations.folders import matches_any, neighbours, pick_checkpoint
-from modelops.operations.places import RefLike, copy_file, resolve
-from modelops.operations.plugins import catalogue
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.resolve import RefLike, copy_file, resolve
+from modelops.pipeline.sidecars import matches_any, neighbours, pick_checkpoint
 from modelops.registry import tags
 from modelops.registry.model_folder import FLAVOUR, ModelFolder, model_folder, read_flavours
 from modelops.registry.store import Store

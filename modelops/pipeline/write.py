@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError, InputError
+from modelops.core.file_formats import Writer
 from modelops.core.findings import Check, Finding, StreamCheck, failures_in, metrics_in, warning
-from modelops.core.layout import Writer
 from modelops.core.ledger import Contents, Ledger
 from modelops.core.manifest import Manifest
-from modelops.core.pump import scan
 from modelops.core.runner import Outcome, measure
 from modelops.core.streams import ByteSource
+from modelops.core.tensor_stream import scan
 from modelops.core.text import counted
 from modelops.formats.torch_write import write_torch
-from modelops.operations.plugins import TORCH
-from modelops.operations.sources import Source, index
-from modelops.operations.validation import Validation, behaviour, sample
+from modelops.pipeline.behaviour import Validation, behaviour, sample
+from modelops.pipeline.plugins import TORCH
+from modelops.pipeline.source import Source, index
 from modelops.storage.location import Location
 
 _READS_BACK = "the written file reads back"

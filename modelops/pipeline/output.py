@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelops.core.file_formats import Writer
 from modelops.core.findings import failures_in
-from modelops.core.layout import Writer
 from modelops.core.runner import Outcome
-from modelops.operations.places import local_output
-from modelops.operations.plugins import TORCH, catalogue
-from modelops.operations.sources import Source
-from modelops.operations.staging import Written, write_checked
-from modelops.operations.validation import Validation
+from modelops.pipeline.behaviour import Validation
+from modelops.pipeline.plugins import TORCH, catalogue
+from modelops.pipeline.resolve import local_output
+from modelops.pipeline.source import Source
+from modelops.pipeline.write import Written, write_checked
 from modelops.storage.local import LocalLocation
 from modelops.storage.scratch import move_into_place, refuse_existing, scratch_folder
 

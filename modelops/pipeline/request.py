@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from modelops.core.checkpoint import UNKNOWN
 from modelops.core.errors import InputError
 from modelops.core.findings import (
     Check,
@@ -21,20 +22,19 @@ from modelops.core.findings import (
     warning,
 )
 from modelops.core.keys import job_key
-from modelops.core.layout import UNKNOWN
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, make_plan
 from modelops.core.record import Record
 from modelops.core.refs import check_alias, check_model_name
 from modelops.core.runner import Outcome, apply_plan, measure
-from modelops.operations import delivery
-from modelops.operations.outputs import Output
-from modelops.operations.plugins import catalogue
-from modelops.operations.recipes import Recipe
-from modelops.operations.results import Result, Status, require_passed
-from modelops.operations.sources import Source
-from modelops.operations.staging import write_checked
-from modelops.operations.validation import Validation, bundle_of
+from modelops.pipeline import register
+from modelops.pipeline.behaviour import Validation, bundle_of
+from modelops.pipeline.output import Output
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.recipes import Recipe
+from modelops.pipeline.results import Result, Status, require_passed
+from modelops.pipeline.source import Source
+from modelops.pipeline.write import write_checked
 from modelops.registry.provenance import provenance
 from modelops.registry.publish import Job, Staged
 from modelops.registry.runs import Run
@@ -71,7 +71,7 @@ class Request:
 def run_request(store: Store, source: Source, request: Request) -> Result:
     transformation = _Transformation(store, source, request, _plan(source, request))
     if request.dry_run:
-        result = transformation.rehearse()
+        result = transformation.dry_run()
     elif request.output is not None:
         result = transformation.write(request.output)
     elif transformation.changes_nothing:
@@ -121,7 +121,7 @@ class _Transformation:
         checkpoint = self.source.checkpoint
         return not checkpoint.has_unknown and self.request.given.items() <= checkpoint.sidecars.items()
 
-    def rehearse(self) -> Result:
+    def dry_run(self) -> Result:
         outcome = self._apply()
         unmeasured = [finding.name for finding in outcome.findings if isinstance(finding, StreamCheck)]
         unmeasured += [f"requires {requirement}" for requirement in self.request.validation.requirements]
@@ -153,11 +153,11 @@ class _Transformation:
             digest = Manifest.of(outcome.before).digest
         result = replace(self._result("unchanged", outcome, findings), digest=digest)
         run = Run.find(self.store, source.version.run_id) if source.version and source.version.is_ours else None
-        result = delivery.revalidate(result, run, source, lambda: None, self.request.validation)
+        result = register.revalidate(result, run, source, lambda: None, self.request.validation)
         if version is None:
             return result
         result = replace(result, name=version.name, version=version.number, run_id=version.run_id)
-        return delivery.with_alias(self.store, version, result, alias)
+        return register.with_alias(self.store, version, result, alias)
 
     def register(self) -> Result:
         store, source, request, name = self.store, self.source, self.request, self.name
@@ -174,8 +174,8 @@ class _Transformation:
         if version is None:
             version, result = self._create(name, work, job_key(work, uuid.uuid4().hex) if request.force else work)
         else:
-            result = delivery.reuse(store, source, version, work, request.validation)
-        return delivery.with_alias(store, version, result, request.alias)
+            result = register.reuse(store, source, version, work, request.validation)
+        return register.with_alias(store, version, result, request.alias)
 
     def _create(self, name: str, work: str, key: str) -> tuple[Version, Result]:
         source, request, outcome = self.source, self.request, self._apply()
@@ -216,7 +216,7 @@ class _Transformation:
             outcome.planned_ledger,
             request.tags,
         )
-        return delivery.create(self.store, source, job, write)
+        return register.create(self.store, source, job, write)
 
     def _apply(self) -> Outcome:
         outcome = apply_plan(catalogue(), self.source.label, self.source.checkpoint, self.plan, self.request.given)

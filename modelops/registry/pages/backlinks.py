@@ -4,8 +4,8 @@ import re
 
 from modelops.core.errors import StoreError
 from modelops.core.refs import VersionRef
-from modelops.registry import markdown as md
 from modelops.registry import tags
+from modelops.registry.pages import markdown as md
 from modelops.registry.runs import search_runs
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, children_of, get_version

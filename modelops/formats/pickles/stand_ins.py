@@ -12,8 +12,8 @@ from modelops.core.inert import Dropped, Global, Object
 from modelops.core.tensor import PLAIN, Form, Tensor
 from modelops.core.tree import holds_tensor
 from modelops.formats.blocks import dense_strides
-from modelops.formats.modules import is_module_state, module_record
-from modelops.formats.pickle_read import Interpreter, StandIn, Vocabulary
+from modelops.formats.pickles.modules import is_module_state, module_record
+from modelops.formats.pickles.read import Interpreter, StandIn, Vocabulary
 
 
 def _names(module: str, names: str) -> frozenset[str]:

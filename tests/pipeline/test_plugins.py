@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.operations.plugins import catalogue
+from modelops.pipeline.plugins import catalogue
 from modelops.testing import check_step
 from tests.support.cases import ROOT
 from tests.support.command_line import cli, fails, in_new_process, ok

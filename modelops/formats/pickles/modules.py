@@ -8,8 +8,8 @@ from typing import Any
 from modelops.core.inert import Dropped, Object
 from modelops.core.tensor import PLAIN, Tensor
 from modelops.core.tree import replace_values
-from modelops.formats.pickle_parse import Pairs
-from modelops.formats.pickle_read import Interpreter
+from modelops.formats.pickles.parse import Pairs
+from modelops.formats.pickles.read import Interpreter
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from modelops.core.errors import CheckError, InputError
 from modelops.core.refs import FileRef, parse_ref
 from modelops.core.text import some
-from modelops.operations.folders import pick_checkpoint
-from modelops.operations.places import RefLike, copy_file, resolve
+from modelops.pipeline.resolve import RefLike, copy_file, resolve
+from modelops.pipeline.sidecars import pick_checkpoint
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from modelops.storage.local import LocalLocation

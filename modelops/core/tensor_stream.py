@@ -23,7 +23,7 @@ def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
     return sorted(firsts.values(), key=lambda tensor: tensor.data.position)
 
 
-def pump(
+def stream_tensors(
     tensors: Sequence[Tensor],
     consume: Callable[[Tensor, Iterator[Chunk]], None],
     label: str,
@@ -54,7 +54,7 @@ def scan(tensors: Iterable[Tensor], label: str, observers: Sequence[Observer] = 
     """Read tensors for the sake of their checksums and hashes. With no observer, those already read are skipped."""
     wanted = [tensor for tensor in distinct(tensors) if observers or tensor.data.seen is None]
     if wanted:
-        pump(wanted, lambda tensor, chunks: None, label, observers)
+        stream_tensors(wanted, lambda tensor, chunks: None, label, observers)
 
 
 def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Chunk | None]]:

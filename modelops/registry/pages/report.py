@@ -10,8 +10,8 @@ from modelops.core.ledger import Ledger
 from modelops.core.record import Ancestor, Record
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.core.text import counted, number_text
-from modelops.registry import markdown as md
-from modelops.registry.ancestry import ancestry_svg
+from modelops.registry.pages import markdown as md
+from modelops.registry.pages.ancestry import ancestry_svg
 from modelops.registry.runs import Run
 
 _DESCRIPTION_ROOM = 3600

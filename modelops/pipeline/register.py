@@ -8,10 +8,10 @@ from modelops.core.errors import InputError
 from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in
 from modelops.core.ledger import Contents
 from modelops.core.record import Record
-from modelops.operations.results import Result, Status, require_passed
-from modelops.operations.sources import Source, open_source
-from modelops.operations.staging import parent_for
-from modelops.operations.validation import Validation, behaviour, sample
+from modelops.pipeline.behaviour import Validation, behaviour, sample
+from modelops.pipeline.results import Result, Status, require_passed
+from modelops.pipeline.source import Source, open_source
+from modelops.pipeline.write import parent_for
 from modelops.registry.aliases import move_alias
 from modelops.registry.publish import Job, Staged, publish, settle
 from modelops.registry.runs import Run

@@ -16,7 +16,7 @@ from modelops.core.inert import Global, Object
 from modelops.core.tensor import Tensor
 from modelops.core.tree import path_of
 from modelops.formats.blocks import dense_strides
-from modelops.formats.stand_ins import WEIGHTS_ONLY
+from modelops.formats.pickles.stand_ins import WEIGHTS_ONLY
 
 _TENSOR_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _TENSOR_V3 = Global("torch._utils", "_rebuild_tensor_v3")

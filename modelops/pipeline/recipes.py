@@ -11,7 +11,7 @@ from modelops.core.requirements import Requirement
 from modelops.core.step import Step
 from modelops.core.text import decode_text, suggest
 from modelops.formats.yaml_text import YamlMap, load_yaml, plain
-from modelops.operations.plugins import catalogue
+from modelops.pipeline.plugins import catalogue
 from modelops.storage.locate import locate
 
 FORMAT = 1

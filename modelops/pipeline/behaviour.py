@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from modelops.core.checkpoint import Checkpoint
+from modelops.core.bundle import Bundle
+from modelops.core.checkpoint import Checkpoint, Runtime
 from modelops.core.errors import CannotRunError, InputError
 from modelops.core.findings import Check, Finding, Metric, Note, failures_in, warning
-from modelops.core.layout import Bundle, Runtime
 from modelops.core.ledger import Contents
 from modelops.core.plan import make_plan
 from modelops.core.requirements import Requirement
 from modelops.core.runner import apply_plan
 from modelops.core.tensor import Tensor
-from modelops.formats.pickle_write import Pickler
-from modelops.operations.plugins import catalogue
+from modelops.formats.pickles.write import Pickler
+from modelops.pipeline.plugins import catalogue
 
 DEFAULT_SAMPLES = 4
 _DRIFT = "drift from the parent"

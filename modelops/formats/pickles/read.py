@@ -16,7 +16,7 @@ from modelops.core.tensor import Form
 from modelops.core.text import some
 from modelops.core.tree import holds_tensor, path_of
 from modelops.formats.blocks import Block, Views, damaged
-from modelops.formats.pickle_parse import Members, Pairs, PersistentId
+from modelops.formats.pickles.parse import Members, Pairs, PersistentId
 
 _SCALARS = frozenset({str, int, float, bool, type(None), bytes})
 _MAX_KEY_PARTS = 64

@@ -7,11 +7,12 @@ from types import ModuleType
 from typing import Any
 
 from modelops.core.catalogue import Catalogue
-from modelops.core.layout import UNKNOWN, Layout, Reader, Writer
+from modelops.core.checkpoint import UNKNOWN, Layout
+from modelops.core.file_formats import Reader, Writer
 from modelops.core.plan import param_for
 from modelops.core.step import Effects, Step
 from modelops.formats.torch_write import write_torch
-from modelops.operations.step_info import describe_step
+from modelops.pipeline.step_info import describe_step
 
 GROUP = "modelops.plugins"
 TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink))

@@ -1,0 +1,1 @@
+"""Reading pickles without running them, and writing them without importing torch."""

@@ -1,0 +1,1 @@
+"""What the verbs and the hooks share, named for the stages of a job."""

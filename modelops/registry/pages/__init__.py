@@ -1,0 +1,1 @@
+"""All that a reviewer reads in the MLflow UI."""
