@@ -1,5 +1,6 @@
 """The list of commands."""
 
+from importlib.metadata import entry_points, version
 from collections.abc import Callable
 from typing import Annotated
 
@@ -29,8 +30,7 @@ _TAKES_STEP_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 def build_app(first_argument: str) -> typer.Typer:
     app = command_group("Checked, streamed transforms for PyTorch checkpoints, with lineage in the MLflow registry.")
     app.callback()(_before_any_command)
-    # typer reads the signature of every command that it is given, and a group's commands need no others.
-    for name, function in () if first_argument in _GROUPS else _COMMANDS.items():
+    for name, function in _COMMANDS.items():
         app.command(name, epilog=EPILOG, context_settings=_TAKES_STEP_FLAGS if name == "transform" else None)(function)
     for name, group in _GROUPS.items():
         app.add_typer(group, name=name)
@@ -40,8 +40,6 @@ def build_app(first_argument: str) -> typer.Typer:
 
 
 def _mount_installed_groups(app: typer.Typer) -> None:
-    from importlib.metadata import entry_points
-
     for point in entry_points(group="modelops.commands"):
         try:
             app.add_typer(point.load(), name=point.name)
@@ -51,13 +49,11 @@ def _mount_installed_groups(app: typer.Typer) -> None:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         announce(Reply({"version": version("modelops")}, f"modelops {version('modelops')}"))
         raise typer.Exit
 
 
 def _before_any_command(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from modelops.cli import options
-from modelops.cli.quick_start import QuickCommand
 from modelops.cli.replies import Reply, columns, sections
 from modelops.core.text import number_text
 
@@ -23,7 +22,7 @@ File = Annotated[str | None, typer.Option("--file", metavar="NAME", help="Which 
 Force = Annotated[bool, typer.Option("--force", help="Make a new run even if one could be reused.")]
 
 
-@app.command(cls=QuickCommand, epilog=options.EPILOG)
+@app.command(epilog=options.EPILOG)
 def features(
     conf: Annotated[str, typer.Option("--conf", metavar="YAML", help="The recipe's config: a path, s3:// or runs:/.")],
     batchsize: Annotated[int, typer.Option("--batchsize", metavar="N", help="Utterances in each file.")],
@@ -67,7 +66,7 @@ def features(
     )
 
 
-@app.command(cls=QuickCommand, epilog=options.EPILOG)
+@app.command(epilog=options.EPILOG)
 def poses(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=options.REF_HELP)],
     chunk_frames: Annotated[int, typer.Option("--chunk-frames", metavar="N", help="Frames in each chunk.")] = 64,

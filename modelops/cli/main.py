@@ -6,13 +6,12 @@ import os
 import signal
 import sys
 import traceback
-import zipfile
+import atexit
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from typing import NoReturn
 
 import typer
-from zlib_ng import zlib_ng
 
 from modelops.cli.app import build_app
 from modelops.cli.progress_bars import show_progress
@@ -27,23 +26,17 @@ _INTERRUPTED = 130
 def main() -> NoReturn:
     # A scheduler's SIGTERM gets the same cleaning up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _tune_process()
+    # Importing MLflow makes a million long-lived objects, and at the usual threshold they are scanned over and over.
+    gc.set_threshold(500_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     code = run(sys.argv[1:])
+    # An ordinary exit would first wait for every thread, and so for the jobs that a stopping worker has handed back.
+    atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    # Everything is written and closed by now, and unloading MLflow and torch would take most of a second.
     os._exit(code)
-
-
-def _tune_process() -> None:
-    """Settings that a library must leave alone, but a program may choose."""
-    # Importing MLflow makes a million long-lived objects, and at the usual threshold they are scanned over and over.
-    gc.set_threshold(500_000)
-    # The same checksum, several times as fast. zipfile offers no other way to choose it.
-    vars(zipfile)["crc32"] = zlib_ng.crc32
 
 
 def run(argv: Sequence[str]) -> int:

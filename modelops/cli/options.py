@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli.quick_start import QuickGroup
-
 EPILOG = "Every command also takes --json (one JSON object on stdout) and --debug (show tracebacks)."
 REF_HELP = "NAME@v1, NAME@ALIAS, NAME@latest, models:/..., runs:/..., s3://..., https://... or a path."
 
@@ -32,7 +30,6 @@ DropUnknown = Annotated[
 def command_group(summary: str) -> typer.Typer:
     """Help is plain text, because rendering it with rich takes longer than everything else in `--help`."""
     return typer.Typer(
-        cls=QuickGroup,
         help=summary,
         epilog=EPILOG,
         add_completion=False,

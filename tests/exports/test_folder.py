@@ -35,10 +35,6 @@ def test_a_folder_needs_no_heavy_library_and_no_store(export):
     assert not Path("mlflow.db").exists()
 
 
-def test_features_start_without_pydantic(features):
-    assert "pydantic" not in modules_imported_by(*features, "--remainder", "keep", "--overwrite", *OUT)
-
-
 def test_the_manifest_has_the_digest_of_every_other_file(export):
     result = ok(*export, *OUT)
     assert (result["status"], result["run_id"], result["warnings"]) == ("written", None, [])
