@@ -1,7 +1,7 @@
 """The list of commands."""
 
-from importlib.metadata import entry_points, version
 from collections.abc import Callable
+from importlib.metadata import entry_points, version
 from typing import Annotated
 
 import typer

@@ -1,12 +1,12 @@
 """The entry point, and the one boundary where errors become messages and exit codes."""
 
+import atexit
 import gc
 import io
 import os
 import signal
 import sys
 import traceback
-import atexit
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from typing import NoReturn

@@ -1,49 +1,32 @@
 """Text on its way in from people, and on its way out to them."""
 
-import codecs
 import difflib
+import io
 import json
 import re
-import unicodedata
 from collections.abc import Iterable
 
 from modelops.core.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_LOOKALIKE = re.compile(r"[\u00a0\u2000-\u200b\u202f\u3000\u2018\u2019\u201c\u201d\uff0c\uff1a]")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(\b(?:https?|postgres|mysql|mssql)[\w+]*://[^\s?'\"]*|url: /[^\s?'\"]*)\?[^\s'\"]*", re.I)
 
 
 def decode_text(raw: bytes, name: str) -> str:
-    """Decode a text file as editors save it, with plain newlines and no byte order mark."""
-    encoding = next((codec for mark, codec in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    """Decode UTF-8, or the UTF-16 or UTF-32 that a byte order mark announces, with plain newlines."""
     try:
-        text = raw.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise InputError(f"{name}, line {line}: the text is not UTF-8.", "save the file as UTF-8.") from None
     if "\0" in text:
-        raise InputError(f"{name} holds NUL bytes, so it is not UTF-8 text.", "save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-
-
-def lookalike_hint(text: str, at: int | None = None) -> str | None:
-    """For text that does not parse: a space or a mark that only looks plain, at the fault if its place is known."""
-    if not (found := _LOOKALIKE.search(text) if at is None else _LOOKALIKE.match(text, at)):
-        return None
-    line, name = text.count("\n", 0, found.start()) + 1, unicodedata.name(found[0]).lower()
-    return f"line {line} has a {name} (U+{ord(found[0]):04X}); outside a value, type the plain one."
+        raise InputError(f"{name} holds NUL bytes, so it is not text.", "save the file as UTF-8.")
+    return text.removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
 
 
 def invalid_json(name: object, error: json.JSONDecodeError, hint: str) -> InputError:
-    message = f"{name}, line {error.lineno}: this is not valid JSON: {error.msg}."
-    return InputError(message, lookalike_hint(error.doc, error.pos) or hint)
+    found = f", at {error.doc[error.pos]!a}" if error.pos < len(error.doc) else ""
+    return InputError(f"{name}, line {error.lineno}: this is not valid JSON: {error.msg}{found}.", hint)
 
 
 def without_credentials(text: str) -> str:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from types import MappingProxyType
 from typing import Any
 
@@ -9,9 +11,11 @@ import yaml
 
 from modelops.core import limits
 from modelops.core.errors import InputError
-from modelops.core.text import decode_text, lookalike_hint, suggest
+from modelops.core.text import decode_text, suggest
 
 _MAX_NODES = 1_000_000
+_TAB = re.compile(r"^( *\t[ \t]*[^\s#])|\t", re.M)
+"""Any tab, with those in a line's indentation as group 1."""
 
 
 class YamlMap(dict[Any, Any]):
@@ -56,15 +60,17 @@ def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False) -> Any:
     """
     text = decode_text(raw, name)
     try:
-        try:
-            return _load(text, name, repeated_keys)
-        except yaml.scanner.ScannerError:
-            if "\t" not in text:
-                raise
-            return _load(_without_tabs(text, name), name, repeated_keys)
+        loader = _Loader(text, name, repeated_keys)
+        _check_length(loader.buffer, name)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _check_expansion(root, name)
+        return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{name}{line}: this is not valid YAML: {error.problem}.", lookalike_hint(text)) from None
+        place = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
+        if "'\\t'" in str(error.problem):
+            raise InputError(f"{place}: it is indented with a tab.", "YAML is indented with spaces.") from None
+        raise InputError(f"{place}: this is not valid YAML: {error.problem}.") from None
     except RecursionError:
         raise InputError(f"{name} nests values too deeply.") from None
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, IndexError, OverflowError) as error:
@@ -82,58 +88,66 @@ def dump_yaml(value: Any) -> bytes:
     return yaml.safe_dump(plain(value), sort_keys=False, allow_unicode=True, default_flow_style=None).encode()
 
 
-def _without_tabs(text: str, name: str) -> str:
-    """Tabs between tokens become spaces. In indentation their width would be a guess."""
-    lines = text.split("\n")
-    for number, line in enumerate(lines, 1):
-        if re.match(r" *\t\s*[^\s#]", line):
-            raise InputError(f"{name}, line {number}: it is indented with a tab.", "YAML is indented with spaces.")
-    outside_quotes = re.compile(r"""("(?:[^"\\]|\\.)*"|'[^']*')|\t""")
-    return "\n".join(outside_quotes.sub(lambda found: found[1] or " ", line) for line in lines)
+class _Loader(yaml.SafeLoader):
+    """PyYAML takes no tab between tokens, so it scans a copy with spaces, and quotes from the text as it was written.
 
+    libyaml is no way out: it refuses a tab after a dash or on a blank line, and some escapes that PyYAML reads.
+    """
 
-def _load(text: str, name: str, repeated_keys: bool) -> Any:
-    class Loader(yaml.SafeLoader):
-        pass
+    def __init__(self, text: str, file: str, repeated_keys: bool) -> None:
+        super().__init__(_TAB.sub(lambda found: found[1] or " ", text))
+        self._text, self._file, self._repeated_keys = text, file, repeated_keys
 
-    def mapping(loader: yaml.SafeLoader, node: yaml.MappingNode) -> YamlMap:
+    def prefix(self, length: int = 1) -> str:
+        return self._text[self.index : self.index + length]
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        token: yaml.ScalarToken = super().scan_plain()
+        token.value = token.value.replace("\t", " ")
+        return token
+
+    def mapping(self, node: yaml.MappingNode) -> YamlMap:
         result = YamlMap()
-        result.file, result.line, result.lines = name, node.start_mark.line + 1, {}
+        result.file, result.line, result.lines = self._file, node.start_mark.line + 1, {}
         result.item_lines = item_lines = {}
         written = {id(key) for key, _ in node.value}
-        loader.flatten_mapping(node)
+        self.flatten_mapping(node)
         own = set()
         for key_node, value_node in node.value:
-            key, line = loader.construct_object(key_node, deep=True), key_node.start_mark.line + 1
+            key, line = self.construct_object(key_node, deep=True), key_node.start_mark.line + 1
             if id(key_node) in written:
-                if key in own and not repeated_keys:
-                    raise InputError(f"{name}, line {line}: '{key}' is given twice.", "remove one of them.")
+                if key in own and not self._repeated_keys:
+                    raise InputError(f"{self._file}, line {line}: '{key}' is given twice.", "remove one of them.")
                 own.add(key)
-            result[key], result.lines[key] = loader.construct_object(value_node, deep=True), line
+            result[key], result.lines[key] = self.construct_object(value_node, deep=True), line
             if isinstance(value_node, yaml.SequenceNode):
                 item_lines[key] = [item.start_mark.line + 1 for item in value_node.value]
         return result
 
-    def integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
-        number = int(loader.construct_yaml_int(node))
-        if not repeated_keys and re.fullmatch(r"0[0-9]+", node.value) and number != int(node.value):
+    def integer(self, node: yaml.ScalarNode) -> int:
+        number = int(self.construct_yaml_int(node))
+        if not self._repeated_keys and re.fullmatch(r"0[0-9]+", node.value) and number != int(node.value):
             raise InputError(
-                f"{name}, line {node.start_mark.line + 1}: YAML reads {node.value} as the octal number {number}.",
+                f"{self._file}, line {node.start_mark.line + 1}: YAML reads {node.value} as the octal number {number}.",
                 "leave out the leading zero, or put the value in quotes.",
             )
         return number
 
-    Loader.add_constructor("tag:yaml.org,2002:map", mapping)
-    Loader.add_constructor("tag:yaml.org,2002:int", integer)
-    loader = Loader(text)
-    root = loader.get_single_node()
-    if root is None:
-        return None
-    _check_size(root, name)
-    return loader.construct_document(root)
+
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.mapping)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer)
 
 
-def _check_size(root: yaml.Node, name: str) -> None:
+def _check_length(text: str, name: str) -> None:
+    """Count the values of a text that is long enough to have too many. libyaml does so quickly, and builds nothing."""
+    if len(text) > _MAX_NODES // 2:
+        with suppress(yaml.YAMLError):  # the loader judges the syntax
+            events = yaml.parse(text.removesuffix("\0"), yaml.CSafeLoader)
+            if next(islice((event for event in events if isinstance(event, yaml.NodeEvent)), _MAX_NODES, None), None):
+                raise _too_many(name)
+
+
+def _check_expansion(root: yaml.Node, name: str) -> None:
     """Aliases let a few lines stand for billions of values, or for a value that contains itself."""
     pending = [(root, 0)]
     for _ in range(_MAX_NODES):
@@ -148,4 +162,8 @@ def _check_size(root: yaml.Node, name: str) -> None:
             pending += [(item, depth + 1) for item in node.value]
         if len(pending) > _MAX_NODES:
             break
-    raise InputError(f"{name} stands for more than {_MAX_NODES:,} values, which is the limit.")
+    raise _too_many(name)
+
+
+def _too_many(name: str) -> InputError:
+    return InputError(f"{name} stands for more than {_MAX_NODES:,} values, which is the limit.")

@@ -19,6 +19,8 @@ VALUE = {"name": "小雨", "steps": ["first", {"size": 2}]}
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode("utf-16"),
         TEXT.replace(": ", ":\t").replace("\n", "\t\n").encode(),
+        ("\t" + TEXT.replace("- ", "-\t")).encode("utf-32"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     ],
 )
 def test_text_as_editors_save_it_gives_the_same_values_and_lines(raw):
@@ -27,6 +29,18 @@ def test_text_as_editors_save_it_gives_the_same_values_and_lines(raw):
     assert [body.where("name"), body.where("steps", 0), body.where("steps", 1)] == [
         f"a.yaml, line {line}" for line in (2, 4, 6)
     ]
+
+
+def test_tabs_within_quotes_and_blocks_are_kept_beside_tabs_between_tokens():
+    raw = b'a:\t"x\ty"\t# note\nb: |\t\n  \tmake\tall\n  done\nc: one\ttwo\nd: {e:}\nf: "\\ud83d"'
+    expected = {"a": "x\ty", "b": "\tmake\tall\ndone\n", "c": "one two", "d": {"e": None}, "f": "\ud83d"}
+    assert load_yaml(raw, "a.yaml") == expected
+
+
+def test_a_file_with_too_many_values_is_refused_before_any_is_built(monkeypatch):
+    monkeypatch.setattr("yaml.composer.Composer.compose_node", lambda *args: pytest.fail("a value was built"))
+    with pytest.raises(InputError, match="more than 1,000,000 values"):
+        load_yaml(b"-\t1\n" * 1_000_001, "a.yaml")
 
 
 def test_a_dump_reads_back():

@@ -1,5 +1,6 @@
 """A checkpoint's config, from its sidecars: the settings that its weights cannot show."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
 from modelops.core.errors import CheckError, InputError, listed
-from modelops.core.text import counted, decode_text
+from modelops.core.text import counted
 from modelops.families.jasper.architecture import Architecture, Block, read_architecture
 from modelops.families.jasper.v1_config import feature_type, lower_case, read_toml, translate
 from modelops.formats.yaml_text import load_yaml
@@ -45,15 +46,9 @@ class Config:
 def config_files(sidecars: Mapping[str, bytes], suffixes: tuple[str, ...] = SUFFIXES) -> list[str]:
     """The sidecars that describe a Jasper network. A folder may bring along YAML files of other kinds."""
     named = [name for suffix in suffixes for name in sorted(sidecars) if name.lower().endswith(suffix)]
-    return [name for name in named if _NETWORK_SECTION.search(_text_of(sidecars[name], name))]
-
-
-def _text_of(raw: bytes, name: str) -> str:
-    try:
-        return decode_text(raw, name)
-    except InputError:
-        # Its encoding matters, and is reported, only if it turns out to be a config.
-        return raw.replace(b"\0", b"").decode("latin-1")
+    # Another kind of file may be in any encoding. One that has the section is decoded strictly when it is read.
+    texts = {name: sidecars[name].decode(json.detect_encoding(sidecars[name]), "replace") for name in named}
+    return [name for name in named if _NETWORK_SECTION.search(texts[name].replace("\r", "\n"))]
 
 
 def read_config(sidecars: Mapping[str, bytes]) -> Config | None:

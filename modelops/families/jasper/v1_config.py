@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelops.core.errors import InputError
-from modelops.core.text import decode_text, lookalike_hint, some
+from modelops.core.text import decode_text, some
 
 _BLOCK = {"kernel": "kernel_size"} | {
     key: key for key in ("filters", "repeat", "stride", "dilation", "dropout", "residual", "residual_dense")
@@ -40,7 +40,7 @@ def read_toml(raw: bytes, name: str) -> dict[str, Any]:
     try:
         table: dict[str, Any] = lower_case(tomllib.loads(text), name)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid TOML: {error}.", lookalike_hint(text)) from None
+        raise InputError(f"{name} is not valid TOML: {error}.") from None
     return table
 
 
