@@ -42,44 +42,31 @@ if TYPE_CHECKING:
     from modelops.operations.verify import verify as verify
     from modelops.pipeline.results import Result as Result
 
-_HOMES = {
-    # Verbs
-    "import_checkpoint": "operations.import_checkpoint",
-    "transform": "operations.transform",
-    "pull": "operations.pull",
-    "inspect": "operations.inspect",
-    "steps": "operations.steps",
-    "diff": "operations.diff",
-    "lineage": "operations.lineage",
-    "verify": "operations.verify",
-    "promote": "operations.promote",
-    "rollback": "operations.promote",
-    "export_features": "operations.export_features",
-    "export_poses": "operations.export_poses",
-    "status": "operations.status",
-    "doctor": "operations.doctor",
-    "load_network": "operations.load_network",
-    "Result": "pipeline.results",
-    # Errors
-    "ModelopsError": "core.errors",
-    "InputError": "core.errors",
-    "CheckError": "core.errors",
-    "StoreError": "core.errors",
-    # For the authors of steps and layouts
-    "step": "core.step",
-    "Params": "core.step",
-    "Effects": "core.step",
-    "Checkpoint": "core.checkpoint",
-    "Tensor": "core.tensor",
-    "rename_keys": "core.state_dicts",
-    "Layout": "core.checkpoint",
-    "Check": "core.findings",
-    "Metric": "core.findings",
-    "Note": "core.findings",
-    "Reader": "core.file_formats",
-    "Writer": "core.file_formats",
-    "Runtime": "core.checkpoint",
+_NAMES_BY_MODULE = {
+    "core.checkpoint": "Checkpoint Layout Runtime",
+    "core.errors": "ModelopsError InputError CheckError StoreError",
+    "core.file_formats": "Reader Writer",
+    "core.findings": "Check Metric Note",
+    "core.state_dicts": "rename_keys",
+    "core.step": "step Params Effects",
+    "core.tensor": "Tensor",
+    "operations.diff": "diff",
+    "operations.doctor": "doctor",
+    "operations.export_features": "export_features",
+    "operations.export_poses": "export_poses",
+    "operations.import_checkpoint": "import_checkpoint",
+    "operations.inspect": "inspect",
+    "operations.lineage": "lineage",
+    "operations.load_network": "load_network",
+    "operations.promote": "promote rollback",
+    "operations.pull": "pull",
+    "operations.status": "status",
+    "operations.steps": "steps",
+    "operations.transform": "transform",
+    "operations.verify": "verify",
+    "pipeline.results": "Result",
 }
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = list(_HOMES)
 
 if not TYPE_CHECKING:

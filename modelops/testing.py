@@ -21,7 +21,7 @@ from modelops.core.runner import apply_plan, measure
 from modelops.core.step import Step
 from modelops.core.streams import MemorySource
 from modelops.core.tensor_stream import distinct
-from modelops.formats.containers import read_checkpoint
+from modelops.formats.detection import read_checkpoint
 from modelops.formats.torch_write import write_torch
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.source import open_source

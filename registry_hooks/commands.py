@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import re
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,9 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelops.cli.options import EPILOG, TrackingUri, command_group
-from modelops.cli.replies import Reply, announce, columns, printable
+from modelops.cli.replies import Reply, announce, columns, logging_to_stderr
 from modelops.core.errors import InputError
-from modelops.core.text import counted, without_credentials
 from registry_hooks.limits import DEFAULT_CONCURRENCY
 
 if TYPE_CHECKING:
@@ -40,8 +37,7 @@ def install(
     tracking_uri: TrackingUri = None,
 ) -> Reply:
     """Create or update the webhook in MLflow, and test it."""
-    from modelops.registry.store import Store
-    from modelops.registry.webhooks import require_delivery, save_webhook
+    from modelops.pipeline.for_hooks import Store, require_delivery, save_webhook
     from registry_hooks.signature import read_secrets
 
     if not (parts := re.fullmatch(r"(https?://[^/?#\s]+)(/[^?#\s]*)?(\?\S*)?", url.strip(), re.I)):
@@ -70,8 +66,7 @@ def serve(
 
     The secret is MODELOPS_WEBHOOK_SECRET; during a rotation, MODELOPS_WEBHOOK_SECRET_PREVIOUS is accepted too.
     """
-    from modelops.registry.local_server import listen, url_of
-    from modelops.registry.webhooks import NEEDS_SERVER
+    from modelops.pipeline.for_hooks import NEEDS_SERVER, listen, url_of
     from registry_hooks.signature import read_secrets
 
     secrets = read_secrets()
@@ -110,12 +105,12 @@ def reconcile(
     tracking_uri: TrackingUri = None,
 ) -> Reply:
     """Apply the rules to the versions that already exist."""
-    from modelops.registry.store import Store
+    from modelops.pipeline.for_hooks import Store, counted
     from registry_hooks.queue import open_queue
     from registry_hooks.reconcile import reconcile
     from registry_hooks.rules_file import read_rules
 
-    with _logging(), open_queue() as queue:
+    with logging_to_stderr("registry_hooks"), open_queue() as queue:
         store = Store.at(tracking_uri)
         summary = reconcile(store, queue, read_rules(rules), dry_run=dry_run, wait=wait, concurrency=concurrency)
     counts = [f"{count:,} {state}" for state, count in summary.counts.items()] or ["nothing to do"]
@@ -162,12 +157,12 @@ def retry(
 @contextmanager
 def _service(rules_file: str, tracking_uri: str | None) -> Iterator[Worker]:
     """A worker for a command that runs until it is told to stop, which is then no error."""
-    from modelops.registry.store import Store
+    from modelops.pipeline.for_hooks import Store
     from registry_hooks.queue import open_queue
     from registry_hooks.rules_file import read_rules
     from registry_hooks.worker import Worker
 
-    with suppress(KeyboardInterrupt), _logging(), open_queue() as queue:
+    with suppress(KeyboardInterrupt), logging_to_stderr("registry_hooks"), open_queue() as queue:
         yield Worker(Store.at(tracking_uri), queue, read_rules(rules_file))
 
 
@@ -185,21 +180,3 @@ def _job_lines(found: Sequence[JobInfo]) -> list[str]:
         return " ".join(" ".join(filter(None, [*words, job.hint and f"Hint: {job.hint}"])).split())
 
     return columns([(job.id, job.rule, job.source, job.state, ending(job)) for job in found], indent="")
-
-
-class _LogFormat(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(without_credentials(super().format(record)))
-
-
-@contextmanager
-def _logging() -> Iterator[None]:
-    logger, handler = logging.getLogger("registry_hooks"), logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_LogFormat("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)

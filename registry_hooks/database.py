@@ -15,8 +15,7 @@ from dbos import DBOS
 from dbos import error as dbos_errors
 
 from modelops.core.errors import InputError, StoreError
-from modelops.core.text import without_credentials
-from modelops.storage.scratch import locked
+from modelops.pipeline.for_hooks import locked, without_credentials
 
 URL_SETTING = "MODELOPS_QUEUE_URL"
 DEFAULT_FILE = "modelops-queue.db"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from modelops.core.errors import InputError
-from modelops.registry.hook_tags import OWN_PREFIX
+from modelops.pipeline.for_hooks import OWN_PREFIX
 
 Kind: TypeAlias = Literal["version", "alias", "tag"]
 

@@ -1,22 +1,31 @@
 """One attempt at one job. It may be cut short anywhere and made again, and still ends with one result."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
-from modelops.core.errors import ModelopsError, StoreError
-from modelops.core.refs import VersionRef
-from modelops.core.text import without_credentials
-from modelops.pipeline.recipes import Recipe
-from modelops.pipeline.request import Request, run_request
-from modelops.pipeline.resolve import resolve
-from modelops.pipeline.source import Source, open_source
-from modelops.registry.hook_tags import HookOutcome, outcomes, output_tags, record_outcome
-from modelops.registry.own_places import artifact_roots, experiment_location, own_folder
-from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import Version, aliases, children_of, get_version
-from modelops.storage.locate import only_within
+from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.pipeline.for_hooks import (
+    HookOutcome,
+    NotFoundError,
+    Recipe,
+    Request,
+    Source,
+    Store,
+    Version,
+    aliases,
+    children_of,
+    fenced_to_source,
+    find_version,
+    open_source,
+    outcomes,
+    output_tags,
+    record_outcome,
+    resolve,
+    run_request,
+    widened_to_results,
+    without_credentials,
+)
 from registry_hooks.aliases import offer_alias
 from registry_hooks.database import Database
 from registry_hooks.exports import run_export
@@ -70,13 +79,6 @@ def failure(error: Exception) -> HookOutcome:
     return HookOutcome("failed", reason=reason, hint=hint, exit_code=error.exit_code)
 
 
-def find_version(store: Store, name: str, number: int) -> Version | None:
-    try:
-        return get_version(store, VersionRef(name, number))
-    except NotFoundError:
-        return None
-
-
 def aliases_on(store: Store, version: Version) -> list[str]:
     return [alias for alias, number in aliases(store, version.name).items() if number == version.number]
 
@@ -85,7 +87,9 @@ def wrong_layout(store: Store, rules: Rules, rule: Rule, version: Version) -> st
     """Why the rule is not for this version after all, which only its file can tell."""
     if rule.layout is None:
         return None
-    with _open(store, rule, version, _readable(store, rules, version)) as source:
+    # An export's `file` is its data, and not the checkpoint.
+    file = None if isinstance(rule.action, ExportAction) else rule.file
+    with open_source(fenced_to_source(store, version, rules.allow_sources), version, file, rule.drop_unknown) as source:
         return _mismatch(rule, source)
 
 
@@ -106,28 +110,26 @@ def _apply(store: Store, database: Database, rules: Rules, rule: Rule, version: 
 def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, version: Version) -> HookOutcome:
     if reason := wrong_layout(store, rules, rule, version):
         return HookOutcome("skipped", reason=reason)
-    readable = _readable(store, rules, version)
-    with only_within(readable):
-        resolve(store, version)
-    with only_within([*readable, experiment_location(store)]):
-        return run_export(store, export, version, rule.file)
+    reading = fenced_to_source(store, version, rules.allow_sources)
+    resolve(reading, version)  # the wider fence is for the result alone
+    return run_export(widened_to_results(reading, ()), export, version, rule.file)
 
 
 def _transform(
     store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: Version, children: list[Version]
 ) -> tuple[HookOutcome, Version | None]:
-    readable = _readable(store, rules, version)
+    reading = fenced_to_source(store, version, rules.allow_sources)
     name, tags = rule.destination_for(version.name), output_tags(version, rule.name)
-    with _open(store, rule, version, readable) as source:
+    with open_source(reading, version, rule.file, rule.drop_unknown) as source:
         if reason := _mismatch(rule, source):
             return HookOutcome("skipped", reason=reason), None
-        # The result is read back, whether it is new or an earlier one is reused.
-        results = [experiment_location(store), *filter(None, (own_folder(store, child) for child in children))]
-        with only_within([*readable, *results]):
-            done = run_request(store, source, Request(recipe, name=name, validation=rule.validation, tags=tags))
+        request = Request(recipe, name=name, validation=rule.validation, tags=tags)
+        done = run_request(widened_to_results(reading, children), source, request)
     if done.version is None:
         return HookOutcome("unchanged", reason=f"it needs no change, so nothing was registered as {name}."), None
-    result = get_version(store, VersionRef(name, done.version))
+    result = find_version(store, name, done.version)
+    if result is None:
+        raise InputError(f"{done.ref} was deleted as soon as it was made.")
     assert done.status in ("created", "reused", "unchanged")
     return HookOutcome(done.status, result.ref, done.run_id, result_id=result.id), result
 
@@ -144,18 +146,3 @@ def _deleted_result(rule: Rule, version: Version, children: list[Version]) -> Ho
 
 def _mismatch(rule: Rule, source: Source) -> str | None:
     return None if rule.layout is None or rule.layout == source.layout else f"its layout is {source.layout}."
-
-
-def _readable(store: Store, rules: Rules, version: Version) -> list[str]:
-    return [*rules.allow_sources, *artifact_roots(store), *filter(None, [own_folder(store, version)])]
-
-
-@contextmanager
-def _open(store: Store, rule: Rule, version: Version, readable: list[str]) -> Iterator[Source]:
-    """A source stays within the places that were allowed when it was opened."""
-    # An export's `file` is its data, and not the checkpoint.
-    file = None if isinstance(rule.action, ExportAction) else rule.file
-    with ExitStack() as stack:
-        with only_within(readable):
-            source = stack.enter_context(open_source(store, version, file, rule.drop_unknown))
-        yield source

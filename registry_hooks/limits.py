@@ -1,8 +1,6 @@
 """The bounds that the hooks keep to."""
 
-from modelops.core.limits import MIB
-
-MAX_BODY_BYTES = MIB
+MAX_BODY_BYTES = 1 << 20
 WINDOW_SECONDS = 300
 """For a delivery's timestamp. MLflow's repeats keep the first one, for up to 100 s when the receiver is slow."""
 DEFAULT_CONCURRENCY = 2

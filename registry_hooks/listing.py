@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from modelops.core.errors import InputError
-from modelops.registry.hook_tags import HookOutcome
+from modelops.pipeline.for_hooks import HookOutcome
 from registry_hooks.queue import JobQueue, QueuedJob, Task
 
 

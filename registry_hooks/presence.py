@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from modelops.core.errors import StoreError
-from modelops.registry.store import Store
+from modelops.pipeline.for_hooks import Store
 from registry_hooks.database import LockTakenError
 from registry_hooks.jobs import report_giving_up
 from registry_hooks.limits import MAX_DEATHS

@@ -6,10 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from modelops.core.errors import ModelopsError
-from modelops.core.progress import track
-from modelops.core.text import counted
-from modelops.registry.hook_tags import HookOutcome
-from modelops.registry.store import Store
+from modelops.pipeline.for_hooks import HookOutcome, Store, counted, track
 from registry_hooks import jobs
 from registry_hooks.listing import JobInfo
 from registry_hooks.queue import JobQueue, QueuedJob, Task
@@ -44,7 +41,7 @@ def reconcile(
     elif wait:
         listed = _work_through(Worker(store, queue, rules), found, concurrency)
     else:
-        found.submit(queue)
+        found.queue_due_jobs(queue)
         tasks = [*found.under_way, *(Task.of(rule.name, version) for rule, version in found.due)]
         listed = [JobInfo.of(job) for job in queue.jobs([task.id for task in tasks])]
     failed = sum(outcome.status == "failed" for _, outcome in found.settled)
@@ -76,7 +73,7 @@ def _work_through(worker: Worker, found: Survey, concurrency: int | None) -> lis
     """Run the jobs, along with any other workers of the queue, and also those that their results call for."""
     queue, names = worker.queue, worker.rules.by_name
     before = {job.task.id: job.finished for job in queue.jobs() if job.finished}
-    found.submit(queue)
+    found.queue_due_jobs(queue)
     if left := _unfinished(queue, names):
         with worker.running(concurrency, takes_events=False), track("Reconciling", len(left), "items") as advance:
             first = {job.task.id for job in left}

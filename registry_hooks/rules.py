@@ -7,13 +7,16 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from modelops.core.keys import job_key
-from modelops.pipeline.behaviour import Validation
-from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.recipes import Recipe
-from modelops.registry import tags
-from modelops.registry.hook_tags import OWN_PREFIX, rules_behind
-from modelops.registry.versions import Version
+from modelops.pipeline.for_hooks import (
+    LAYOUT,
+    OWN_PREFIX,
+    Recipe,
+    Validation,
+    Version,
+    catalogue,
+    job_key,
+    rules_behind,
+)
 from registry_hooks.events import Event, Kind
 
 _SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
@@ -52,7 +55,7 @@ class Rule:
 
     def is_for(self, version: Version, aliases: Collection[str]) -> bool:
         """As far as the registry can tell. The layout of a version that others made shows only in its file."""
-        known_layout = version.tags.get(tags.LAYOUT)
+        known_layout = version.tags.get(LAYOUT)
         subjects = aliases if self.event == "alias" else [key for key in version.tags if not key.startswith(OWN_PREFIX)]
         return (
             self.is_for_model(version.name)

@@ -8,18 +8,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from modelops.core import limits
-from modelops.core.checkpoint import UNKNOWN
 from modelops.core.errors import InputError
-from modelops.core.plan import make_plan, parse_params, raise_all
-from modelops.core.refs import check_alias, check_model_name
-from modelops.core.text import suggest
-from modelops.formats.yaml_text import YamlMap, load_yaml
-from modelops.pipeline.behaviour import Validation
-from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.recipes import Recipe, read_recipe, recipe_in
-from modelops.registry.hook_tags import OWN_PREFIX
-from modelops.storage.local import LocalLocation
+from modelops.pipeline.for_hooks import (
+    MAX_SIDECAR_BYTES,
+    OWN_PREFIX,
+    UNKNOWN,
+    LocalLocation,
+    Recipe,
+    Validation,
+    YamlMap,
+    catalogue,
+    check_alias,
+    check_model_name,
+    load_yaml,
+    make_plan,
+    parse_params,
+    raise_all,
+    read_recipe,
+    recipe_in,
+    suggest,
+)
 from registry_hooks.events import KINDS, Kind
 from registry_hooks.exports import export_of
 from registry_hooks.rules import ExportAction, Rule, Rules
@@ -40,7 +48,7 @@ def read_rules(path: str | os.PathLike[str]) -> Rules:
     location = LocalLocation(Path(path))
     if not os.path.lexists(location.path):
         raise InputError(f"the rules file {location} does not exist.", "name it with --rules FILE.")
-    document = load_yaml(location.read_bytes(limits.MAX_SIDECAR_BYTES), str(location))
+    document = load_yaml(location.read_bytes(MAX_SIDECAR_BYTES), str(location))
     if not isinstance(document, YamlMap):
         raise InputError(f"{location}, line 1: this is not a rules file: it has no `rules:` key.", _EXAMPLE)
     folder, problems = location.path.absolute().parent, list[InputError]()

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from modelops.core.errors import ModelopsError
-from modelops.core.text import counted
+from modelops.pipeline.for_hooks import counted
 from registry_hooks.receiver import build_receiver
 from registry_hooks.sweep import all_versions, survey
 from registry_hooks.worker import Worker
@@ -58,7 +58,7 @@ def _sweep(worker: Worker) -> bool:
     try:
         versions = all_versions(worker.store) if worker.store.exists else []
         found = survey(worker.store, worker.queue, worker.rules.by_name.values(), versions, patient=True)
-        found.submit(worker.queue)
+        found.queue_due_jobs(worker.queue)
         worker.queue.forget_old_events()
     except ModelopsError as error:
         log.warning("the sweep failed, and will be repeated: %s", error.message)

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from modelops.registry.hook_tags import HookOutcome, outcomes
-from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import Version, aliases, search_versions
+from modelops.pipeline.for_hooks import HookOutcome, NotFoundError, Store, Version, aliases, outcomes, search_versions
 from registry_hooks.queue import JobQueue, QueuedJob, Task
 from registry_hooks.rules import Rule
 
@@ -23,7 +21,7 @@ class Survey:
     settled: list[tuple[Task, HookOutcome]] = field(default_factory=list)
     earlier_jobs: dict[str, QueuedJob] = field(default_factory=dict)
 
-    def submit(self, queue: JobQueue) -> None:
+    def queue_due_jobs(self, queue: JobQueue) -> None:
         tasks = [Task.of(rule.name, version) for rule, version in self.due]
         queue.add_jobs([task for task in tasks if task.id not in self.earlier_jobs])
         queue.run_again(self.earlier_jobs[task.id] for task in tasks if task.id in self.earlier_jobs)

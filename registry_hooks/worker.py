@@ -13,8 +13,7 @@ from typing import Any
 from dbos import DBOS, DBOSConfig
 
 from modelops.core.errors import ModelopsError, StoreError
-from modelops.registry.hook_tags import HookOutcome
-from modelops.registry.store import Store, import_mlflow
+from modelops.pipeline.for_hooks import HookOutcome, Store, find_version, import_mlflow
 from registry_hooks import jobs
 from registry_hooks.events import Event
 from registry_hooks.limits import DEFAULT_CONCURRENCY, PAUSES
@@ -116,8 +115,8 @@ class Worker:
         rules = [rule for rule in self.rules.by_name.values() if rule.is_woken_by(event)]
         try:
             if any(rule.is_for_model(event.name) for rule in rules):
-                version = jobs.find_version(self.store, event.name, event.number)
-                survey(self.store, self.queue, rules, [version] if version else []).submit(self.queue)
+                version = find_version(self.store, event.name, event.number)
+                survey(self.store, self.queue, rules, [version] if version else []).queue_due_jobs(self.queue)
         except ModelopsError as error:
             log.warning("the event for %s@v%d has to wait: %s", event.name, event.number, error.message)
             return jobs.failure(error)

@@ -21,7 +21,9 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "verify": history.verify,
     "promote": history.promote,
     "rollback": history.rollback,
-    **upkeep.COMMANDS,
+    "status": upkeep.status,
+    "ui": upkeep.ui,
+    "doctor": upkeep.doctor,
 }
 _GROUPS = {"export": export.app}
 _TAKES_STEP_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}

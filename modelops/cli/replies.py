@@ -2,12 +2,16 @@
 
 import dataclasses
 import json
+import logging
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TextIO
+
+from modelops.core.text import without_credentials
 
 
 @dataclass(frozen=True)
@@ -80,3 +84,21 @@ def first_rows(rows: Sequence[Sequence[object]], everything: bool, limit: int = 
 def sections(*parts: tuple[str, Sequence[str]]) -> list[str]:
     """Each heading with its lines, leaving out those that have none."""
     return [line for heading, lines in parts if lines for line in ("", heading, *lines)]
+
+
+class _LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(without_credentials(super().format(record)))
+
+
+@contextmanager
+def logging_to_stderr(name: str) -> Iterator[None]:
+    logger, handler = logging.getLogger(name), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_LogFormat("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

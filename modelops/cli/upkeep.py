@@ -1,6 +1,5 @@
 """The commands that look after a store."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -67,6 +66,3 @@ def doctor(tracking_uri: options.TrackingUri = None) -> Reply:
         rows.append((check.name, str(check.outcome), check.detail))
         rows += [("", "", f"hint: {check.hint}")] if check.hint else []
     return Reply(health, "\n".join(columns(rows, indent="")), 0 if health.ok else StoreError.exit_code)
-
-
-COMMANDS: dict[str, Callable[..., Reply | None]] = {"status": status, "ui": ui, "doctor": doctor}

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 from modelops.core.dtypes import Chunk
+from modelops.core.errors import CheckError, listed
 from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.core.text import ended, some
 
 
 @dataclass(frozen=True)
@@ -89,3 +90,8 @@ def metrics_in(findings: Iterable[Finding]) -> dict[str, float]:
 def notes_in(findings: Iterable[Finding], *, warnings: bool) -> list[str]:
     texts = (finding.text for finding in findings if isinstance(finding, Note) and finding.warning == warnings)
     return list(dict.fromkeys(texts))
+
+
+def require_passed(checks: Sequence[Check], heading: str, hint: str | None = None) -> None:
+    if failures := [f"{check.name}: {ended(check.detail)}" for check in checks if check.outcome == "failed"]:
+        raise CheckError(listed(heading, failures), hint)

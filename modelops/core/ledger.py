@@ -33,8 +33,11 @@ class Contents:
                 tensors[path] = leaf
             else:
                 values[path] = value_sha256(leaf)
-        sidecars = {name: hashlib.sha256(content).hexdigest() for name, content in checkpoint.sidecars.items()}
-        return cls(tensors, values, sidecars)
+        return cls(tensors, values, sidecar_hashes(checkpoint.sidecars))
+
+
+def sidecar_hashes(sidecars: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in sidecars.items()}
 
 
 @dataclass(frozen=True, slots=True)

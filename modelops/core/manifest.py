@@ -5,27 +5,32 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
-from modelops.core.errors import CheckError, InputError
-
-if TYPE_CHECKING:
-    from modelops.core.ledger import Contents
+from modelops.core.ledger import Contents
+from modelops.core.stored import read_record, stored_json
 
 FORMAT = 1
 
 
+class TensorHash(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    sha256: str
+
+
 @dataclass(frozen=True)
 class Manifest:
-    tensors: Mapping[str, tuple[str, tuple[int, ...], str]]
-    """dtype, shape and SHA-256 by path."""
+    tensors: Mapping[str, TensorHash]
     values: Mapping[str, str]
     sidecars: Mapping[str, str]
 
     @classmethod
-    def of(cls, contents: "Contents") -> "Manifest":
+    def of(cls, contents: Contents) -> "Manifest":
         """Reads whichever tensors have not been read yet."""
-        tensors = {path: (item.dtype.name, item.shape, item.sha256()) for path, item in contents.tensors.items()}
+        tensors = {
+            path: TensorHash(item.dtype.name, item.shape, item.sha256()) for path, item in contents.tensors.items()
+        }
         return cls(tensors, contents.values, contents.sidecars)
 
     @cached_property
@@ -43,22 +48,13 @@ class Manifest:
         ]
 
     def to_json(self) -> bytes:
-        tensors = {
-            path: {"dtype": dtype, "shape": shape, "sha256": sha} for path, (dtype, shape, sha) in self.tensors.items()
-        }
+        tensors = {path: item._asdict() for path, item in self.tensors.items()}
         body = {"digest": self.digest, "tensors": tensors, "values": self.values, "sidecars": self.sidecars}
         return json.dumps({"format": FORMAT, **body}).encode()
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "Manifest":
-        body = stored_json(raw, name, FORMAT)
-        try:
-            tensors = {
-                path: (item["dtype"], tuple(item["shape"]), item["sha256"]) for path, item in body["tensors"].items()
-            }
-            return cls(tensors, dict(body["values"]), dict(body["sidecars"]))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise CheckError(f"{name} is damaged: {error!r}.") from None
+        return read_record(cls, stored_json(raw, name), name, FORMAT)
 
 
 def _compare(kind: str, expected: Mapping[str, object], found: Mapping[str, object]) -> Iterator[str]:
@@ -68,16 +64,3 @@ def _compare(kind: str, expected: Mapping[str, object], found: Mapping[str, obje
         elif found[path] != item:
             yield f"{kind} {path} differs"
     yield from (f"{kind} {path} is unexpected" for path in found if path not in expected)
-
-
-def stored_json(raw: bytes, name: str, newest: int) -> dict[str, Any]:
-    """Parse a record that modelops stored, refusing one in a format later than `newest`."""
-    try:
-        body = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        raise CheckError(f"{name} is damaged: {error}.") from None
-    if not isinstance(body, dict) or not isinstance(body.get("format"), int):
-        raise CheckError(f"{name} is damaged: it has no format number.")
-    if body["format"] > newest:
-        raise InputError(f"{name} has format {body['format']}, from a later modelops.", "upgrade modelops.")
-    return body

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, Any, Literal
 
-from modelops.core.errors import CheckError
-from modelops.core.findings import Check, Finding, checks_in, metrics_in, notes_in
-from modelops.core.manifest import stored_json
+from pydantic import Field
+
+from modelops.core.findings import Check, Finding, checks_in, failures_in, metrics_in, notes_in
+from modelops.core.stored import read_record, stored_json
 
 FORMAT = 1
 
@@ -28,7 +29,7 @@ class Record:
     operation: Literal["import", "transform"]
     name: str
     job: str
-    ancestors: tuple[Ancestor, ...]
+    ancestors: Annotated[tuple[Ancestor, ...], Field(min_length=1)]
     """The parent first. All are kept, so that deleting one does not cut the history short."""
     parent_file: str | None
     """Which of the parent's files was read, if the parent is a folder."""
@@ -42,7 +43,7 @@ class Record:
     file_sha256: str | None = None
     """Of the stored file, for an import."""
     checks: tuple[Check, ...] = ()
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, int | float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     provenance: Mapping[str, str] = field(default_factory=dict)
@@ -60,7 +61,7 @@ class Record:
 
     @property
     def failures(self) -> list[Check]:
-        return [check for check in self.checks if check.outcome == "failed"]
+        return failures_in(self.checks)
 
     def with_findings(self, findings: Sequence[Finding]) -> "Record":
         return replace(
@@ -76,12 +77,4 @@ class Record:
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "Record":
-        body = stored_json(raw, name, FORMAT)
-        try:
-            values = {item.name: body[item.name] for item in fields(cls) if item.name in body}
-            values["ancestors"] = [Ancestor(**ancestor) for ancestor in body["ancestors"]]
-            values["checks"] = [Check(**check) for check in body["checks"]]
-            frozen: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
-            return cls(**frozen)
-        except (KeyError, TypeError) as error:
-            raise CheckError(f"{name} is damaged: {error!r}.") from None
+        return read_record(cls, stored_json(raw, name), name, FORMAT)

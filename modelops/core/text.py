@@ -4,6 +4,7 @@ import difflib
 import io
 import json
 import re
+import reprlib
 from collections.abc import Iterable
 
 from modelops.core.errors import InputError
@@ -68,3 +69,10 @@ def size_text(size: float) -> str:
 
 def number_text(value: float) -> str:
     return f"{int(value):,}" if float(value).is_integer() and abs(value) < 1e15 else f"{value:.6g}"
+
+
+def short_text(value: object) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return f"<{type(value).__name__}>"

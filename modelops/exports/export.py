@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from modelops.core.errors import InputError
+from modelops.core.export_manifest import MANIFEST, Account, ExportInput, ExportManifest
 from modelops.core.keys import job_key
 from modelops.exports.files import FileWriter
-from modelops.exports.manifest import MANIFEST, Account, ExportInput, ExportManifest
 
 
 class Exporter(Protocol):

@@ -1,6 +1,5 @@
 """Writing an export's files, and hashing them, while the next ones are being made."""
 
-import ctypes
 import hashlib
 import os
 from collections import deque
@@ -67,18 +66,3 @@ def _write(path: Path, pieces: Sequence[Piece]) -> str:
         if file.tell() and isinstance(pieces[-1], int):
             file.truncate()
     return sha256.hexdigest()
-
-
-def sync_disk(folder: Path) -> None:
-    """Make a whole folder durable with one call, where an fsync for each of thousands of files would take seconds."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    if not hasattr(libc, "syncfs"):
-        os.sync()
-        return
-    with os_errors("write", folder):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            if libc.syncfs(descriptor):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        finally:
-            os.close(descriptor)

@@ -1,28 +1,23 @@
 """An export in a folder of the user's choosing, which is never lost and never seen half made."""
 
-import ctypes
-import errno
 import hashlib
 import os
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from modelops.core.errors import CheckError, InputError
+from modelops.core.export_manifest import MANIFEST, ExportManifest
 from modelops.core.limits import MAX_STRUCTURE_BYTES
 from modelops.core.text import some
 from modelops.exports.export import Export
-from modelops.exports.files import sync_disk
-from modelops.exports.manifest import MANIFEST, ExportManifest
-from modelops.storage.local import LocalLocation, os_errors, sync_folder
-from modelops.storage.scratch import locked, scratch_folder, sweep_scratch
+from modelops.storage.atomic import move_into_place, turn_at
+from modelops.storage.local import LocalLocation, os_errors, sync_disk
+from modelops.storage.scratch import scratch_folder, sweep_scratch
 
 _OURS = re.compile(
     r"manifest\.json|preview\.png|batches(/[^/]+\.bin)?|(generated|reference)(/[^/]+\.npz)?|(.*/)?\.DS_Store"
 )
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) -> tuple[ExportManifest, bool]:
@@ -46,7 +41,7 @@ def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) ->
         )
 
     with os_errors("write", path):
-        with _turn(target):
+        with turn_at(target):
             kept = standing()
         if kept is not None:
             sweep_scratch(target.parent)
@@ -54,26 +49,12 @@ def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) ->
         with scratch_folder(target.parent) as scratch:
             staged = scratch / target.name
             manifest = export.write(staged)
-            # The wait for the disk takes longer than the export, so it is made only where there is something to lose.
-            if overwrite:
-                sync_disk(staged)
-            with _turn(target):
+            sync_disk(staged)
+            with turn_at(target):
                 if (kept := standing()) is not None:
                     return kept, False
-                _replace(target, staged)
-                if overwrite:
-                    sync_folder(target.parent)
+                move_into_place(staged, target, overwrite=True)
     return manifest, True
-
-
-@contextmanager
-def _turn(target: Path) -> Iterator[None]:
-    """Keep other exports away from `target`, and finish a `_replace` of it that was cut short."""
-    with ExitStack() as stack:
-        with suppress(OSError):  # the parent may not exist yet, or its file system may have no locks
-            stack.enter_context(locked(target.parent))
-        _settle(target)
-        yield
 
 
 def _existing(target: Path, shown: Path) -> ExportManifest | None:
@@ -113,41 +94,3 @@ def _changed_files(target: Path, manifest: ExportManifest) -> list[str]:
             with (target / name).open("rb") as file:
                 found[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return [name for name in {**manifest.files, **found} if manifest.files.get(name) != found.get(name)]
-
-
-def _replace(target: Path, staged: Path) -> None:
-    if target.exists():
-        shutil.copymode(target, staged)
-    if not (target.exists() and _exchange(target, staged)):
-        try:
-            if target.exists():
-                target.rename(_set_aside(target))
-            staged.rename(target)
-        finally:
-            _settle(target)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step. False where the system or the file system cannot."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    if not hasattr(libc, "renameat2"):
-        return False
-    if libc.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
-        return True
-    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-        return False
-    raise OSError(code, os.strerror(code))
-
-
-def _set_aside(target: Path) -> Path:
-    """Where the old export waits between two renames. Not in a scratch folder, which would be swept after a kill."""
-    return target.with_name(f".{target.name[:50]}.{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]}.replaced")
-
-
-def _settle(target: Path) -> None:
-    if not target.name or not (old := _set_aside(target)).exists():
-        return
-    if target.exists():
-        shutil.rmtree(old)
-    else:
-        old.rename(target)

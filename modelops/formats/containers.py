@@ -1,75 +1,100 @@
-"""Telling from a file's first bytes what it is, and reading it."""
+"""Containers: how a checkpoint's tensors are laid out in a set of files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import ClassVar, Protocol
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError, ModelopsError
-from modelops.core.file_formats import Reader
-from modelops.core.findings import warning
-from modelops.core.streams import ByteSource
-from modelops.core.text import some
-from modelops.formats import pt2, safetensors, torch_read
-from modelops.formats.archive import read_archive
-from modelops.formats.blocks import Block
+from modelops.core.file_formats import Reader, Writer
+from modelops.core.tensor_stream import Observer, scan
+from modelops.formats.detection import read_checkpoint
+from modelops.formats.torch_write import write_torch
+from modelops.storage.files import Files
+from modelops.storage.location import Location
+
+TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink))
+_NOT_TORCH_SUFFIXES = (".safetensors", ".pt2", ".pkl", ".pickle")
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", *_NOT_TORCH_SUFFIXES)
 
 
-def read_checkpoint(
-    source: ByteSource, readers: Iterable[Reader] = (), drop_unknown: bool = False
-) -> tuple[Checkpoint, str]:
-    """The checkpoint in a file, with its tensors left unread, and the name of its container."""
-    head = bytes(source.read(0, min(source.size, 512)))
-    if safetensors.is_safetensors(head):
-        return safetensors.read_safetensors(source), "safetensors"
-    if head.startswith(b"PK"):
-        return _read_zip(source, drop_unknown)
-    if torch_read.is_legacy(head):
-        return torch_read.read_legacy(source, drop_unknown), "torch legacy"
-    faults = []
-    for reader in readers:
-        try:
-            if (checkpoint := reader.read(source, drop_unknown)) is not None:
-                return checkpoint, reader.name
-        except ModelopsError:
-            raise
-        except Exception as error:  # one plug-in's fault must not keep the other readers from their turn
-            faults.append(f"The reader '{reader.name}' failed: {error!r}.")
-    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
-        return torch_read.read_pickle(source, drop_unknown).with_findings(*map(warning, faults)), "pickle"
-    refusal = _not_a_checkpoint(source.name, head)
-    raise InputError(" ".join([refusal.message, *faults]), refusal.hint)
+@dataclass(frozen=True)
+class Packing:
+    """Where one checkpoint lies among a set of files."""
+
+    entry: str
+    """The path of the file that a loader opens."""
+    format: str | None = None
+    """Such as `torch zip`. None until the file has been read, since its name proves nothing."""
+
+    @property
+    def opens_with_torch_load(self) -> bool:
+        return self.format in ("torch zip", "torch legacy")
 
 
-def _read_zip(source: ByteSource, drop_unknown: bool) -> tuple[Checkpoint, str]:
-    entries = read_archive(source)
-    if pt2.is_pt2(entries):
-        return pt2.read_pt2(source, entries, lambda file: _read_saved(file, read_archive(file), drop_unknown)), "pt2"
-    return _read_saved(source, entries, drop_unknown), "torch zip"
+@dataclass(frozen=True)
+class Packed:
+    """What a container wrote."""
+
+    packing: Packing
+    warnings: Sequence[str]
 
 
-def _read_saved(source: ByteSource, entries: Mapping[str, Block], drop_unknown: bool) -> Checkpoint:
-    roots = [name.removesuffix("data.pkl") for name in entries if name.endswith("/data.pkl") and name.count("/") == 1]
-    if len(roots) == 1:
-        return torch_read.read_zip(source, entries, roots[0], drop_unknown)
-    raise InputError(
-        f"{source.name} is a zip file, but not one that torch saved: it holds {some(entries, 3) or 'nothing'}.",
-        "if the checkpoint is inside it, unpack it first.",
-    )
+class Container(Protocol):
+    reads_back: ClassVar[bool]
+
+    def find(self, files: Files) -> list[Packing]:
+        """The checkpoints that the files' names suggest. Nothing is opened."""
+
+    def read(self, files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
+        """The checkpoint, with its tensors left unread, and the packing with all that reading has shown."""
+
+    def entry_for(self, like: Packing) -> str:
+        """The name that `write` gives to a result whose source was packed as `like`."""
+
+    def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
+        """Write into `folder`, and show each distinct tensor's bytes to the `observers`."""
 
 
-def _not_a_checkpoint(name: str, head: bytes) -> InputError:
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not head:
-        return InputError(f"{name} is empty.", "copy or download the file again.")
-    if text.startswith(b"version https://git-lfs"):
-        return InputError(f"{name} is a Git LFS pointer, not the checkpoint itself.", "fetch it with `git lfs pull`.")
-    if text.startswith(b"<"):
-        return InputError(
-            f"{name} is an HTML or XML page, not a checkpoint.",
-            "a download probably saved an error or sign-in page; fetch the file again.",
-        )
-    if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")) or head[257:262] == b"ustar":
-        return InputError(f"{name} is a compressed file or a tar archive.", "unpack it first.")
-    return InputError(
-        f"{name} is not a checkpoint: it starts with {head[:8]!r}.",
-        "modelops reads files written by torch.save, torch.export.save, safetensors and pickle (protocol 2 or later).",
-    )
+@dataclass(frozen=True)
+class OneFile:
+    """A checkpoint in a single file: read in whichever format it has, and written in the writer's."""
+
+    readers: Collection[Reader]
+    writer: Writer
+    reads_back: ClassVar[bool] = False
+
+    def find(self, files: Files) -> list[Packing]:
+        return [Packing(path) for path in files.paths if path.lower().endswith(_SUFFIXES)]
+
+    def read(self, files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
+        checkpoint, found = read_checkpoint(files.open(packing.entry), self.readers, drop_unknown)
+        return checkpoint, replace(packing, format=found)
+
+    def entry_for(self, like: Packing) -> str:
+        return PurePosixPath(like.entry).stem + self.writer.suffix
+
+    def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
+        packing = Packing(self.entry_for(like))
+        with folder.child(packing.entry).create() as sink:
+            warnings = list(self.writer.write(checkpoint, sink))
+        scan(checkpoint.tensors().values(), "Checking", observers)
+        return Packed(packing, warnings)
+
+
+@dataclass(frozen=True)
+class TorchZip(OneFile):
+    """torch's zip file, which holds any checkpoint, and so lets the observers watch the one pass that writes it."""
+
+    writer: Writer = TORCH
+    reads_back: ClassVar[bool] = True
+
+    def entry_for(self, like: Packing) -> str:
+        path = PurePosixPath(like.entry)
+        is_misleading = path.suffix.lower() in _NOT_TORCH_SUFFIXES and not like.opens_with_torch_load
+        return super().entry_for(like) if is_misleading else path.name
+
+    def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
+        packing = Packing(self.entry_for(like))
+        with folder.child(packing.entry).create() as sink:
+            return Packed(packing, write_torch(checkpoint.tree, sink, observers))

@@ -13,9 +13,8 @@ from modelops.core.findings import notes_in
 from modelops.core.ledger import Contents
 from modelops.core.progress import track
 from modelops.core.tensor_stream import scan
-from modelops.core.text import decode_text
+from modelops.core.text import decode_text, short_text
 from modelops.core.tree import leaves
-from modelops.operations.inspect import short_text
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
@@ -75,7 +74,7 @@ def diff(
     with open_source(store, before, file, True) as first, open_source(store, after, after_file, True) as second:
         old, new = Contents.of(first.checkpoint), Contents.of(second.checkpoint)
         for source, contents in ((first, old), (second, new)):
-            scan(contents.tensors.values(), f"Reading {source.location.name}")
+            scan(contents.tensors.values(), f"Reading {source.label}")
         removed = {path: tensor for path, tensor in old.tensors.items() if path not in new.tensors}
         added = {path: tensor for path, tensor in new.tensors.items() if path not in old.tensors}
         renames = pair_renames(removed, added)

@@ -9,11 +9,12 @@ from typing import Literal
 from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.text import counted, some, without_credentials
 from modelops.pipeline.plugins import catalogue
-from modelops.registry.artifacts import artifact_location, staging
+from modelops.registry.artifacts import artifact_location
 from modelops.registry.own_places import future_location
 from modelops.registry.store import Store
 from modelops.registry.versions import model_names, search_versions
 from modelops.registry.webhooks import EVENTS, NEEDS_SERVER, list_webhooks, require_delivery
+from modelops.storage.transfer import upload_files
 
 _INSTALL = "run `modelops hooks install --url URL`."
 _S3_HINT = "check the AWS credentials, MLFLOW_S3_ENDPOINT_URL, and that the bucket exists."
@@ -67,8 +68,7 @@ def _artifacts(store: Store) -> Diagnosis:
         return Diagnosis("artifacts", "not run", "MLflow chooses their place when the first run starts.")
     folder, content = f"{root.rstrip('/')}/doctor-{uuid.uuid4().hex}", os.urandom(64)
     try:
-        with staging(store, folder) as staged:
-            staged.child("probe").write_bytes(content)
+        upload_files({"probe": content}, artifact_location(store, folder))
         try:
             if artifact_location(store, folder).child("probe").read_bytes(len(content)) != content:
                 raise StoreError(f"a file in {root} came back changed.")

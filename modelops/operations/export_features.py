@@ -1,23 +1,15 @@
 """`modelops export features`: Kaldi archives to the input batches of a CTC speech model."""
 
-import hashlib
 import os
-from contextlib import closing
 
-from modelops.core.limits import MAX_SIDECAR_BYTES
-from modelops.exports.features.batches import Batching, FeatureExporter, Remainder
-from modelops.exports.features.config import parse_config
-from modelops.exports.features.recipe import KaldiRecipe
-from modelops.exports.manifest import ExportInput
-from modelops.pipeline.export import Destination, Exported
-from modelops.pipeline.export_inputs import RecipeRoot, find_config
+from modelops.exports.features.batches import Batching, Remainder
+from modelops.pipeline.export import Destination, Exported, run_feature_export
 from modelops.pipeline.resolve import RefLike
 from modelops.registry.store import Store
-from modelops.registry.versions import Version
 
 
 def export_features(
-    conf: RefLike | Version,
+    conf: RefLike,
     *,
     batchsize: int,
     pad_frames: int | None = None,
@@ -38,9 +30,4 @@ def export_features(
     """
     batching, store = Batching(batchsize, pad_frames, remainder, preview), Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)
-    found = find_config(store, conf, file, root)
-    content = found.location.read_bytes(MAX_SIDECAR_BYTES)
-    config = parse_config(content, found.name)
-    origin = ExportInput("config", found.name, found.location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}")
-    with closing(KaldiRecipe(config, origin, RecipeRoot.of(store, root, found, config.valid_scp_path))) as recipe:
-        return destination.deliver(FeatureExporter(recipe, batching), found.version)
+    return run_feature_export(store, conf, file, batching, destination, root)

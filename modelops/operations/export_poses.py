@@ -1,18 +1,15 @@
 """`modelops export poses`: generated and reference pose sequences to windows for a Fréchet gesture distance."""
 
 import os
-from contextlib import closing
 
-from modelops.exports.poses.chunks import Chunking, PoseExporter
-from modelops.pipeline.export import Destination, Exported
-from modelops.pipeline.export_inputs import find_poses
+from modelops.exports.poses.chunks import Chunking
+from modelops.pipeline.export import Destination, Exported, run_pose_export
 from modelops.pipeline.resolve import RefLike
 from modelops.registry.store import Store
-from modelops.registry.versions import Version
 
 
 def export_poses(
-    source: RefLike | Version,
+    source: RefLike,
     *,
     chunk_frames: int = 64,
     pck_threshold: float = 0.1,
@@ -34,6 +31,4 @@ def export_poses(
     chunking = Chunking(chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown)
     store = Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)
-    found = find_poses(store, source, file)
-    with closing(found.location.open()) as opened:
-        return destination.deliver(PoseExporter(opened, found.name, found.location.uri, chunking), found.version)
+    return run_pose_export(store, source, file, chunking, destination)

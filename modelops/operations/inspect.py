@@ -1,6 +1,6 @@
 """`modelops inspect`: what a checkpoint holds."""
 
-import reprlib
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ from modelops.core.errors import ModelopsError
 from modelops.core.findings import notes_in
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import distinct
+from modelops.core.text import short_text
 from modelops.core.tree import leaves
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.source import open_source
@@ -57,21 +58,14 @@ def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None =
         return Inspection(
             ref=source.label,
             layout=checkpoint.layout.name,
-            container=source.container,
-            file=source.location.name,
+            container=str(source.packing.format),
+            file=posixpath.basename(source.entry),
             file_bytes=source.opened.size,
             tensor_bytes=sum(tensor.nbytes for tensor in distinct(tensors.values())),
-            digest=source.recorded_digest,
+            digest=source.origin.recorded_digest,
             tensors=[TensorInfo(path, item.dtype.name, item.shape, item.nbytes) for path, item in tensors.items()],
             values={path: short_text(leaf) for path, leaf in leaves(checkpoint.tree) if not isinstance(leaf, Tensor)},
             sidecars=list(checkpoint.sidecars),
             details=details,
             warnings=warnings,
         )
-
-
-def short_text(value: object) -> str:
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python refuses to print an integer of thousands of digits
-        return f"<{type(value).__name__}>"

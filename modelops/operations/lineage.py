@@ -27,8 +27,9 @@ class Lineage:
 def lineage(ref: RefLike, *, tracking_uri: str | None = None) -> Lineage:
     """The ancestors and descendants of a version, across model names. For a file, the versions made from it."""
     store = Store.at(tracking_uri)
-    location, version, name = resolve(store, ref)
-    own, *recorded = [Ancestor(name or location.uri)] if version is None else _recorded(store, version)
+    origin = resolve(store, ref)
+    version = origin.version
+    own, *recorded = [Ancestor(origin.ref)] if version is None else _recorded(store, version)
     ancestors: list[Relative] = []
     oldest = version
     for ancestor in recorded:

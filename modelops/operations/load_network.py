@@ -7,6 +7,7 @@ from typing import Any
 
 from modelops.core.ledger import Contents
 from modelops.pipeline.behaviour import runnable
+from modelops.pipeline.integrity import require_contents
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.sidecars import read_given
 from modelops.pipeline.source import open_source
@@ -31,6 +32,6 @@ def load_network(
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
         checkpoint, runtime = runnable(replace(source.checkpoint, sidecars={**source.checkpoint.sidecars, **given}))
         network = runtime.load_network(checkpoint, part)
-        if source.recorded_digest:
-            source.require_intact(Contents.of(source.checkpoint))
+        if source.origin.recorded_digest:
+            require_contents(source.origin, Contents.of(source.checkpoint))
         return network

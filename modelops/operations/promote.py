@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from modelops.core.errors import CheckError, InputError, listed
-from modelops.core.refs import VersionRef, check_alias, check_model_name, parse_ref
+from modelops.core.errors import CheckError, listed
+from modelops.core.refs import check_alias, check_model_name
 from modelops.core.text import ended
 from modelops.operations.verify import verify_in
+from modelops.pipeline.resolve import resolve_version
 from modelops.registry.aliases import move_alias, previous_holder, undo_move
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, get_version
+from modelops.registry.versions import Version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +26,8 @@ class AliasMove:
 def promote(ref: str, alias: str, *, file: str | None = None, tracking_uri: str | None = None) -> AliasMove:
     """Verify the version, then point `alias` at it. The previous holder is recorded for `rollback`."""
     check_alias(alias)
-    if not isinstance(parsed := parse_ref(ref), VersionRef):
-        raise InputError(f"{parsed} is not a registry version, so it cannot hold an alias.", "write NAME@v1.")
     store = Store.at(tracking_uri)
-    version = get_version(store, parsed)
+    version = resolve_version(store, ref, "hold an alias")
     warnings = _require_verified(store, version, file)
     previous = move_alias(store, version, alias)
     return AliasMove(name=version.name, alias=alias, version=version.number, previous=previous, warnings=warnings)

@@ -10,12 +10,18 @@ from modelops.core.errors import CheckError, InputError
 from modelops.core.file_formats import Writer
 from modelops.core.findings import notes_in
 from modelops.core.ledger import Contents
+from modelops.formats.containers import Packing
+from modelops.pipeline.integrity import imported_sha256, require_contents
+from modelops.pipeline.output import local_output
 from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.resolve import RefLike, copy_file, local_output
-from modelops.pipeline.source import Source, index, open_source
+from modelops.pipeline.resolve import RefLike
+from modelops.pipeline.source import Source, open_source, read_packed
 from modelops.registry.store import Store
+from modelops.storage.atomic import move_into_place, refuse_existing
+from modelops.storage.files import Files
 from modelops.storage.local import LocalLocation
-from modelops.storage.scratch import move_into_place, refuse_existing, scratch_folder
+from modelops.storage.scratch import scratch_folder
+from modelops.storage.transfer import copy_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +49,7 @@ def pull(
     folder = local_output(output)
     writer = None if output_format is None else catalogue().writer(output_format)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
-        name = source.location.name if writer is None else Path(source.location.name).stem + writer.suffix
+        name = Path(source.entry).name if writer is None else Path(source.entry).stem + writer.suffix
         sidecars = source.checkpoint.sidecars
         if name in sidecars:
             raise InputError(f"{source.label} has a sidecar with the checkpoint's own name, {name}.")
@@ -62,10 +68,10 @@ def pull(
 def _copy(source: Source, target: LocalLocation) -> list[str]:
     with target.create() as sink:
         sha256 = copy_file(source.opened, sink, "Copying")
-    with closing(target.open()) as copy:
-        copy.name = source.label
-        source.require_intact(Contents.of(replace(index(copy, True)[0], sidecars=source.checkpoint.sidecars)))
-    if source.recorded_file_sha256 not in (None, sha256):
+    with closing(Files(target)) as files:
+        copy = replace(read_packed(files, Packing(target.name), True)[0], sidecars=source.checkpoint.sidecars)
+        require_contents(source.origin, Contents.of(copy))
+    if imported_sha256(source.origin) not in (None, sha256):
         raise CheckError(
             f"the file of {source.label} is not the one that was imported.", "restore it from a good copy."
         )
@@ -75,5 +81,5 @@ def _copy(source: Source, target: LocalLocation) -> list[str]:
 def _convert(source: Source, target: LocalLocation, writer: Writer) -> list[str]:
     with target.create() as sink:
         warnings = list(writer.write(source.checkpoint.without_unknown(), sink))
-    source.require_intact(Contents.of(source.checkpoint))
+    require_contents(source.origin, Contents.of(source.checkpoint))
     return [*notes_in(source.checkpoint.findings, warnings=True), *warnings]

@@ -12,11 +12,12 @@ from modelops.core.requirements import Requirement
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.output import Output
 from modelops.pipeline.recipes import Recipe, read_recipe
-from modelops.pipeline.request import Request, run_request
+from modelops.pipeline.request import Request
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.results import Result
 from modelops.pipeline.sidecars import read_given
 from modelops.pipeline.source import open_source
+from modelops.pipeline.transform import run_request
 from modelops.registry.store import Store
 
 

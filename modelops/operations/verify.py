@@ -12,6 +12,7 @@ from modelops.core.record import Record
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.core.runner import apply_plan
 from modelops.core.tensor_stream import scan
+from modelops.pipeline.integrity import check_source, content_problems, imported_sha256
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.source import Source, open_source
@@ -50,11 +51,11 @@ def verify_in(store: Store, ref: RefLike | Version, replay: bool = False, file: 
             result = _reread(source)
             if not replay:
                 return result
-            if source.folder is None or source.version is None:
+            if source.origin.stored is None:
                 raise InputError(
                     f"modelops did not make {label}, so there are no steps to replay.", "leave --replay out."
                 )
-            problems, warnings = _replay(store, source.folder)
+            problems, warnings = _replay(store, source.origin.stored)
     except (InputError, CheckError) as error:
         # The files of a version of ours were readable once, so whatever is wrong with them now is damage.
         if isinstance(error, InputError) and not (isinstance(ref, Version) and ref.has_our_tags):
@@ -67,16 +68,16 @@ def verify_in(store: Store, ref: RefLike | Version, replay: bool = False, file: 
 
 def _reread(source: Source) -> Verification:
     contents = Contents.of(source.checkpoint)
-    problems = source.damage(contents)
-    if not problems and source.recorded_file_sha256 and source.recorded_file_sha256 != source.file_sha256:
+    problems = content_problems(source.origin, contents)
+    if not problems and (recorded := imported_sha256(source.origin)) and recorded != source.file_sha256:
         problems = ["the file is not, byte for byte, the one that was imported"]
     name = "the stored bytes match the recorded digest"
-    if source.recorded_digest:
+    if source.origin.recorded_digest:
         checks, warnings = [Check.of(name, problems)], []
     else:
-        checks = [Check(name, "not run", "there is none"), source.check_intact(contents)]
+        checks = [Check(name, "not run", "there is none"), check_source(source, contents)]
         warnings = [f"{source.label} has no recorded digest, so only its structure and any CRCs were checked."]
-    digest = source.recorded_digest
+    digest = source.origin.recorded_digest
     return Verification(
         ref=source.label, ok=not problems, problems=problems, digest=digest, checks=checks, warnings=warnings
     )

@@ -1,7 +1,7 @@
 """Checks by behaviour: running the network, and the gates on what that measures."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -87,13 +87,13 @@ def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
     return checkpoint.without_unknown(), checkpoint.layout.runtime
 
 
-def bundle_of(checkpoint: Checkpoint, *, is_torch_file: bool = True) -> tuple[Bundle | None, Note]:
+def bundle_of(checkpoint: Checkpoint, opens_with_torch_load: bool) -> tuple[Bundle | None, Note]:
     """The code that makes a version a pyfunc, if it can be one, and a sentence that says which it is."""
     runtime = checkpoint.layout.runtime
     try:
         if runtime is None or runtime.bundle is None:
             raise CannotRunError(_why_no_bundle(checkpoint.layout.name))
-        if not is_torch_file or checkpoint.has_unknown or Pickler(checkpoint.tree).not_weights_only:
+        if not opens_with_torch_load or checkpoint.has_unknown or Pickler(checkpoint.tree).not_weights_only:
             raise CannotRunError("its file does not open with torch.load(weights_only=True).")
         return runtime.bundle(checkpoint), Note("This version loads with mlflow.pyfunc.load_model.")
     except CannotRunError as error:
@@ -119,6 +119,11 @@ def sample(checkpoint: Checkpoint, count: int | None) -> Iterator[Finding]:
             yield from runtime.sample(checkpoint, count or DEFAULT_SAMPLES)
         except CannotRunError as error:
             yield Check("the network runs", "not run", error.message)
+
+
+def parent_for(source: Checkpoint, child: Checkpoint) -> Checkpoint:
+    """The source as it can be run beside `child`. Without sidecars of its own, it borrows the child's."""
+    return source if source.sidecars else replace(source, sidecars=child.sidecars)
 
 
 def behaviour(validation: Validation, child: Checkpoint, parent: Checkpoint | None) -> Iterator[Finding]:

@@ -1,23 +1,32 @@
-"""The last stage of an export: a run or a folder, new or reused."""
+"""An export, from its inputs to a run or a folder, new or reused."""
 
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from modelops.core.errors import CheckError, InputError
+from modelops.core.export_manifest import MANIFEST, ExportInput, ExportManifest
 from modelops.core.keys import job_key
-from modelops.core.limits import MAX_STRUCTURE_BYTES
-from modelops.core.refs import VersionRef, parse_ref
+from modelops.core.limits import MAX_SIDECAR_BYTES, MAX_STRUCTURE_BYTES
 from modelops.exports.export import Export, Exporter
+from modelops.exports.features.batches import Batching, FeatureExporter
+from modelops.exports.features.config import parse_config
+from modelops.exports.features.recipe import KaldiRecipe
 from modelops.exports.folder import write_folder
-from modelops.exports.manifest import MANIFEST, PREVIEW, ExportManifest
-from modelops.pipeline.resolve import local_output
+from modelops.exports.poses.chunks import Chunking, PoseExporter
+from modelops.pipeline.export_inputs import InputFile, RecipeRoot, find_config, find_poses
+from modelops.pipeline.output import local_output
+from modelops.pipeline.resolve import RefLike, resolve_version
+from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
+from modelops.registry.attempts import tidy_up
+from modelops.registry.export_runs import find_export, publish_export
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, get_version
+from modelops.registry.versions import Version
 from modelops.storage.scratch import scratch_folder
 
 
@@ -39,11 +48,12 @@ class Exported:
 
 @dataclass(frozen=True)
 class Destination:
-    store: Store
-    model: Version | None
-    folder: Path | None
-    overwrite: bool
-    force: bool
+    """Where an export goes, and what it is for. By default, a run."""
+
+    model: Version | None = None
+    folder: Path | None = None
+    overwrite: bool = False
+    force: bool = False
 
     @classmethod
     def of(
@@ -54,52 +64,56 @@ class Destination:
                 "--overwrite needs --output.", "to make a new run where one could be reused, pass --force."
             )
         folder = None if output is None else local_output(output)
-        if model is None:
-            return cls(store, None, folder, overwrite, force)
-        if not isinstance(ref := parse_ref(model), VersionRef):
-            raise InputError(
-                f"--model takes a registry version, and '{ref}' is not one.", "write NAME@v1 or NAME@ALIAS."
-            )
-        return cls(store, get_version(store, ref), folder, overwrite, force)
+        return cls(None if model is None else resolve_version(store, model, "be --model"), folder, overwrite, force)
 
-    def deliver(self, exporter: Exporter, source_version: Version | None) -> Exported:
-        """An export of a version's own file is tied to that version, unless another was named."""
-        model = self.model or source_version
-        export = Export(exporter, model.ref if model else None, model.id if model else None)
-        if self.folder is None:
-            return _as_run(self.store, export, model, self.force)
-        manifest, is_new = write_folder(export, self.folder, overwrite=self.overwrite, force=self.force)
-        return _result("written" if is_new else "reused", manifest, output=self.folder)
+
+def run_feature_export(
+    store: Store,
+    conf: RefLike | Version,
+    file: str | None,
+    batching: Batching,
+    to: Destination,
+    root: RefLike | None = None,
+) -> Exported:
+    found = find_config(store, conf, file, root)
+    content = found.location.read_bytes(MAX_SIDECAR_BYTES)
+    config = parse_config(content, found.name)
+    read = ExportInput("config", found.name, found.location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}")
+    with closing(KaldiRecipe(config, read, RecipeRoot.of(store, root, found, config.valid_scp_path))) as recipe:
+        return _deliver(store, FeatureExporter(recipe, batching), found, to)
+
+
+def run_pose_export(
+    store: Store, source: RefLike | Version, file: str | None, chunking: Chunking, to: Destination
+) -> Exported:
+    found = find_poses(store, source, file)
+    with closing(found.location.open()) as opened:
+        return _deliver(store, PoseExporter(opened, found.name, found.location.uri, chunking), found, to)
+
+
+def _deliver(store: Store, exporter: Exporter, source: InputFile, to: Destination) -> Exported:
+    """An export of a version's own file is tied to that version, unless another was named."""
+    model = to.model or source.origin.version
+    export = Export(exporter, model.ref if model else None, model.id if model else None)
+    if to.folder is None:
+        return _as_run(store, export, model, to.force)
+    manifest, is_new = write_folder(export, to.folder, overwrite=to.overwrite, force=to.force)
+    return _result("written" if is_new else "reused", manifest, output=to.folder)
 
 
 def _as_run(store: Store, export: Export, model: Version | None, force: bool) -> Exported:
-    from modelops.pipeline.export_upload import upload
-    from modelops.registry.export_runs import ExportJob, find_export, publish_export, settle_export
-    from modelops.registry.runs import Input
-
     run, is_new = None if force or not store.exists else find_export(store, export.key()), False
     if run is None:
         # The whole export is made before its run, so that bad input leaves nothing in the store.
         with scratch_folder() as scratch:
             manifest = export.write(scratch / "export")
-            job = ExportJob(
-                kind=manifest.kind,
-                job=job_key(manifest.key, os.urandom(16).hex()) if force else manifest.key,
-                work=manifest.key,
-                model=model,
-                summary=manifest.account.summary,
-                params=manifest.settings,
-                metrics=manifest.account.metrics,
-                warnings=manifest.account.warnings,
-                inputs=[Input(item.name, item.uri, item.identity, item.role) for item in manifest.inputs],
-                manifest=MANIFEST,
-                picture=PREVIEW if PREVIEW in manifest.files else None,
-            )
-            if (run := find_export(store, job.job)) is None:
-                run, is_new = publish_export(store, job, partial(upload, scratch / "export"))
+            job = job_key(manifest.key, os.urandom(16).hex()) if force else manifest.key
+            if (run := find_export(store, job)) is None:
+                run, is_new = publish_export(store, scratch / "export", manifest, job, model)
     else:
         manifest = _stored_manifest(store, run.id, run.artifact_uri)
-    return _result("created" if is_new else "reused", manifest, run_id=run.id, chores=settle_export(run, model))
+    chores = tidy_up(store, "The export", manifest.key, run.tags[tags.JOB], model)
+    return _result("created" if is_new else "reused", manifest, run_id=run.id, chores=chores)
 
 
 def _stored_manifest(store: Store, run_id: str, artifact_uri: str) -> ExportManifest:

@@ -4,31 +4,33 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelops.core.file_formats import Writer
+from modelops.core.errors import InputError
 from modelops.core.findings import failures_in
 from modelops.core.runner import Outcome
+from modelops.core.written import Written
+from modelops.formats.containers import TORCH
 from modelops.pipeline.behaviour import Validation
-from modelops.pipeline.plugins import TORCH, catalogue
-from modelops.pipeline.resolve import local_output
+from modelops.pipeline.plugins import catalogue, container
 from modelops.pipeline.source import Source
-from modelops.pipeline.write import Written, write_checked
+from modelops.pipeline.write import write_checked
+from modelops.storage.atomic import move_into_place, refuse_existing
 from modelops.storage.local import LocalLocation
-from modelops.storage.scratch import move_into_place, refuse_existing, scratch_folder
+from modelops.storage.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
 class Output:
     path: Path
-    writer: Writer
+    format: str
     overwrite: bool
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], format_name: str | None, overwrite: bool) -> "Output":
         target = local_output(path)
-        if format_name is None and target.suffix.lower() == ".safetensors":
-            format_name = "safetensors"
+        if format_name is None:
+            format_name = "safetensors" if target.suffix.lower() == ".safetensors" else TORCH.name
         refuse_existing([target], overwrite)
-        return cls(target, TORCH if format_name is None else catalogue().writer(format_name), overwrite)
+        return cls(target, catalogue().writer(format_name).name, overwrite)
 
     def sidecar(self, name: str) -> Path:
         return Path(f"{self.path}.sidecars") / name
@@ -40,12 +42,24 @@ class Output:
         refuse_existing(map(self.sidecar, changed), self.overwrite)
         # Through a link, it is the file behind it that gets replaced.
         target = self.path.resolve()
-        with scratch_folder(target.parent) as folder:
-            written = write_checked(source, outcome, validation, LocalLocation(folder / "checkpoint"), self.writer)
+        with scratch_folder(target.parent) as scratch:
+            written = write_checked(
+                source, outcome, validation, container(self.format), LocalLocation(scratch / "data")
+            )
             if not failures_in(written.findings):
                 for name, content in changed.items():
-                    LocalLocation(folder / "sidecars" / name).write_bytes(content)
+                    LocalLocation(scratch / "sidecars" / name).write_bytes(content)
                 for name in changed:
-                    move_into_place(folder / "sidecars" / name, self.sidecar(name), self.overwrite)
-                move_into_place(folder / "checkpoint", target, self.overwrite)
+                    move_into_place(scratch / "sidecars" / name, self.sidecar(name), self.overwrite)
+                move_into_place(scratch / "data" / written.entry, target, self.overwrite)
         return written
+
+
+def local_output(path: str | os.PathLike[str]) -> Path:
+    text = os.fspath(path)
+    if "://" in text or not text.strip():
+        raise InputError(
+            "--output takes a path on this machine.",
+            "to put a result on S3, use a store that keeps its artifacts there.",
+        )
+    return Path(os.path.expanduser(text))

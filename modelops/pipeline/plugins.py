@@ -11,17 +11,22 @@ from modelops.core.checkpoint import UNKNOWN, Layout
 from modelops.core.file_formats import Reader, Writer
 from modelops.core.plan import param_for
 from modelops.core.step import Effects, Step
-from modelops.formats.torch_write import write_torch
+from modelops.formats.containers import TORCH, Container, OneFile, TorchZip
 from modelops.pipeline.step_info import describe_step
 
 GROUP = "modelops.plugins"
-TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink))
 
 
 @cache
 def catalogue() -> Catalogue:
     points = entry_points(group=GROUP)
     return load_catalogue(sorted(points, key=lambda point: (not _is_built_in(point), point.name)))
+
+
+def container(format_name: str = TORCH.name) -> Container:
+    """The container that writes a format of `--as`. Each one reads every format."""
+    readers, writer = catalogue().readers.values(), catalogue().writer(format_name)
+    return {TORCH.name: TorchZip}.get(writer.name, OneFile)(readers, writer)
 
 
 def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:

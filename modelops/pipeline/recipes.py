@@ -12,6 +12,7 @@ from modelops.core.step import Step
 from modelops.core.text import decode_text, suggest
 from modelops.formats.yaml_text import YamlMap, load_yaml, plain
 from modelops.pipeline.plugins import catalogue
+from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 
 FORMAT = 1
@@ -28,7 +29,7 @@ class Recipe:
 
 
 def read_recipe(path: str | os.PathLike[str]) -> Recipe:
-    location = locate(os.fspath(path))
+    location = locate(os.fspath(path), NO_FENCE)
     name, raw = str(location), location.read_bytes(limits.MAX_SIDECAR_BYTES)
     document = load_yaml(raw, name)
     if not isinstance(document, YamlMap):

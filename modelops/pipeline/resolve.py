@@ -1,52 +1,117 @@
-"""Where a verb reads and writes. This loads no steps, so the exports can start quickly."""
+"""From a ref to the files that it names, and to what is known of where they come from."""
 
-import hashlib
 import os
-from contextlib import closing
-from pathlib import Path
-from typing import TypeAlias
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
 
-from modelops.core.errors import InputError
-from modelops.core.progress import track
-from modelops.core.refs import ArtifactRef, FileRef, parse_ref
-from modelops.core.streams import ByteSource, Sink, ahead, read_chunks
+from modelops.core.errors import CheckError, InputError, listed
+from modelops.core.refs import ArtifactRef, FileRef, VersionRef, parse_ref
+from modelops.core.text import some, suggest
+from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location, resolve_uri, version_uri
+from modelops.registry.model_folder import FLAVOUR, ModelFolder, model_folder, read_flavours
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, get_version
+from modelops.storage.files import Files
 from modelops.storage.locate import locate
 from modelops.storage.location import Location
 
 RefLike: TypeAlias = str | os.PathLike[str]
 
 
-def copy_file(file: ByteSource, sink: Sink | None, label: str) -> str:
-    """Pass a file's bytes to `sink`, and return their SHA-256."""
-    sha256 = hashlib.sha256()
-    with track(label, file.size) as advance, closing(ahead(read_chunks(file))) as chunks:
-        for chunk in chunks:
-            sha256.update(chunk)
-            if sink is not None:
-                sink.write(chunk)
-            advance(len(chunk))
-    return sha256.hexdigest()
+@dataclass(frozen=True)
+class Origin:
+    """What a ref names. Its files are listed when first needed; `close` closes those that were opened."""
+
+    root: Location
+    version: Version | None = None
+    pinned: str | None = None
+    """The name by which MLflow knows it, such as `jasper@v1`."""
+
+    @property
+    def ref(self) -> str:
+        """What lineage records. It never holds credentials."""
+        return self.pinned or self.root.uri
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return self.pinned or str(self.root)
+
+    @cached_property
+    def files(self) -> Files:
+        return Files(self.root)
+
+    @cached_property
+    def folder(self) -> ModelFolder | None:
+        """The MLflow model that the files make up, if modelops wrote them."""
+        folder = model_folder(self.files, self._flavours)
+        if folder is None and self.version is not None and self.version.is_ours:
+            raise CheckError(
+                f"the files of {self.label} are incomplete: {self.root} has no MLmodel of ours.",
+                "restore them from a good copy.",
+            )
+        return folder
+
+    @property
+    def stored(self) -> ModelFolder | None:
+        """The same, for a registry version alone. Any other folder may have been edited since it was written."""
+        return self.folder if self.version else None
+
+    @property
+    def recorded_digest(self) -> str | None:
+        return self.version.tags.get(tags.DIGEST, self.folder.flavour.digest) if self.version and self.folder else None
+
+    @property
+    def other_flavours(self) -> list[str]:
+        """The MLflow flavours that someone else logged it with."""
+        return [] if FLAVOUR in self._flavours else list(map(str, self._flavours))
+
+    @cached_property
+    def _flavours(self) -> Mapping[str, Any]:
+        return read_flavours(self.files)
+
+    def pick(self, file: str | None, paths: Sequence[str], usual: Sequence[str], kind: str) -> str:
+        """The one of `paths` that `file` names, in full or by its last part, or else the only `usual` one."""
+        if not self.files.is_folder:
+            if file not in (None, self.root.name):
+                raise InputError(f"{self.label} is a single file, so there is no '{file}' in it.", "leave --file out.")
+            return self.root.name
+        if file is not None:
+            wanted = posixpath.normpath(file)
+            found = [wanted] if wanted in paths else [path for path in paths if path.endswith(f"/{wanted}")]
+            if not found:
+                raise InputError(f"{self.label} has no file '{file}'.", suggest(file, usual or paths))
+        elif not (found := list(usual or (paths if len(paths) == 1 else ()))):
+            raise InputError(
+                f"{self.label} holds no {kind}; it has {some(paths, 12) or 'no files'}.",
+                f"if one of its files is a {kind} with an unusual name, pick it with --file.",
+            )
+        if len(found) > 1:
+            raise InputError(listed(f"{self.label} holds several {kind}s", found, 50), "pick one with --file NAME.")
+        return found[0]
+
+    def close(self) -> None:
+        if "files" in vars(self):
+            self.files.close()
 
 
-def resolve(store: Store, ref: RefLike | Version) -> tuple[Location, Version | None, str | None]:
-    """Where the files of `ref` are, the version that it names, and its pinned name if MLflow knows it."""
+def resolve(store: Store, ref: RefLike | Version) -> Origin:
+    """Pin `ref`, and find its storage. No file is touched."""
     parsed = ref if isinstance(ref, Version) else parse_ref(ref)
     if isinstance(parsed, FileRef):
-        return locate(parsed.uri), None, None
+        return Origin(locate(parsed.uri, store.fence))
     if isinstance(parsed, ArtifactRef):
-        return artifact_location(store, resolve_uri(store, parsed.uri)), None, parsed.uri
+        return Origin(artifact_location(store, resolve_uri(store, parsed.uri)), None, parsed.uri)
     version = parsed if isinstance(parsed, Version) else get_version(store, parsed)
-    return artifact_location(store, version_uri(store, version)), version, version.ref
+    return Origin(artifact_location(store, version_uri(store, version)), version, version.ref)
 
 
-def local_output(path: str | os.PathLike[str]) -> Path:
-    text = os.fspath(path)
-    if "://" in text or not text.strip():
-        raise InputError(
-            "--output takes a path on this machine.",
-            "to put a result on S3, use a store that keeps its artifacts there.",
-        )
-    return Path(os.path.expanduser(text))
+def resolve_version(store: Store, ref: RefLike, purpose: str) -> Version:
+    """For a ref that must name a registry version, because it is to `purpose`, such as "hold an alias"."""
+    if not isinstance(parsed := parse_ref(ref), VersionRef):
+        raise InputError(f"{parsed} is not a registry version, so it cannot {purpose}.", "write NAME@v1 or NAME@ALIAS.")
+    return get_version(store, parsed)

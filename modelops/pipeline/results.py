@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from modelops.core.errors import CheckError, listed
 from modelops.core.findings import Check
 from modelops.core.ledger import Group
-from modelops.core.text import ended
 
 Status: TypeAlias = Literal["created", "reused", "unchanged", "planned", "written"]
 
@@ -38,8 +36,3 @@ class Result:
     def ref(self) -> str | None:
         """Such as `jasper@v7`, if the result is a registry version."""
         return None if self.version is None else f"{self.name}@v{self.version}"
-
-
-def require_passed(checks: Sequence[Check], heading: str, hint: str | None = None) -> None:
-    if failures := [f"{check.name}: {ended(check.detail)}" for check in checks if check.outcome == "failed"]:
-        raise CheckError(listed(heading, failures), hint)

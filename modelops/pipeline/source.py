@@ -1,175 +1,115 @@
-"""From a ref to a checkpoint. Nothing is opened until it is needed, so a rerun can be recognised without reading."""
+"""The checkpoint that a job reads. Nothing is opened until it is needed, so a rerun is recognised without reading."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+import posixpath
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from modelops.core import limits
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, InputError, listed
-from modelops.core.findings import Check
-from modelops.core.ledger import Contents
-from modelops.core.manifest import Manifest
+from modelops.core.findings import Note, warning
 from modelops.core.record import Ancestor
-from modelops.core.streams import ByteSource
-from modelops.core.tensor import Tensor
-from modelops.core.tensor_stream import scan
-from modelops.core.text import counted, some
-from modelops.formats.containers import read_checkpoint
-from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.resolve import RefLike, copy_file, resolve
-from modelops.pipeline.sidecars import matches_any, neighbours, pick_checkpoint
-from modelops.registry import tags
-from modelops.registry.model_folder import FLAVOUR, ModelFolder, model_folder, read_flavours
+from modelops.core.text import some
+from modelops.formats.containers import Packing
+from modelops.pipeline.plugins import catalogue, container
+from modelops.pipeline.resolve import Origin, RefLike, resolve
+from modelops.pipeline.sidecars import is_support, matches_any, neighbours
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
-from modelops.storage.location import Location, OpenFile
+from modelops.storage.files import Files
+from modelops.storage.location import OpenFile
 
-_RESTORE = "its stored files have been changed or damaged; restore them from a good copy."
 
-
-@dataclass
+@dataclass(frozen=True)
 class Source:
-    """A checkpoint file, where it came from, and the files around it."""
+    """One checkpoint among an origin's files."""
 
-    ref: str
-    """Pinned, and without credentials: what lineage records."""
-    label: str
-    """What messages call it."""
-    location: Location
-    file: str | None
-    """Its path within its folder, if the ref names a folder."""
-    nearby: Mapping[str, Location]
-    version: Version | None
-    folder: ModelFolder | None
-    """If modelops wrote the folder."""
-    other_flavours: tuple[str, ...]
-    """MLflow flavours that someone else logged it with."""
+    origin: Origin
+    entry: str
+    """The path of its file among them."""
     drop_unknown: bool
-    _resources: ExitStack
 
-    @cached_property
+    @classmethod
+    def pick(cls, origin: Origin, file: str | None, drop_unknown: bool) -> "Source":
+        paths = [origin.folder.flavour.checkpoint] if origin.folder else origin.files.paths
+        usual = [found.entry for found in container().find(origin.files) if not is_support(found.entry)]
+        return cls(origin, origin.pick(file, paths, paths if origin.folder else usual, "checkpoint"), drop_unknown)
+
+    @property
+    def label(self) -> str:
+        return self.origin.label
+
+    @property
+    def file(self) -> str | None:
+        """Its path within its folder, or None for a lone file."""
+        return self.entry if self.origin.files.is_folder else None
+
+    @property
     def opened(self) -> OpenFile:
-        return self._resources.enter_context(closing(self.location.open()))
-
-    @cached_property
-    def _indexed(self) -> tuple[Checkpoint, str]:
-        return index(self.opened, self.drop_unknown)
+        return self.origin.files.open(self.entry)
 
     @property
-    def container(self) -> str:
-        return self._indexed[1]
-
-    @property
-    def is_torch_file(self) -> bool:
-        return self.container in ("torch zip", "torch legacy")
+    def packing(self) -> Packing:
+        return self._read[1]
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        bare = self._indexed[0]
-        patterns = ("*",) if self.folder else bare.layout.sidecars
-        wanted = {name: place for name, place in self.nearby.items() if matches_any(name, patterns)}
-        return replace(
-            bare, sidecars={name: place.read_bytes(limits.MAX_SIDECAR_BYTES) for name, place in wanted.items()}
-        )
+        bare, files, folder = self._read[0], self.origin.files, self.origin.folder
+        if folder is not None:
+            paths = {posixpath.basename(path): path for path in folder.flavour.sidecars}
+        else:
+            nearby = neighbours(files.paths, self.entry)
+            paths = {name: path for name, path in nearby.items() if matches_any(name, bare.layout.sidecars)}
+        sidecars = {name: files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
+        return replace(bare, sidecars=sidecars)
 
-    @property
-    def recorded_digest(self) -> str | None:
-        """Of a registry version. Any other folder's files may have been edited since modelops wrote them."""
-        if self.version is None or self.folder is None:
-            return None
-        return self.version.tags.get(tags.DIGEST, self.folder.digest)
-
-    @property
-    def recorded_file_sha256(self) -> str | None:
-        """Of an imported version's file."""
-        return self.folder.record.file_sha256 if self.folder and self.version else None
+    @cached_property
+    def _read(self) -> tuple[Checkpoint, Packing]:
+        return read_packed(self.origin.files, Packing(self.entry), self.drop_unknown)
 
     @property
     def recorded_layout(self) -> str | None:
-        return self.folder.layout if self.folder and self.version else None
+        return self.origin.stored.flavour.layout if self.origin.stored else None
 
     @property
     def layout(self) -> str:
         recorded = self.recorded_layout
         return recorded if recorded and recorded in catalogue().layouts else self.checkpoint.layout.name
 
-    @cached_property
+    @property
     def identity(self) -> str:
-        if self.recorded_digest:
-            return f"digest:{self.recorded_digest}"
+        """The cheapest name for its exact contents."""
+        if digest := self.origin.recorded_digest:
+            return f"digest:{digest}"
         return self.opened.identity or f"sha256:{self.file_sha256}"
 
-    @cached_property
+    @property
     def file_sha256(self) -> str:
-        return copy_file(self.opened, None, "Hashing")
+        return self.origin.files.sha256(self.entry)
 
-    def ancestors(self, digest: str | None = None) -> tuple[Ancestor, ...]:
+    def ancestors(self) -> tuple[Ancestor, ...]:
         """This source, then everything that it is known to come from."""
-        own = Ancestor(self.ref, self.layout, self.recorded_digest or digest, self.version.id if self.version else None)
-        if self.version is None or self.folder is None:
+        origin, version = self.origin, self.origin.version
+        own = Ancestor(origin.ref, self.layout, origin.recorded_digest, version.id if version else None)
+        if version is None or origin.stored is None:
             return (own,)
-        record = self.folder.record
-        if (original := self.version.copied_from) is None:
+        record = origin.stored.record
+        if (original := version.copied_from) is None:
             return (replace(own, made_by=record.made_by), *record.ancestors)
         copied = Ancestor(str(original), record.layout, record.digest, None, record.made_by)
         return (replace(own, made_by="copy"), copied, *record.ancestors)
 
-    def damage(self, contents: Contents) -> list[str]:
-        """Read whatever is still unread, which checks its CRCs, and list the departures from the recorded digest."""
-        try:
-            scan(contents.tensors.values(), "Checking")
-        except CheckError:
-            if corrupt := [
-                f"tensor {path} fails its CRC" for path, item in contents.tensors.items() if _is_corrupt(item)
-            ]:
-                return corrupt
-            raise
-        found = Manifest.of(contents)
-        if self.folder is None or self.recorded_digest in (None, found.digest):
-            return []
-        return self.folder.manifest.differences(found) or ["the version's digest tag does not match its files"]
-
-    def check_intact(self, contents: Contents) -> Check:
-        problems = self.damage(contents)
-        if self.recorded_digest:
-            return Check.of(
-                "the source matches its recorded digest", problems, counted(len(contents.tensors), "tensor")
-            )
-        covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())
-        if problems or covered:
-            return Check.of("the source passes its CRCs", problems, counted(covered, "tensor"))
-        return Check("the source passes its CRCs", "not run", f"this {self.container} file has none")
-
-    def require_intact(self, contents: Contents) -> None:
-        if problems := self.damage(contents):
-            raise CheckError(
-                listed(f"{self.label} is corrupt", (f"{problem}." for problem in problems)),
-                _RESTORE,
-            )
-
-    def flavour_warnings(self) -> list[str]:
-        if not self.other_flavours:
-            return []
-        flavours = some(self.other_flavours)
-        return [
-            f"{self.label} was logged with the MLflow flavour {flavours}. The result holds its weights, without it."
-        ]
+    def flavour_warnings(self) -> list[Note]:
+        flavours = some(self.origin.other_flavours)
+        text = f"{self.label} was logged with the MLflow flavour {flavours}. The result holds its weights, without it."
+        return [warning(text)] if flavours else []
 
 
-def _is_corrupt(tensor: Tensor) -> bool:
-    try:
-        tensor.sha256()
-    except CheckError:
-        return True
-    return False
-
-
-def index(file: ByteSource, drop_unknown: bool) -> tuple[Checkpoint, str]:
-    """A file's checkpoint, with its layout detected, and the name of its container."""
-    checkpoint, container = read_checkpoint(file, catalogue().readers.values(), drop_unknown)
-    return catalogue().classify(checkpoint), container
+def read_packed(files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
+    """A checkpoint without its sidecars, with its layout detected."""
+    checkpoint, packing = container().read(files, packing, drop_unknown)
+    return catalogue().classify(checkpoint), packing
 
 
 @contextmanager
@@ -177,33 +117,5 @@ def open_source(
     store: Store, ref: RefLike | Version, file: str | None = None, drop_unknown: bool = False
 ) -> Iterator[Source]:
     """Resolve `ref`. Its tensors can be read until the block ends."""
-    root, version, name = resolve(store, ref)
-    label = name or str(root)
-    paths = list(files) if (files := root.files()) is not None else None
-    flavours = read_flavours(root) if paths and "MLmodel" in paths else {}
-    folder = model_folder(root, flavours)
-    if version is not None and version.is_ours and folder is None:
-        raise CheckError(f"the files of {label} are incomplete: {root} has no MLmodel of ours.", _RESTORE)
-    if paths is None:
-        if file not in (None, root.name):
-            raise InputError(f"{label} is a single file, so there is no '{file}' in it.", "leave --file out.")
-        picked, nearby = None, {}
-    elif folder is not None:
-        picked = pick_checkpoint(label, [folder.checkpoint], file)
-        nearby = {path.rpartition("/")[2]: path for path in folder.sidecars}
-    else:
-        picked = pick_checkpoint(label, paths, file)
-        nearby = neighbours(paths, picked)
-    with ExitStack() as resources:
-        yield Source(
-            ref=name or root.uri,
-            label=label,
-            location=root if picked is None else root.child(picked),
-            file=picked,
-            nearby={name: root.child(path) for name, path in nearby.items()},
-            version=version,
-            folder=folder,
-            other_flavours=() if FLAVOUR in flavours else tuple(map(str, flavours)),
-            drop_unknown=drop_unknown,
-            _resources=resources,
-        )
+    with closing(resolve(store, ref)) as origin:
+        yield Source.pick(origin, file, drop_unknown)

@@ -1,78 +1,57 @@
-"""Streaming a transform's result to its place, and checking it on the way and once it is there."""
+"""Streaming a checkpoint to its place, and checking it on the way and once it is there."""
 
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, InputError
-from modelops.core.file_formats import Writer
-from modelops.core.findings import Check, Finding, StreamCheck, failures_in, metrics_in, warning
-from modelops.core.ledger import Contents, Ledger
-from modelops.core.manifest import Manifest
-from modelops.core.runner import Outcome, measure
-from modelops.core.streams import ByteSource
-from modelops.core.tensor_stream import scan
+from modelops.core.errors import CheckError, InputError, StoreError
+from modelops.core.findings import Check, Finding, Metric, StreamCheck, failures_in, metrics_in, warning
+from modelops.core.ledger import Contents, sidecar_hashes
+from modelops.core.manifest import Manifest, TensorHash
+from modelops.core.runner import Outcome, layout_findings, measure, non_finite_findings
 from modelops.core.text import counted
-from modelops.formats.torch_write import write_torch
-from modelops.pipeline.behaviour import Validation, behaviour, sample
-from modelops.pipeline.plugins import TORCH
-from modelops.pipeline.source import Source, index
+from modelops.core.written import Written
+from modelops.formats.containers import Container, Packing
+from modelops.pipeline.behaviour import Validation, behaviour, bundle_of, parent_for, sample
+from modelops.pipeline.integrity import check_source
+from modelops.pipeline.source import Source, read_packed
+from modelops.storage.files import Files
 from modelops.storage.location import Location
+from modelops.storage.transfer import copy_file
 
 _READS_BACK = "the written file reads back"
 
 
-@dataclass(frozen=True)
-class Written:
-    findings: Sequence[Finding]
-    ledger: Ledger
-    manifest: Manifest | None = None
-    """None if a structural check had failed, so that nothing was written."""
-
-
 def write_checked(
-    source: Source, outcome: Outcome, validation: Validation, target: Location, writer: Writer = TORCH
+    source: Source, outcome: Outcome, validation: Validation, container: Container, folder: Location
 ) -> Written:
-    """Write the result to `target`. The caller keeps the file only if no check among the findings failed."""
-    findings = [*outcome.findings, *map(warning, source.flavour_warnings())]
+    """Write a transform's result into `folder`, read it back, and measure what `validation` asks for."""
+    findings, result = [*outcome.findings, *source.flavour_warnings()], outcome.result
     if failures_in(findings):
         return Written(findings, outcome.planned_ledger)
 
-    tensors = dict(outcome.after.tensors)
-    watchers = [finding.start(tensors) for finding in findings if isinstance(finding, StreamCheck)]
-    observers = [watcher.see for watcher in watchers]
-    with target.create() as sink:
-        if writer is TORCH:
-            findings += map(warning, write_torch(outcome.result.tree, sink, observers))
-        else:
-            findings += map(warning, writer.write(outcome.result, sink))
-            scan(tensors.values(), "Checking", observers)
+    watchers = [finding.start(dict(outcome.after.tensors)) for finding in findings if isinstance(finding, StreamCheck)]
+    packed = container.write(result, source.packing, folder, [watcher.see for watcher in watchers])
+    findings += map(warning, packed.warnings)
     findings += [watcher.verdict() for watcher in watchers]
-    findings += [source.check_intact(outcome.before), *measure(outcome)]
-    manifest = Manifest.of(outcome.after)
-
-    with closing(target.open()) as file:
-        result = outcome.result
-        if writer is TORCH:
-            check, result = _read_back(file, outcome)
+    findings += [check_source(source, outcome.before), *measure(outcome)]
+    with closing(Files(folder)) as files:
+        if container.reads_back:
+            check, result = _read_back(files, packed.packing, outcome)
             findings.append(check)
         if not failures_in(findings):
             findings += sample(result, validation.samples)
-            findings += behaviour(validation, result, parent_for(source, result))
+            findings += behaviour(validation, result, parent_for(source.checkpoint, result))
             findings += validation.gates(metrics_in(findings))
-    return Written(findings, outcome.ledger, manifest)
+    manifest, source_digest = Manifest.of(outcome.after), Manifest.of(outcome.before).digest
+    return Written(findings, outcome.ledger, packed.packing.entry, manifest, result.sidecars, source_digest)
 
 
-def parent_for(source: Source, child: Checkpoint) -> Checkpoint:
-    """The source as it can be run beside `child`. Without sidecars of its own, it borrows the child's."""
-    parent = source.checkpoint
-    return parent if parent.sidecars else replace(parent, sidecars=child.sidecars)
-
-
-def _read_back(file: ByteSource, outcome: Outcome) -> tuple[Check, Checkpoint]:
+def _read_back(files: Files, packing: Packing, outcome: Outcome) -> tuple[Check, Checkpoint]:
     try:
-        stored = replace(index(file, drop_unknown=False)[0], sidecars=outcome.result.sidecars)
+        stored = replace(read_packed(files, packing, drop_unknown=False)[0], sidecars=outcome.result.sidecars)
     except (InputError, CheckError) as error:
         return Check(_READS_BACK, "failed", error.message), outcome.result
     expected, found = _outline(outcome.after), _outline(Contents.of(stored))
@@ -81,5 +60,50 @@ def _read_back(file: ByteSource, outcome: Outcome) -> tuple[Check, Checkpoint]:
 
 
 def _outline(contents: Contents) -> Manifest:
-    tensors = {path: (tensor.dtype.name, tensor.shape, "") for path, tensor in contents.tensors.items()}
+    tensors = {path: TensorHash(tensor.dtype.name, tensor.shape, "") for path, tensor in contents.tensors.items()}
     return Manifest(tensors, contents.values, contents.sidecars)
+
+
+def with_bundle(written: Written, checkpoint: Checkpoint, *, opens_with_torch_load: bool = True) -> Written:
+    """For a version: the code that serves it, or a note on why there is none."""
+    if failures_in(written.findings):
+        return written
+    bundle, note = bundle_of(checkpoint, opens_with_torch_load)
+    return replace(written, findings=[*written.findings, note], bundle=bundle)
+
+
+def copy_checked(source: Source, sidecars: Mapping[str, bytes], folder: Location) -> Written:
+    """Copy an import's file into `folder`. Its digest is taken from the copy, so it describes what was written."""
+    entry = posixpath.basename(source.entry)
+    with folder.child(entry).create() as sink:
+        if copy_file(source.opened, sink, "Copying") != source.file_sha256:
+            raise StoreError(f"{source.label} changed while it was being read.", "run it again.")
+    with closing(Files(folder)) as files:
+        stored = replace(read_packed(files, Packing(entry), source.drop_unknown)[0], sidecars=sidecars)
+        contents = Contents.of(stored)
+        as_found = replace(contents, sidecars=sidecar_hashes(source.checkpoint.sidecars))
+        if (intact := check_source(source, as_found)).outcome == "failed":
+            return Written([intact], None)
+        findings = [
+            *stored.findings,
+            *source.flavour_warnings(),
+            intact,
+            Check("the stored copy reads back", "passed", "every tensor was read from it and hashed"),
+            *_as_advice(stored.without_unknown()),
+            Metric("tensors", len(contents.tensors)),
+            *non_finite_findings(contents),
+        ]
+        written = Written(findings, None, entry, Manifest.of(contents), sidecars, Manifest.of(as_found).digest)
+        return with_bundle(written, stored, opens_with_torch_load=source.packing.opens_with_torch_load)
+
+
+def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """The layout's checks. Importing is how a faulty checkpoint comes to be mended, so they only warn."""
+    try:
+        for finding in layout_findings(checkpoint):
+            if isinstance(finding, Check) and finding.outcome == "failed":
+                yield warning(f"It fails the check '{finding.name}': {finding.detail}")
+            else:
+                yield finding
+    except InputError as error:
+        yield warning(f"Its layout could not be checked: {error.message}")

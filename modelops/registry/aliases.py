@@ -1,11 +1,12 @@
 """Moving aliases, with a history on the registered model so that a move can be undone."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from modelops.core.errors import InputError
-from modelops.core.manifest import stored_json
 from modelops.core.refs import VersionRef
+from modelops.core.stored import read_record, stored_json
 from modelops.registry import tags
 from modelops.registry.provenance import now, user
 from modelops.registry.store import Store
@@ -13,6 +14,11 @@ from modelops.registry.versions import Version, get_model, get_version
 
 FORMAT = 1
 _KEPT_MOVES = 20
+
+
+@dataclass(frozen=True)
+class _History:
+    moves: list[dict[str, Any]]
 
 
 def move_alias(store: Store, version: Version, alias: str) -> int | None:
@@ -70,7 +76,8 @@ def _completed(moves: list[dict[str, Any]], holder: int | None) -> list[dict[str
 def _state(store: Store, name: str, alias: str) -> tuple[int | None, list[dict[str, Any]]]:
     model = get_model(store, name)
     holder, history = model.aliases.get(alias), model.tags.get(_tag(alias))
-    moves = stored_json(history.encode(), f"the history of {name}@{alias}", FORMAT)["moves"] if history else []
+    label = f"the history of {name}@{alias}"
+    moves = read_record(_History, stored_json(history.encode(), label), label, FORMAT).moves if history else []
     return None if holder is None else int(holder), moves
 
 

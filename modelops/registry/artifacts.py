@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,10 @@ from modelops.core.progress import track
 from modelops.core.text import without_credentials
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
-from modelops.storage.fence import current_fence
-from modelops.storage.local import LocalFile, LocalLocation
+from modelops.storage.local import LocalFile
 from modelops.storage.locate import locate
 from modelops.storage.location import Location, safe_path
 from modelops.storage.scratch import scratch_folder
-
-_UPLOAD_THREADS = 8
 
 
 def version_uri(store: Store, version: Version) -> str:
@@ -52,25 +48,15 @@ def artifact_location(store: Store, uri: str) -> Location:
     is_direct = uri.startswith(("s3://", "file:")) or not re.match(r"[A-Za-z][\w+.\-]+:", uri)
     is_plain_url = uri.startswith(("http://", "https://")) and "/mlflow-artifacts/" not in uri
     if is_direct or is_plain_url:
-        return locate(uri)
-    current_fence.get().require_inside(uri)
+        return locate(uri, store.fence)
+    store.fence.require_inside(uri)
     return RepositoryLocation(store, uri.rstrip("/"))
-
-
-@contextmanager
-def staging(store: Store, uri: str) -> Iterator[Location]:
-    """A folder to write into and read back from. What it holds is at `uri` once the block ends."""
-    target = artifact_location(store, uri)
-    if not isinstance(target, RepositoryLocation):
-        yield target
-        return
-    with scratch_folder() as folder:
-        yield LocalLocation(folder)
-        target.upload(folder)
 
 
 class RepositoryLocation(Location):
     """A path within one of MLflow's artifact repositories, such as a server's proxy."""
+
+    is_streamed = False
 
     def __init__(self, store: Store, root: str, path: str = "") -> None:
         self._store, self._root, self._path = store, root, path
@@ -106,23 +92,9 @@ class RepositoryLocation(Location):
             # The open file outlives its folder.
             return LocalFile(Path(downloaded), self.uri)
 
-    def upload(self, folder: Path) -> None:
-        files = LocalLocation(folder).files() or {}
-
-        def send(path: str) -> int:
-            with self._repository(f"upload {path}") as repository:
-                repository.log_artifact(
-                    str(folder / path), f"{self._path}/{path}".rpartition("/")[0].strip("/") or None
-                )
-            return files[path]
-
-        pool = ThreadPoolExecutor(_UPLOAD_THREADS)
-        try:
-            with track("Uploading", sum(files.values())) as advance:
-                for size in pool.map(send, files):
-                    advance(size)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def put(self, file: Path) -> None:
+        with self._repository(f"upload {self._path}") as repository:
+            repository.log_artifact(str(file), self._path.rpartition("/")[0] or None)
 
     def remove(self) -> None:
         with self._repository(f"delete {self.uri}") as repository:

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from modelops.core.errors import StoreError
+from modelops.core.errors import ModelopsError, StoreError
+from modelops.core.stored import read_record
+from modelops.registry import tags
 from modelops.registry.store import Store
-from modelops.registry.versions import Version
+from modelops.registry.versions import Version, find_version
 
 FORMAT = 1
 OWN_PREFIX = "modelops."
@@ -39,7 +41,7 @@ class HookOutcome:
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "HookOutcome":
-        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+        return read_record(cls, stored, "a hook's outcome", FORMAT)
 
     def as_json(self) -> dict[str, Any]:
         return {**{key: value for key, value in asdict(self).items() if value}, "format": FORMAT}
@@ -69,8 +71,9 @@ def outcomes(version: Version) -> dict[str, HookOutcome]:
     found = {}
     for key, value in version.tags.items():
         body = _json_in(value) if key.startswith(OUTCOME) else None
-        if isinstance(body, dict) and body.get("source_id") == version.id and "status" in body:
-            found[key.removeprefix(OUTCOME)] = HookOutcome.of(body)
+        if isinstance(body, dict) and body.get("source_id") == version.id:
+            with suppress(ModelopsError):
+                found[key.removeprefix(OUTCOME)] = HookOutcome.of(body)
     return found
 
 
@@ -85,3 +88,19 @@ def _json_in(text: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
+
+
+def recency(store: Store, version: Version) -> tuple[int, int]:
+    """When its source was registered. In a chain that is the first source, as later ones can overtake each other."""
+    time = source_time(version)
+    if time is None and (parent := _parent(store, version)) is not None:
+        time = source_time(parent) or parent.created
+    return time or version.created, version.number
+
+
+def _parent(store: Store, version: Version) -> Version | None:
+    name, _, number = version.tags.get(tags.PARENT, "").rpartition("@v")
+    if not (version.is_ours and tags.PARENT_ID in version.tags and number.isdecimal()):
+        return None
+    parent = find_version(store, name, int(number))
+    return parent if parent and parent.id == version.tags[tags.PARENT_ID] else None

@@ -14,8 +14,9 @@ from pathlib import Path
 from modelops.core.errors import InputError, StoreError
 from modelops.registry.store import Store, sqlite_path
 from modelops.registry.webhooks import KEY_SETTING, LOCAL_SETTINGS
+from modelops.storage.atomic import move_into_place
 from modelops.storage.local import os_errors
-from modelops.storage.scratch import locked, move_into_place, scratch_folder
+from modelops.storage.scratch import locked, scratch_folder
 
 HOST = "127.0.0.1"
 KEY_FILE = "modelops-webhook.key"

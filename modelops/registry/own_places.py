@@ -6,6 +6,7 @@ nothing. A run's or logged model's folder does: its path ends in an id that MLfl
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
@@ -15,6 +16,17 @@ from modelops.registry.versions import Version
 
 _ID_FOLDER = re.compile(r"/((?:m-)?[0-9a-f]{32})/artifacts(?=/|$)")
 _BUCKET_SCHEMES = ("s3", "gs")
+
+
+def fenced_to_source(store: Store, version: Version, allowed: Sequence[str]) -> Store:
+    """The store for a worker that reads `version`, whose source was chosen by whoever registered it."""
+    return store.within([*allowed, *artifact_roots(store), *filter(None, [own_folder(store, version)])])
+
+
+def widened_to_results(store: Store, children: Sequence[Version]) -> Store:
+    """A fenced store that also reaches the job's result, which is read back whether it is new or reused."""
+    results = [experiment_location(store), *filter(None, (own_folder(store, child) for child in children))]
+    return store.within([*(store.fence.prefixes or ()), *results])
 
 
 def artifact_roots(store: Store) -> list[str]:

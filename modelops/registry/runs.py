@@ -1,4 +1,4 @@
-"""MLflow runs: starting one for a job, filling it, and cleaning up after those that died."""
+"""MLflow runs: starting, finding and filling them."""
 
 import json
 import re
@@ -8,13 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from modelops.core.keys import job_key
-from modelops.registry import tags
-from modelops.registry.artifacts import artifact_location, staging
-from modelops.registry.provenance import is_alive
+from modelops.registry.artifacts import artifact_location
 from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import paged, search_versions
-
-_DAY_MS = 24 * 3600 * 1000
+from modelops.registry.versions import paged
+from modelops.storage.transfer import upload_files
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,6 @@ class Run:
 
     @classmethod
     def start(cls, store: Store, name: str, provenance: Mapping[str, str], run_tags: Mapping[str, str]) -> "Run":
-        """`run_tags` should hold the job, work and owner tags, by which `sweep` finds and judges the run."""
         store.create()
         shown = {"mlflow.user": provenance["user"], "mlflow.source.name": "modelops", "mlflow.source.type": "LOCAL"}
         own = {f"modelops.{key}": value[:5000] for key, value in provenance.items() if key not in ("user", "time")}
@@ -109,24 +105,11 @@ class Run:
         self.store.upsert("log the inputs", lambda client: client.log_inputs(self.id, datasets, models))
 
     def log_files(self, files: Mapping[str, bytes]) -> None:
-        with staging(self.store, self.artifact_uri) as folder:
-            for name, content in files.items():
-                folder.child(name).write_bytes(content)
+        upload_files(files, artifact_location(self.store, self.artifact_uri))
 
     def end(self, status: Literal["FINISHED", "FAILED", "KILLED"]) -> None:
         with self.store.client("end the run") as client:
             client.set_terminated(self.id, status)
-
-    def discard_models(self, *, keep_files: bool = False) -> None:
-        """Delete the logged models of a run that made no version. With `keep_files`, only cancel their uploads."""
-        with self.store.client("clean up after a run") as client:
-            for model in client.search_logged_models([self.experiment_id], f"source_run_id = '{self.id}'"):
-                location = artifact_location(self.store, model.artifact_location)
-                if keep_files:
-                    location.abort_uploads()
-                else:
-                    location.remove()
-                    client.delete_logged_model(model.model_id)
 
 
 def safe_key(name: str) -> str:
@@ -149,26 +132,3 @@ def search_runs(store: Store, condition: str, *, everywhere: bool = False) -> li
         order = ["attributes.start_time ASC"]
         found = paged(lambda token: client.search_runs(experiments, condition, order_by=order, page_token=token))
         return [Run.of(store, run) for run in found]
-
-
-def abandoned_runs(store: Store, work: str, job: str, winner: str | None) -> list[tuple[Run, bool]]:
-    """Other attempts at work that is now done, each with whether it is certain that nobody is still at it."""
-    found = []
-    for run in search_runs(store, f"tags.`{tags.WORK}` = '{work}' AND attributes.status != 'FINISHED'"):
-        alive = is_alive(run.tags.get(tags.OWNER, ""))
-        if alive is None and (run.status == "FAILED" or time.time() * 1000 - run.started > _DAY_MS):
-            alive = False
-        # On another machine it may be alive. If its job is this very job, it has lost the race anyway.
-        if run.id != winner and (alive is False or (alive is None and run.tags.get(tags.JOB) == job)):
-            found.append((run, alive is False))
-    return found
-
-
-def sweep(store: Store, work: str, job: str, winner: str | None) -> None:
-    """End the runs that earlier attempts left, and delete the half-made models that no version points to."""
-    for run, is_dead in abandoned_runs(store, work, job, winner):
-        has_version = bool(search_versions(store, f"run_id = '{run.id}'"))
-        if not has_version:
-            run.discard_models(keep_files=not is_dead)
-        if run.status == "RUNNING":
-            run.end("FINISHED" if has_version else "KILLED")

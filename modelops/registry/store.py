@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +16,10 @@ from urllib.parse import unquote
 
 from modelops.core.errors import InputError, ModelopsError, StoreError
 from modelops.core.text import without_credentials
+from modelops.storage.atomic import move_into_place
+from modelops.storage.fence import NO_FENCE, Fence
 from modelops.storage.local import os_errors
-from modelops.storage.scratch import locked, move_into_place, scratch_folder
+from modelops.storage.scratch import locked, scratch_folder
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -46,13 +49,21 @@ class Store:
 
     tracking_uri: str
     registry_uri: str
+    fence: Fence
+    """The places whose files may be reached through this store."""
 
     @classmethod
     def at(cls, tracking_uri: str | None = None) -> Store:
         """The store at `tracking_uri`, else the one that the environment names, else `mlflow.db` here."""
         tracking = _absolute(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db")
         registry = None if tracking_uri else os.environ.get("MLFLOW_REGISTRY_URI")
-        return cls(tracking, _absolute(registry) if registry else tracking)
+        return cls(tracking, _absolute(registry) if registry else tracking, NO_FENCE)
+
+    def within(self, places: Sequence[str]) -> Store:
+        """The same store and connection, for a job that may read only below these paths and URIs."""
+        fenced = copy.copy(self)
+        object.__setattr__(fenced, "fence", Fence(tuple(places)))
+        return fenced
 
     def __repr__(self) -> str:
         return without_credentials(self.registry_uri)

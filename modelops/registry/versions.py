@@ -98,6 +98,13 @@ def get_version(store: Store, ref: VersionRef) -> Version:
     raise NotFoundError(f"{ref.name} has no version {ref.selector}.", hint)
 
 
+def find_version(store: Store, name: str, number: int) -> Version | None:
+    try:
+        return get_version(store, VersionRef(name, number))
+    except NotFoundError:
+        return None
+
+
 def aliases(store: Store, name: str) -> dict[str, int]:
     return {alias: int(number) for alias, number in get_model(store, name).aliases.items()}
 
@@ -147,10 +154,6 @@ def job_versions(store: Store, name: str, job: str) -> list[Version]:
     """The versions of `name` that `job` made, lowest first. There is more than one only during a race."""
     found = tagged(store, tags.JOB, job) if store.exists else []
     return [version for version in found if version.name == name]
-
-
-def find_job(store: Store, name: str, job: str) -> Version | None:
-    return next(iter(job_versions(store, name, job)), None)
 
 
 def children_of(store: Store, parent: Version) -> list[Version]:

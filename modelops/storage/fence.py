@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
@@ -13,7 +12,7 @@ from modelops.core.text import without_credentials
 
 @dataclass(frozen=True)
 class Fence:
-    prefixes: Sequence[str] | None = None
+    prefixes: Sequence[str] | None
     """Paths and URIs. None allows every place."""
 
     def require_inside(self, place: str) -> None:
@@ -28,8 +27,7 @@ class Fence:
             )
 
 
-NO_FENCE = Fence()
-current_fence: ContextVar[Fence] = ContextVar("current_fence", default=NO_FENCE)
+NO_FENCE = Fence(None)
 
 
 def _parts(place: str) -> tuple[str, ...] | None:

@@ -12,7 +12,7 @@ from modelops.core.errors import InputError, StoreError
 from modelops.core.limits import MIB
 from modelops.core.progress import track
 from modelops.core.text import without_credentials
-from modelops.storage.fence import NO_FENCE, Fence
+from modelops.storage.fence import Fence
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import Location, OpenFile
 from modelops.storage.ranged import RangedFile
@@ -22,7 +22,7 @@ _TIMEOUTS = (5, 9)
 
 
 class HttpLocation(Location):
-    def __init__(self, url: str, fence: Fence = NO_FENCE) -> None:
+    def __init__(self, url: str, fence: Fence) -> None:
         self._url, self._fence = url, fence
         self._parts = urlsplit(url)
         self.uri = f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}{self._parts.path}"

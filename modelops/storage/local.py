@@ -1,5 +1,6 @@
 """Files on this machine."""
 
+import ctypes
 import errno
 import os
 import shutil
@@ -49,6 +50,21 @@ def sync_folder(path: Path) -> None:
             os.close(descriptor)
 
 
+def sync_disk(folder: Path) -> None:
+    """Make a whole folder durable with one call, where an fsync for each of thousands of files would take seconds."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "syncfs"):
+        os.sync()
+        return
+    with os_errors("write", folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            if libc.syncfs(descriptor):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        finally:
+            os.close(descriptor)
+
+
 class LocalLocation(Location):
     def __init__(self, path: Path, fence: Fence = NO_FENCE) -> None:
         if "\0" in str(path):
@@ -94,6 +110,14 @@ class LocalLocation(Location):
         finally:
             os.close(descriptor)
         sync_folder(self.path.parent)
+
+    def put(self, file: Path) -> None:
+        with os_errors("write", self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, self.path)
+
+    def sync(self) -> None:
+        sync_disk(self.path)
 
     def remove(self) -> None:
         if self.path.exists():

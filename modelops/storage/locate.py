@@ -1,19 +1,17 @@
 """From a path or URL to the storage that holds it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from modelops.core.errors import InputError
 from modelops.core.text import without_credentials
-from modelops.storage.fence import Fence, current_fence
+from modelops.storage.fence import Fence
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
 
 
-def locate(uri: str) -> Location:
-    fence = current_fence.get()
+def locate(uri: str, fence: Fence) -> Location:
+    """A place outside `fence` is refused, and so are links and redirects that lead out of it."""
     try:
         if uri.startswith("s3://"):
             from modelops.storage.s3 import S3Location
@@ -29,13 +27,3 @@ def locate(uri: str) -> Location:
     except ValueError as error:
         raise InputError(f"{without_credentials(uri)} is not a valid URL: {error}.") from None
     return LocalLocation(path, fence)
-
-
-@contextmanager
-def only_within(prefixes: Sequence[str]) -> Iterator[None]:
-    """Make `locate` refuse places outside these paths and URIs, as well as links and redirects that lead out."""
-    token = current_fence.set(Fence(tuple(prefixes)))
-    try:
-        yield
-    finally:
-        current_fence.reset(token)

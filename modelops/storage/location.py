@@ -1,10 +1,13 @@
 """What every kind of storage offers."""
 
+import shutil
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, closing
+from pathlib import Path
 from typing import Protocol
 
 from modelops.core.errors import InputError
+from modelops.core.limits import CHUNK_BYTES
 from modelops.core.streams import ByteSource, Sink, read_chunks
 
 
@@ -21,6 +24,9 @@ class Location(ABC):
 
     uri: str
     """Without credentials, so safe to show and to store."""
+
+    is_streamed = True
+    """Whether `create` works here. Any other storage takes only finished files, through `put`."""
 
     def __str__(self) -> str:
         return self.uri
@@ -43,6 +49,14 @@ class Location(ABC):
     def create(self) -> AbstractContextManager[Sink]:
         """Write this file. It is durable once the block ends, and is not left behind if the block fails."""
         raise InputError(f"modelops cannot write to {self}.")
+
+    def put(self, file: Path) -> None:
+        """Make this a copy of a local file. It is durable once its folder's `sync` has been called."""
+        with file.open("rb") as source, self.create() as sink:
+            shutil.copyfileobj(source, sink, CHUNK_BYTES)
+
+    def sync(self) -> None:  # noqa: B027 (only a local disk needs it)
+        """Wait until the files that were put below this folder are durable."""
 
     def abort_uploads(self) -> None:  # noqa: B027 (only S3 has any)
         """Cancel unfinished uploads below this folder."""

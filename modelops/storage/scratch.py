@@ -1,17 +1,14 @@
-"""Temporary folders that do not outlive their process for long, and moving finished files out of them."""
+"""Temporary folders that do not outlive their process for long."""
 
-import errno
 import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from modelops.core.errors import InputError
-from modelops.core.text import some
-from modelops.storage.local import os_errors, sync_folder
+from modelops.storage.local import os_errors
 
 _PREFIX = ".modelops-tmp-"
 
@@ -60,31 +57,3 @@ def _new_locked_folder(parent: Path | None) -> tuple[Path, int]:
             if folder.exists():
                 return folder, descriptor
             os.close(descriptor)
-
-
-def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
-    existing = [path for path in paths if os.path.lexists(path)]
-    if folders := [path for path in existing if path.is_dir()]:
-        raise InputError(f"{some(folders)} is a folder, where a file is to be written.", "name the file itself.")
-    if existing and not overwrite:
-        verb = "exists" if len(existing) == 1 else "exist"
-        raise InputError(f"{some(existing)} already {verb}.", "pass --overwrite to replace, or choose another output.")
-
-
-def move_into_place(staged: Path, target: Path, overwrite: bool) -> None:
-    """Rename a finished file, atomically. Without `overwrite`, even a file that has just appeared is kept."""
-    with os_errors("write", target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if overwrite:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, staged)
-            staged.replace(target)
-        else:
-            try:
-                os.link(staged, target)
-            except OSError as error:
-                refuse_existing([target], overwrite)
-                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                    raise
-                staged.rename(target)  # this file system has no hard links
-    sync_folder(target.parent)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from modelops.core.errors import InputError
 from modelops.core.refs import ArtifactRef, FileRef, VersionRef, parse_ref
 from modelops.core.text import without_credentials
+from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 
 
@@ -52,4 +53,4 @@ def test_any_text_is_a_ref_or_one_of_our_errors(text):
         ref = parse_ref(text)
         assert str(ref)
         if isinstance(ref, FileRef):
-            assert locate(ref.uri).uri
+            assert locate(ref.uri, NO_FENCE).uri

@@ -11,6 +11,7 @@ import pytest
 from modelops.core.errors import StoreError
 from modelops.operations.export_poses import export_poses
 from modelops.registry import export_runs
+from modelops.registry.attempts import Attempt
 from modelops.registry.store import Store
 from tests.exports.trees import run_tree, tree
 
@@ -40,7 +41,7 @@ def dying(monkeypatch, name):
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(export_runs, name, die)
-        patch.setattr(export_runs, "_give_up", lambda *args, **kwargs: None)
+        patch.setattr(Attempt, "give_up", lambda *args, **kwargs: None)
         yield
 
 

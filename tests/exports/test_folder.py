@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from modelops.exports import files, folder
-from modelops.exports.manifest import ExportManifest
+from modelops.core.export_manifest import ExportManifest
+from modelops.exports import files
 from modelops.operations.export_features import export_features
+from modelops.storage import atomic
 from tests.exports.trees import edit, manifest, tree
 from tests.support.command_line import COMMAND, fails, modules_imported_by, ok
 
@@ -27,7 +28,7 @@ def hidden():
 @pytest.fixture(params=["exchange", "two renames"])
 def either_swap(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(folder, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
 
 
 def test_a_folder_needs_no_heavy_library_and_no_store(export):
@@ -111,6 +112,15 @@ def test_bad_input_late_in_the_data_keeps_the_old_export(features):
     assert tree("out") == old and hidden() == []
 
 
+def test_a_new_folder_is_on_disk_before_it_appears(features, monkeypatch):
+    at_sync = []
+    monkeypatch.setattr(
+        "modelops.exports.folder.sync_disk", lambda staged: at_sync.append((Path("out").exists(), tree(staged)))
+    )
+    ok(*features, *OUT)
+    assert at_sync == [(False, tree("out"))]
+
+
 def test_an_old_export_stays_until_the_new_one_is_on_disk(features, monkeypatch):
     ok(*features, *OUT)
     old, at_sync = tree("out"), []
@@ -144,7 +154,7 @@ def test_a_write_that_the_system_refuses_is_a_storage_error(features):
 
 def test_an_export_set_aside_by_a_killed_process_comes_back(features, tmp_path):
     ok(*features, *OUT)
-    Path("out").rename(folder._set_aside(tmp_path / "out"))
+    Path("out").rename(atomic._set_aside(tmp_path / "out"))
     Path(".modelops-tmp-killed/out").mkdir(parents=True)
     assert ok(*features, *OUT)["status"] == "reused"
     assert hidden() == []

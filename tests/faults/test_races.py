@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from modelops.registry import publish
+from modelops.registry import drafts
 from tests.faults.injection import in_processes
 from tests.support.command_line import ok
 
@@ -15,11 +15,11 @@ def test_loser_withdraws_only_its_own_duplicate(make_jobs, monkeypatch):
 
     def overtaken(*arguments):
         """Another writer commits just after this one has looked and seen nothing."""
-        monkeypatch.setattr(publish, "find_job", find_job)
+        monkeypatch.setattr(drafts, "job_versions", job_versions)
         winners.append(ok(*command))
 
-    find_job = publish.find_job
-    monkeypatch.setattr(publish, "find_job", overtaken)
+    job_versions = drafts.job_versions
+    monkeypatch.setattr(drafts, "job_versions", overtaken)
     loser = ok(*command)
     assert (loser["status"], loser["version"], loser["run_id"]) == ("reused", 1, winners[0]["run_id"])
     jobs.assert_done_once(loser)

@@ -73,7 +73,7 @@ def test_rerun_of_a_general_step_does_not_open_the_file(store, monkeypatch):
     ok("import", "other.pt", "--name", "other")
     command = ("transform", "--model", "other@v1", "--apply", "cast", "--dtype", "float16")
     ok(*command)
-    monkeypatch.setattr("modelops.pipeline.source.index", lambda *args: pytest.fail("the file was opened"))
+    monkeypatch.setattr("modelops.pipeline.source.read_packed", lambda *args: pytest.fail("the file was opened"))
     assert ok(*command)["status"] == "reused"
 
 

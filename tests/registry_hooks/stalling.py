@@ -5,10 +5,10 @@ import threading
 from pathlib import Path
 
 from modelops.cli.main import main
-from modelops.pipeline import request
+from modelops.pipeline import transform
 from registry_hooks import worker
 
-write_checked = request.write_checked
+write_checked = transform.write_checked
 
 
 def write_and_stall(*args):
@@ -18,6 +18,6 @@ def write_and_stall(*args):
 
 
 if __name__ == "__main__":
-    request.write_checked = write_and_stall
+    transform.write_checked = write_and_stall
     worker._GRACE_SECONDS = 1  # a stalled job would use up all ten
     main()

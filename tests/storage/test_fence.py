@@ -1,13 +1,16 @@
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 from modelops.core.errors import InputError
+from modelops.pipeline.resolve import resolve
+from modelops.registry.store import Store
 from modelops.storage.fence import Fence
-from modelops.storage.locate import locate, only_within
+from modelops.storage.locate import locate
 
 
 @pytest.mark.parametrize(
@@ -32,8 +35,7 @@ def test_link_cannot_lead_out(tmp_path):
     Path("inside/own").write_text("own")
     Path("private").write_text("private")
     os.symlink(tmp_path / "private", "inside/link")
-    with only_within([str(tmp_path / "inside")]):
-        folder = locate("inside")
+    folder = locate("inside", Fence([str(tmp_path / "inside")]))
     assert folder.child("own").read_bytes(9) == b"own"
     with pytest.raises(InputError, match="outside"):
         folder.child("link").read_bytes(9)
@@ -52,7 +54,13 @@ def test_redirect_cannot_lead_out():
     with HTTPServer(("127.0.0.1", 0), Redirect) as web:
         threading.Thread(target=web.serve_forever, daemon=True).start()
         public = f"http://127.0.0.1:{web.server_port}/public"
-        with only_within([public]), pytest.raises(InputError, match="outside"):
-            locate(f"{public}/a.pt").open()
+        with pytest.raises(InputError, match="outside"):
+            locate(f"{public}/a.pt", Fence([public])).open()
         web.shutdown()
     assert asked == ["/public/a.pt"]
+
+
+def test_a_fenced_store_stays_fenced_in_another_thread(tmp_path):
+    fenced = Store.at().within([str(tmp_path / "inside")])
+    with ThreadPoolExecutor(1) as pool, pytest.raises(InputError, match="outside"):
+        pool.submit(resolve, fenced, "private").result()

@@ -5,14 +5,13 @@ import pytest
 from modelops.core.errors import StoreError
 from modelops.core.limits import MIB
 from modelops.core.streams import read_chunks
-from modelops.storage.locate import locate
-from modelops.storage.s3 import s3_client
+from modelops.storage.s3 import S3Location, s3_client
 
 CONTENT = random.Random(0).randbytes(40 * MIB + 5)
 
 
 def test_object_of_several_parts_reads_back_in_order_and_at_random(bucket):
-    location = locate(f"s3://{bucket}/a b/c+d.pt")
+    location = S3Location(f"s3://{bucket}/a b/c+d.pt")
     with location.create() as sink:
         for start in range(0, len(CONTENT), 3 * MIB):
             sink.write(CONTENT[start : start + 3 * MIB])
@@ -20,11 +19,11 @@ def test_object_of_several_parts_reads_back_in_order_and_at_random(bucket):
     assert b"".join(read_chunks(file)) == CONTENT
     for start in random.Random(1).sample(range(len(CONTENT) - 70_000), 20):
         assert file.read(start, 70_000) == CONTENT[start : start + 70_000]
-    assert locate(f"s3://{bucket}/a b").files() == {"c+d.pt": len(CONTENT)}
+    assert S3Location(f"s3://{bucket}/a b").files() == {"c+d.pt": len(CONTENT)}
 
 
 def test_failed_write_leaves_no_object_and_no_upload(bucket):
-    with pytest.raises(KeyboardInterrupt), locate(f"s3://{bucket}/a.pt").create() as sink:
+    with pytest.raises(KeyboardInterrupt), S3Location(f"s3://{bucket}/a.pt").create() as sink:
         sink.write(CONTENT)
         raise KeyboardInterrupt
     assert "Contents" not in s3_client().list_objects_v2(Bucket=bucket)
@@ -32,7 +31,7 @@ def test_failed_write_leaves_no_object_and_no_upload(bucket):
 
 
 def test_object_replaced_during_the_read_is_never_mixed_with_its_successor(bucket):
-    location = locate(f"s3://{bucket}/a.pt")
+    location = S3Location(f"s3://{bucket}/a.pt")
     location.write_bytes(b"a" * MIB)
     file = location.open()
     assert file.read(0, 4) == b"aaaa"

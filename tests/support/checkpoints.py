@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from modelops.core.streams import MemorySource
-from modelops.formats.containers import read_checkpoint
+from modelops.formats.detection import read_checkpoint
 from modelops.formats.torch_write import write_torch
+from modelops.pipeline.plugins import catalogue
 
 
 def saved(tree, legacy=False):
@@ -21,6 +22,12 @@ def saved(tree, legacy=False):
 
 def read(raw, drop_unknown=False):
     return read_checkpoint(MemorySource("test.pt", raw), (), drop_unknown)[0]
+
+
+def index(file, drop_unknown):
+    """As a job reads a file: with every installed reader, and with the layout detected."""
+    checkpoint, found = read_checkpoint(file, catalogue().readers.values(), drop_unknown)
+    return catalogue().classify(checkpoint), found
 
 
 def rewritten(raw):

@@ -8,11 +8,11 @@ from modelops.core.manifest import Manifest
 from modelops.core.plan import make_plan
 from modelops.core.runner import apply_plan
 from modelops.core.streams import MemorySource
+from modelops.core.text import short_text
 from modelops.core.tree import leaves
 from modelops.formats.torch_write import write_torch
-from modelops.operations.inspect import short_text
 from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.source import index
+from tests.support.checkpoints import index
 
 
 def exercise(raw):

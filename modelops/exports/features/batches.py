@@ -9,6 +9,7 @@ import numpy as np
 
 from modelops.core.dtypes import Array
 from modelops.core.errors import InputError
+from modelops.core.export_manifest import PREVIEW, Account, ExportInput
 from modelops.core.limits import GIB
 from modelops.core.progress import track
 from modelops.core.text import counted, some
@@ -17,7 +18,6 @@ from modelops.exports.features.config import Config
 from modelops.exports.features.recipe import KaldiRecipe
 from modelops.exports.features.tables import UNKNOWN_ID, Entry
 from modelops.exports.files import FileWriter, Piece
-from modelops.exports.manifest import PREVIEW, Account, ExportInput
 
 Remainder: TypeAlias = Literal["drop", "keep", "pad"]
 MAX_BATCH_BYTES = 2 * GIB
@@ -27,9 +27,9 @@ _PREVIEWED = 4
 @dataclass(frozen=True)
 class Batching:
     batchsize: int
-    pad_frames: int | None
-    remainder: Remainder
-    preview: bool
+    pad_frames: int | None = None
+    remainder: Remainder = "drop"
+    preview: bool = True
 
     def __post_init__(self) -> None:
         require_count("--batchsize", self.batchsize, 1_000_000)

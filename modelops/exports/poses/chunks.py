@@ -14,12 +14,12 @@ from threadpoolctl import threadpool_limits
 
 from modelops.core.dtypes import Array
 from modelops.core.errors import InputError
+from modelops.core.export_manifest import PREVIEW, Account, ExportInput
 from modelops.core.progress import track
 from modelops.core.streams import ByteSource, read_chunks
 from modelops.core.text import counted, some
 from modelops.exports.export import require_count
 from modelops.exports.files import FileWriter
-from modelops.exports.manifest import PREVIEW, Account, ExportInput
 from modelops.exports.poses.clips import Clip, Clips
 from modelops.exports.poses.metrics import NAMES, Metrics
 from modelops.storage.local import LocalFile, os_errors
@@ -33,12 +33,12 @@ _PREVIEWED = 3
 
 @dataclass(frozen=True)
 class Chunking:
-    chunk_frames: int
-    pck_threshold: float
-    coords: int
-    preview: bool
-    metrics: bool
-    drop_unknown: bool
+    chunk_frames: int = 64
+    pck_threshold: float = 0.1
+    coords: int = 2
+    preview: bool = True
+    metrics: bool = True
+    drop_unknown: bool = False
 
     def __post_init__(self) -> None:
         require_count("--chunk-frames", self.chunk_frames, 10_000_000)

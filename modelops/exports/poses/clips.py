@@ -15,7 +15,7 @@ from modelops.core.findings import notes_in
 from modelops.core.streams import ByteSource
 from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some
-from modelops.formats.containers import read_checkpoint
+from modelops.formats.detection import read_checkpoint
 
 MAX_CLIPS = 1_000_000
 _KEYS = ("outputs", "reference")

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 from examples import make_features
 from modelops.core.errors import InputError
+from modelops.exports.features.batches import Batching
 from modelops.exports.features.config import parse_config
 from modelops.exports.features.tables import parse_labels, parse_scp, parse_vocabulary
 from modelops.operations.export_features import export_features
-from modelops.storage.locate import only_within
+from modelops.pipeline.export import Destination, run_feature_export
+from modelops.registry.store import Store
 from tests.exports.trees import edit, manifest, tree
 from tests.support.command_line import fails, ok
 
@@ -141,13 +143,13 @@ def test_a_config_picked_from_a_folder_finds_its_recipe_there():
 @pytest.mark.parametrize(("path", "old"), [(CONF, "data/units"), (SCP, "data/dev/fbank.ark")])
 def test_a_recipe_cannot_lead_out_of_the_allowed_places(features, tmp_path, path, old):
     conf = make_features.write("allowed")
-    with only_within([str(tmp_path / "allowed")]):
-        export_features(conf, root="allowed", batchsize=5, output="first")
-        for outside in (f"../{old}", str(tmp_path / old)):
-            make_features.write("allowed")
-            edit(f"allowed/{path}", old, outside)
-            with pytest.raises(InputError, match="outside the places"):
-                export_features(conf, root="allowed", batchsize=5, output="second")
+    fenced = Store.at().within([str(tmp_path / "allowed")])
+    run_feature_export(fenced, conf, None, Batching(5), Destination(folder=Path("first")), "allowed")
+    for outside in (f"../{old}", str(tmp_path / old)):
+        make_features.write("allowed")
+        edit(f"allowed/{path}", old, outside)
+        with pytest.raises(InputError, match="outside the places"):
+            run_feature_export(fenced, conf, None, Batching(5), Destination(folder=Path("second")), "allowed")
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)

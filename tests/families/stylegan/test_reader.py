@@ -20,9 +20,9 @@ from modelops.core.plan import make_plan
 from modelops.core.runner import apply_plan
 from modelops.core.streams import MemorySource
 from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.source import index
 from tests.families.stylegan.pickles import Call, convert, load, named_class, save, tiny
 from tests.support.cases import case
+from tests.support.checkpoints import index
 from tests.support.command_line import fails, ok
 
 FUZZ = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from modelops.core.errors import CheckError, InputError
+from modelops.core.errors import CheckError
+from modelops.core.stored import read_record, stored_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -35,7 +36,7 @@ class Account:
     """What one kind of export has to say about the files that it wrote."""
 
     summary: str
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, int | float]
     warnings: Sequence[str]
     not_run: Mapping[str, str] = field(default_factory=dict)
     """The reason for each metric that was not measured."""
@@ -76,18 +77,12 @@ class ExportManifest:
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "ExportManifest":
-        try:
-            body = dict(json.loads(raw))
-            if body.pop("made_by") != _MAKER:
-                raise ValueError("another program wrote it")
-            if (number := body.pop("format")) > FORMAT:
-                raise InputError(f"{name} has format {number}, from a later modelops.", "upgrade modelops.")
-            head = body.pop("export"), body.pop("key"), body.pop("model"), dict(body.pop("settings"))
-            inputs, files = [ExportInput(**origin) for origin in body.pop("inputs")], dict(body.pop("files"))
-            found = body.pop("summary"), dict(body.pop("metrics")), list(body.pop("warnings"))
-            return cls(*head, inputs, Account(*found, dict(body.pop("not_run")), body), files)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise CheckError(f"{name} is not the manifest of an export: {error!r}.") from None
+        body = stored_json(raw, name)
+        if not isinstance(body, dict) or body.get("made_by") != _MAKER:
+            raise CheckError(f"{name} is not the manifest of an export.")
+        shared = {"format", "made_by", "export", *(item.name for kind in (cls, Account) for item in fields(kind))}
+        account = {**body, "details": {key: value for key, value in body.items() if key not in shared}}
+        return read_record(cls, {**body, "kind": body.get("export"), "account": account}, name, FORMAT)
 
 
 def _rows(value: Any) -> str:

@@ -1,0 +1,24 @@
+"""A checkpoint that has been written and checked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelops.core.bundle import Bundle
+from modelops.core.findings import Finding
+from modelops.core.ledger import Ledger
+from modelops.core.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Written:
+    """Its files are kept only if no check among the findings failed. If one did, the rest may be left out."""
+
+    findings: Sequence[Finding]
+    ledger: Ledger | None
+    """None for an import, which changes nothing."""
+    entry: str = ""
+    """The name of the checkpoint's file."""
+    manifest: Manifest | None = None
+    sidecars: Mapping[str, bytes] = field(default_factory=dict)
+    source_digest: str | None = None
+    bundle: Bundle | None = None

@@ -1,0 +1,75 @@
+"""Telling from a file's first bytes what it is, and reading it."""
+
+from collections.abc import Iterable, Mapping
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import InputError, ModelopsError
+from modelops.core.file_formats import Reader
+from modelops.core.findings import warning
+from modelops.core.streams import ByteSource
+from modelops.core.text import some
+from modelops.formats import pt2, safetensors, torch_read
+from modelops.formats.archive import read_archive
+from modelops.formats.blocks import Block
+
+
+def read_checkpoint(
+    source: ByteSource, readers: Iterable[Reader] = (), drop_unknown: bool = False
+) -> tuple[Checkpoint, str]:
+    """The checkpoint in a file, with its tensors left unread, and the name of its format."""
+    head = bytes(source.read(0, min(source.size, 512)))
+    if safetensors.is_safetensors(head):
+        return safetensors.read_safetensors(source), "safetensors"
+    if head.startswith(b"PK"):
+        return _read_zip(source, drop_unknown)
+    if torch_read.is_legacy(head):
+        return torch_read.read_legacy(source, drop_unknown), "torch legacy"
+    faults = []
+    for reader in readers:
+        try:
+            if (checkpoint := reader.read(source, drop_unknown)) is not None:
+                return checkpoint, reader.name
+        except ModelopsError:
+            raise
+        except Exception as error:  # one plug-in's fault must not keep the other readers from their turn
+            faults.append(f"The reader '{reader.name}' failed: {error!r}.")
+    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        return torch_read.read_pickle(source, drop_unknown).with_findings(*map(warning, faults)), "pickle"
+    refusal = _not_a_checkpoint(source.name, head)
+    raise InputError(" ".join([refusal.message, *faults]), refusal.hint)
+
+
+def _read_zip(source: ByteSource, drop_unknown: bool) -> tuple[Checkpoint, str]:
+    entries = read_archive(source)
+    if pt2.is_pt2(entries):
+        return pt2.read_pt2(source, entries, lambda file: _read_saved(file, read_archive(file), drop_unknown)), "pt2"
+    return _read_saved(source, entries, drop_unknown), "torch zip"
+
+
+def _read_saved(source: ByteSource, entries: Mapping[str, Block], drop_unknown: bool) -> Checkpoint:
+    roots = [name.removesuffix("data.pkl") for name in entries if name.endswith("/data.pkl") and name.count("/") == 1]
+    if len(roots) == 1:
+        return torch_read.read_zip(source, entries, roots[0], drop_unknown)
+    raise InputError(
+        f"{source.name} is a zip file, but not one that torch saved: it holds {some(entries, 3) or 'nothing'}.",
+        "if the checkpoint is inside it, unpack it first.",
+    )
+
+
+def _not_a_checkpoint(name: str, head: bytes) -> InputError:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return InputError(f"{name} is empty.", "copy or download the file again.")
+    if text.startswith(b"version https://git-lfs"):
+        return InputError(f"{name} is a Git LFS pointer, not the checkpoint itself.", "fetch it with `git lfs pull`.")
+    if text.startswith(b"<"):
+        return InputError(
+            f"{name} is an HTML or XML page, not a checkpoint.",
+            "a download probably saved an error or sign-in page; fetch the file again.",
+        )
+    if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")) or head[257:262] == b"ustar":
+        return InputError(f"{name} is a compressed file or a tar archive.", "unpack it first.")
+    return InputError(
+        f"{name} is not a checkpoint: it starts with {head[:8]!r}.",
+        "modelops reads files written by torch.save, torch.export.save, safetensors and pickle (protocol 2 or later).",
+    )

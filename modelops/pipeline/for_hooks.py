@@ -1,0 +1,38 @@
+"""All that `registry_hooks` may use of modelops, apart from its errors and the command line's plumbing."""
+
+from modelops.core.checkpoint import UNKNOWN
+from modelops.core.keys import job_key
+from modelops.core.limits import MAX_SIDECAR_BYTES
+from modelops.core.plan import make_plan, parse_params, raise_all
+from modelops.core.progress import track
+from modelops.core.refs import check_alias, check_model_name
+from modelops.core.text import counted, suggest, without_credentials
+from modelops.exports.features.batches import Batching
+from modelops.exports.poses.chunks import Chunking
+from modelops.formats.yaml_text import YamlMap, load_yaml
+from modelops.pipeline.behaviour import Validation
+from modelops.pipeline.export import Destination, Exported, run_feature_export, run_pose_export
+from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.recipes import Recipe, read_recipe, recipe_in
+from modelops.pipeline.request import Request
+from modelops.pipeline.resolve import resolve
+from modelops.pipeline.source import Source, open_source
+from modelops.pipeline.transform import run_request
+from modelops.registry.aliases import move_alias
+from modelops.registry.hook_tags import (
+    OWN_PREFIX,
+    HookOutcome,
+    outcomes,
+    output_tags,
+    recency,
+    record_outcome,
+    rules_behind,
+)
+from modelops.registry.local_server import listen, url_of
+from modelops.registry.own_places import fenced_to_source, widened_to_results
+from modelops.registry.store import NotFoundError, Store, import_mlflow
+from modelops.registry.tags import LAYOUT
+from modelops.registry.versions import Version, aliases, children_of, find_version, search_versions
+from modelops.registry.webhooks import NEEDS_SERVER, require_delivery, save_webhook
+from modelops.storage.local import LocalLocation
+from modelops.storage.scratch import locked

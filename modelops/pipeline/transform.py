@@ -1,0 +1,172 @@
+"""One transform, from its plan to one of its four endings: a dry run, written, unchanged or registered."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from modelops.core.checkpoint import UNKNOWN
+from modelops.core.errors import InputError
+from modelops.core.findings import (
+    Check,
+    Finding,
+    StreamCheck,
+    checks_in,
+    failures_in,
+    metrics_in,
+    notes_in,
+    require_passed,
+    warning,
+)
+from modelops.core.keys import job_key
+from modelops.core.ledger import sidecar_hashes
+from modelops.core.manifest import Manifest
+from modelops.core.plan import Planned, make_plan
+from modelops.core.runner import Outcome, apply_plan, measure
+from modelops.formats.containers import TORCH
+from modelops.pipeline.integrity import check_source
+from modelops.pipeline.output import Output
+from modelops.pipeline.plugins import catalogue, container
+from modelops.pipeline.register import Registration, revalidate, with_alias
+from modelops.pipeline.request import Request
+from modelops.pipeline.results import Result, Status
+from modelops.pipeline.source import Source
+from modelops.pipeline.write import with_bundle, write_checked
+from modelops.registry.drafts import draft_version
+from modelops.registry.runs import Run
+from modelops.registry.store import Store
+
+
+def run_request(store: Store, source: Source, request: Request) -> Result:
+    transformation = _Transformation(store, source, request, _plan(source, request))
+    if request.dry_run:
+        result = transformation.dry_run()
+    elif request.output is not None:
+        result = transformation.write(request.output)
+    elif transformation.changes_nothing:
+        result = transformation.leave_unchanged()
+    else:
+        result = transformation.register()
+    return replace(result, warnings=[*result.warnings, *(text[0].upper() + text[1:] for text in catalogue().problems)])
+
+
+def _plan(source: Source, request: Request) -> tuple[Planned, ...]:
+    recipe = request.recipe
+    if source.recorded_layout == UNKNOWN.name and recipe.calls and recipe.to is None:
+        # General steps need no layout, so a rerun need not fetch the file to see whether a plug-in knows it by now.
+        with suppress(InputError):
+            return make_plan(catalogue(), source.label, UNKNOWN.name, None, recipe.calls, request.settings)
+    layout = source.layout
+    is_only_carried = request.given or source.drop_unknown or (request.output and request.output.format != TORCH.name)
+    if layout == UNKNOWN.name and is_only_carried and not (recipe.to or recipe.calls or request.settings):
+        return ()
+    plan = make_plan(catalogue(), source.label, layout, recipe.to, recipe.calls, request.settings)
+    if layout != UNKNOWN.name:
+        request.validation.require_possible(layout)
+    return plan
+
+
+@dataclass
+class _Transformation:
+    """A planned transform."""
+
+    store: Store
+    source: Source
+    request: Request
+    plan: tuple[Planned, ...]
+
+    @property
+    def name(self) -> str | None:
+        return self.request.name or (version.name if (version := self.source.origin.version) else None)
+
+    @property
+    def steps(self) -> tuple[dict[str, Any], ...]:
+        return tuple(planned.as_json() for planned in self.plan)
+
+    @property
+    def changes_nothing(self) -> bool:
+        if self.plan:
+            return False
+        checkpoint = self.source.checkpoint
+        return not checkpoint.has_unknown and self.request.given.items() <= checkpoint.sidecars.items()
+
+    def dry_run(self) -> Result:
+        outcome = self._apply()
+        unmeasured = [finding.name for finding in outcome.findings if isinstance(finding, StreamCheck)]
+        unmeasured += [f"requires {requirement}" for requirement in self.request.validation.requirements]
+        findings = [*outcome.findings, *(Check(name, "not run", "a dry run reads no data") for name in unmeasured)]
+        findings += self.source.flavour_warnings()
+        result = self._result("unchanged" if self.changes_nothing else "planned", outcome, findings)
+        ledger = outcome.planned_ledger
+        return replace(result, name=self.name, metrics={**ledger.counts(), **result.metrics}, ledger=ledger.groups())
+
+    def write(self, output: Output) -> Result:
+        outcome = self._apply()
+        written = output.write(self.source, outcome, self.request.validation)
+        result = self._result("unchanged" if self.changes_nothing else "written", outcome, written.findings)
+        assert written.manifest is not None and written.ledger is not None
+        return replace(result, digest=written.manifest.digest, ledger=written.ledger.groups(), output=output.path)
+
+    def leave_unchanged(self) -> Result:
+        source, alias, outcome = self.source, self.request.alias, self._apply()
+        findings, digest = list(outcome.findings), source.origin.recorded_digest
+        own = source.origin.version
+        version = own if own and own.name == self.name else None
+        if version is None:
+            how = f"to register it as it is, use `modelops import {source.label} --name {self.name or 'NAME'}`."
+            if alias is not None:
+                raise InputError(f"{source.label} needs no change, so there is no version to take the alias.", how)
+            findings.append(warning(f"{source.label} needs no change, so nothing was registered; {how}"))
+        # An alias must not move to bytes that nobody has checked.
+        if digest is None or alias is not None:
+            findings += [check_source(source, outcome.before), *measure(outcome)]
+            digest = Manifest.of(outcome.before).digest
+        result = replace(self._result("unchanged", outcome, findings), digest=digest)
+        run = Run.find(self.store, own.run_id) if own and own.is_ours else None
+        result = revalidate(result, run, source, None, self.request.validation)
+        if version is None:
+            return result
+        result = replace(result, name=version.name, version=version.number, run_id=version.run_id)
+        return with_alias(self.store, version, result, alias)
+
+    def register(self) -> Result:
+        store, source, request, name = self.store, self.source, self.request, self.name
+        if name is None:
+            raise InputError(
+                f"{source.label} is not in the registry, so the result needs a place.",
+                "add --name NAME to register it, or --output PATH to write a file.",
+            )
+        # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
+        hashes = sidecar_hashes(
+            {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
+        )
+        work = job_key("transform", source.origin.ref, source.identity, source.file, self.steps, hashes, name)
+        registration = Registration(store, source, request, name, work)
+        if reused := registration.reuse():
+            return reused
+        outcome, torch_zip = self._apply(), container()
+        job = registration.job("transform", torch_zip.entry_for(source.packing), outcome.result, self.steps)
+        with draft_version(store, replace(job, planned_ledger=outcome.planned_ledger)) as draft:
+            written = write_checked(source, outcome, request.validation, torch_zip, draft.folder)
+            version = draft.commit(with_bundle(written, outcome.result))
+        return registration.finish(draft, version, written.ledger)
+
+    def _apply(self) -> Outcome:
+        outcome = apply_plan(catalogue(), self.source.label, self.source.checkpoint, self.plan, self.request.given)
+        if not failures_in(outcome.findings):
+            self.request.validation.require_ready(outcome.result)
+        return outcome
+
+    def _result(self, status: Status, outcome: Outcome, findings: Sequence[Finding]) -> Result:
+        require_passed(checks_in(findings), f"{self.source.label} did not pass", "nothing was written.")
+        return Result(
+            status=status,
+            layout=outcome.result.layout.name,
+            metrics=metrics_in(findings),
+            warnings=notes_in(findings, warnings=True),
+            notes=notes_in(findings, warnings=False),
+            checks=checks_in(findings),
+            source=self.source.label,
+            source_layout=self.source.layout,
+            steps=self.steps,
+        )

@@ -1,0 +1,109 @@
+"""A run's life as one attempt at a job, whether that makes a version or an export."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from modelops.core.errors import ModelopsError
+from modelops.registry import tags
+from modelops.registry.artifacts import artifact_location
+from modelops.registry.owners import is_alive, ownership
+from modelops.registry.pages.backlinks import update_backlinks
+from modelops.registry.runs import Run, search_runs
+from modelops.registry.store import Store
+from modelops.registry.versions import Version, search_versions
+from modelops.storage.scratch import sweep_scratch
+
+_DAY_MS = 24 * 3600 * 1000
+
+
+@dataclass
+class Attempt:
+    run: Run
+    may_have_won: bool = False
+    """Set once the result may have been committed. From then on its files stay, whatever fails."""
+
+    def give_up(self, status: Literal["FAILED", "KILLED"]) -> None:
+        """Whatever cannot be cleaned up now is left to `tidy_up`, once a rerun succeeds."""
+        if not self.may_have_won:
+            with suppress(ModelopsError):
+                _clear_away(self.run, keep_files=False)
+        with suppress(ModelopsError):
+            # Another process may have finished it, or a call whose reply was lost.
+            if (now := Run.find(self.run.store, self.run.id)) is not None and now.status == "RUNNING":
+                self.run.end(status)
+
+    def concede(self) -> None:
+        """Another attempt has the job's result."""
+        self.may_have_won = False
+        self.give_up("KILLED")
+
+
+@contextmanager
+def attempt(store: Store, name: str, provenance: Mapping[str, str], run_tags: Mapping[str, str]) -> Iterator[Attempt]:
+    """A new run, which is given up if the block fails. `run_tags` must hold the job and work tags."""
+    with ownership() as owner:
+        own = Attempt(Run.start(store, name, provenance, {**run_tags, tags.OWNER: owner}))
+        try:
+            yield own
+        except BaseException as error:
+            own.give_up("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+
+
+def tidy_up(store: Store, result: str, work: str, job: str, parent: Version | None) -> list[str]:
+    """What follows a commit. It is safe to repeat, so a rerun finishes it. Returns warnings about `result`."""
+    warnings: list[str] = []
+    sweep_scratch()
+    with chore(result, "clean up after earlier attempts", warnings):
+        _end_abandoned_runs(store, work, job)
+    if parent is not None:
+        with chore(result, f"list it on the page of {parent.ref}", warnings):
+            update_backlinks(store, parent)
+    return warnings
+
+
+@contextmanager
+def chore(result: str, action: str, warnings: list[str]) -> Iterator[None]:
+    """Work whose failure is only a warning, since `result` stands without it."""
+    try:
+        yield
+    except ModelopsError as error:
+        warnings.append(f"{result} is complete, but modelops could not {action}: {error.message}")
+
+
+def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
+    for listed in search_runs(store, f"tags.`{tags.WORK}` = '{work}' AND attributes.status != 'FINISHED'"):
+        alive = is_alive(listed.tags.get(tags.OWNER, ""))
+        if alive is None and (listed.status == "FAILED" or time.time() * 1000 - listed.started > _DAY_MS):
+            alive = False
+        # On another machine it may be alive. If its job is this very job, it has lost the race anyway.
+        if alive or (alive is None and listed.tags.get(tags.JOB) != job):
+            continue
+        # Its process may have finished it and gone between the search and the check for life.
+        if (run := Run.find(store, listed.id)) is None or run.status == "FINISHED":
+            continue
+        has_version = bool(search_versions(store, f"run_id = '{run.id}'"))
+        if run.status == "RUNNING":
+            run.end("FINISHED" if has_version else "KILLED")
+        # After --force, the unforced export is still undecided, and its dead candidates can still be elected.
+        may_be_elected = tags.EXPORT in run.tags and job != work and run.tags.get(tags.JOB) == work
+        if not has_version:
+            _clear_away(run, keep_files=alive is None or may_be_elected)
+
+
+def _clear_away(run: Run, *, keep_files: bool) -> None:
+    """Delete the result that a run left half made: an export, or a logged model. Or only cancel its uploads."""
+    is_export = tags.EXPORT in run.tags
+    if is_export and not keep_files:
+        # The tag goes first, so that no later election picks a run without files.
+        run.log({}, run_tags={tags.DISCARDED: "true"})
+    with run.store.client("clean up after a run") as client:
+        models = [] if is_export else client.search_logged_models([run.experiment_id], f"source_run_id = '{run.id}'")
+        for uri in [run.artifact_uri] if is_export else [model.artifact_location for model in models]:
+            folder = artifact_location(run.store, uri)
+            (folder.abort_uploads if keep_files else folder.remove)()
+        for model in () if keep_files else models:
+            client.delete_logged_model(model.model_id)

@@ -1,0 +1,197 @@
+"""Making a version: complete or not at all, and once however many try.
+
+Everything is written first, under a new run and logged model. One `create_model_version` call then
+commits it. MLflow cannot make that call conditional, so racing writers each commit, look for the
+lowest version with the job's key, and withdraw their own if it is not that one.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from modelops.core.errors import ModelopsError, StoreError
+from modelops.core.findings import Check, Picture, pictures_in, require_passed
+from modelops.core.ledger import Ledger
+from modelops.core.record import Record
+from modelops.core.written import Written
+from modelops.registry import tags
+from modelops.registry.artifacts import artifact_location
+from modelops.registry.attempts import Attempt, attempt
+from modelops.registry.model_folder import DATA, model_files
+from modelops.registry.pages import report
+from modelops.registry.runs import Input, Run, param_text, safe_key
+from modelops.registry.store import AlreadyExistsError, Store
+from modelops.registry.versions import Version, job_versions
+from modelops.storage.location import Location
+from modelops.storage.transfer import staging, upload_folder
+
+
+@dataclass(frozen=True)
+class Job:
+    """A version to be made, as far as it is known before any data moves."""
+
+    record: Record
+    work: str
+    """The job key without the nonce of `--force`."""
+    parent: Version | None
+    parent_label: str
+    given: Mapping[str, bytes]
+    planned_ledger: Ledger | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    run_tags: Mapping[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
+    """A run and a logged model to write a version into. If the block fails, only the run and its report stay."""
+    record = job.record
+    run_tags = {tags.JOB: record.job, tags.WORK: job.work, **_parent_tags(job), **job.run_tags}
+    with attempt(store, f"{record.name}: {record.made_by}", record.provenance, run_tags) as own:
+        draft = None
+        try:
+            model = _create_logged_model(own.run, record)
+            target = artifact_location(store, model.artifact_location)
+            with staging(target) as staged:
+                yield (draft := Draft(job, own, model, target, staged, record))
+        except Exception as error:
+            if not (own.may_have_won or (draft and draft.record.failures)):
+                reason = error.message if isinstance(error, ModelopsError) else repr(error)
+                failed = replace(record, checks=(Check("the job ran to its end", "failed", reason),))
+                with suppress(ModelopsError):
+                    _fill_run(own.run, job, failed, job.planned_ledger)
+            raise
+
+
+@dataclass
+class Draft:
+    job: Job
+    _attempt: Attempt
+    _model: Any
+    """MLflow's `LoggedModel`."""
+    _target: Location
+    _staged: Location
+    record: Record
+    """Complete once `commit` has been called."""
+
+    @property
+    def run(self) -> Run:
+        return self._attempt.run
+
+    @property
+    def folder(self) -> Location:
+        """Where the checkpoint is to be written."""
+        return self._staged.child(DATA)
+
+    def commit(self, written: Written) -> Version:
+        """The job's version, which is another run's if that one won a race. Raises `CheckError` if a check failed."""
+        job, run, pictures = self.job, self.run, pictures_in(written.findings)
+        record = self.record = self.record.with_findings(written.findings)
+        if record.failures:
+            _fill_run(run, job, record, written.ledger, pictures)
+            hint = f"no version was made. The report is in run {run.id}."
+            require_passed(record.checks, f"{job.parent_label} did not pass", hint)
+        assert written.manifest is not None
+        parent = replace(record.parent, digest=record.parent.digest or written.source_digest)
+        record = self.record = replace(
+            record, digest=written.manifest.digest, ancestors=(parent, *record.ancestors[1:])
+        )
+        ids = {"run_id": run.id, "model_id": self._model.model_id}
+        for path, content in model_files(record, written, job.given, ids).items():
+            self._staged.child(path).write_bytes(content)
+        upload_folder(self._staged, self._target)
+        _fill_run(run, job, record, written.ledger, pictures, self._model.model_id)
+        winner, *_ = self._results() or self._register(pictures)
+        if winner.run_id != run.id:
+            self._attempt.concede()
+        return winner
+
+    def _results(self) -> list[Version]:
+        return job_versions(self.run.store, self.record.name, self.record.job)
+
+    def _register(self, pictures: Sequence[Picture]) -> list[Version]:
+        store, record, name = self.run.store, self.record, self.record.name
+        own_tags = {tags.LAYOUT: record.layout, tags.DIGEST: record.digest, tags.JOB: record.job}
+        with suppress(AlreadyExistsError), store.client(f"register the model {name}") as client:
+            client.create_registered_model(name)
+        self._attempt.may_have_won = True
+        failure: ModelopsError = StoreError(f"the new version of {name} was deleted as soon as it was made.")
+        try:
+            with store.client("create the version") as client, store.as_global():
+                client.create_model_version(
+                    name,
+                    f"models:/{self._model.model_id}",
+                    run_id=self.run.id,
+                    model_id=self._model.model_id,
+                    tags={**self.job.tags, **_parent_tags(self.job), **own_tags},
+                    description=report.description(record, self.run, pictures),
+                    await_creation_for=0,
+                )
+        except ModelopsError as error:
+            failure = error  # the server may have acted before its reply was lost, so only a search can tell
+        if not (found := self._results()):
+            raise failure
+        for version in found[1:]:
+            if version.run_id == self.run.id:
+                with store.client("withdraw a duplicate version") as client:
+                    client.delete_model_version(name, str(version.number))
+        return found
+
+
+def finish_run(version: Version, run: Run) -> None:
+    """End the run that made `version`, which its own process may not have lived to do."""
+    if version.model_id and not run.store.is_server:
+        # A server writes this tag itself. The UI needs it to link the logged model to its version.
+        with run.store.client("tag the logged model") as client:
+            link = json.dumps([{"name": version.name, "version": version.number}])
+            client.set_logged_model_tags(version.model_id, {"mlflow.modelVersions": link})
+    run.log({}, run_tags={tags.MADE: f"{version.id} {version.ref}"})
+    run.end("FINISHED")
+
+
+def _create_logged_model(run: Run, record: Record) -> Any:
+    name = re.sub(r"""[/:.%"']""", "_", record.name)
+    params = {key: param_text(value) for key, value in _params(record).items()}
+    with run.store.client("create the logged model") as client:
+        return client.create_logged_model(run.experiment_id, name, source_run_id=run.id, params=params)
+
+
+def _fill_run(
+    run: Run,
+    job: Job,
+    record: Record,
+    ledger: Ledger | None,
+    pictures: Sequence[Picture] = (),
+    model_id: str | None = None,
+) -> None:
+    """Log what a reviewer reads, and the logged model if one is to become a version."""
+    files = report.run_files(record, ledger, run, pictures)
+    run.log_files(files)
+    tables = json.dumps([{"path": "ledger.json", "type": "table"}] if "ledger.json" in files else [])
+    shown = {"mlflow.note.content": report.run_note(record, run), "mlflow.loggedArtifacts": tables}
+    run.log(record.metrics, _params(record), shown, model_id)
+    uri = record.parent.ref if job.parent is None else f"models:/{job.parent.name}/{job.parent.number}"
+    run.log_inputs(
+        [Input(record.parent.ref, uri, record.parent_identity, "parent")], job.parent.model_id if job.parent else None
+    )
+    if model_id is not None:
+        with run.store.client("log the model") as client:
+            from mlflow.entities import LoggedModelOutput
+
+            client.log_outputs(run.id, [LoggedModelOutput(model_id, 0)])
+            client.finalize_logged_model(model_id, "READY")
+
+
+def _parent_tags(job: Job) -> dict[str, str]:
+    return {tags.PARENT: job.record.parent.ref[:5000]} | ({tags.PARENT_ID: job.parent.id} if job.parent else {})
+
+
+def _params(record: Record) -> dict[str, object]:
+    params: dict[str, object] = {"parent": record.parent.ref, "steps": record.made_by}
+    names = [step["step"] for step in record.steps]
+    for index, step in enumerate(record.steps, 1):
+        prefix = step["step"] if names.count(step["step"]) == 1 else f"{index}.{step['step']}"
+        params |= {safe_key(f"{prefix}.{key}"): value for key, value in step["params"].items() if value is not None}
+    return params

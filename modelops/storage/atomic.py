@@ -1,0 +1,100 @@
+"""Putting a finished file or folder in its place in one step, so that it is never lost and never seen half made."""
+
+import ctypes
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from modelops.core.errors import InputError
+from modelops.core.text import some
+from modelops.storage.local import os_errors, sync_folder
+from modelops.storage.scratch import locked
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
+    existing = [path for path in paths if os.path.lexists(path)]
+    if folders := [path for path in existing if path.is_dir()]:
+        raise InputError(f"{some(folders)} is a folder, where a file is to be written.", "name the file itself.")
+    if existing and not overwrite:
+        verb = "exists" if len(existing) == 1 else "exist"
+        raise InputError(f"{some(existing)} already {verb}.", "pass --overwrite to replace, or choose another output.")
+
+
+def move_into_place(staged: Path, target: Path, overwrite: bool) -> None:
+    """Rename what is already on disk at `staged`. Without `overwrite`, even a target that has just appeared is kept.
+
+    Move a folder during a `turn_at(target)`. The folder that it replaces is left at `staged`.
+    """
+    with os_errors("write", target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if overwrite and target.exists():
+            shutil.copymode(target, staged)
+            (_swap_folders if staged.is_dir() else os.replace)(staged, target)
+        elif overwrite or staged.is_dir():
+            staged.rename(target)
+        else:
+            _link(staged, target)
+    sync_folder(target.parent)
+
+
+@contextmanager
+def turn_at(target: Path) -> Iterator[None]:
+    """Keep other writers away from the folder `target`, and finish a replacement of it that was cut short."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the parent may not exist yet, or its file system may have no locks
+            stack.enter_context(locked(target.parent))
+        with os_errors("write", target):
+            _finish_swap(target)
+        yield
+
+
+def _link(staged: Path, target: Path) -> None:
+    try:
+        os.link(staged, target)
+    except OSError as error:
+        refuse_existing([target], overwrite=False)
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        staged.rename(target)  # this file system has no hard links
+
+
+def _swap_folders(staged: Path, target: Path) -> None:
+    if not _exchange(target, staged):
+        try:
+            target.rename(_set_aside(target))
+            staged.rename(target)
+            _set_aside(target).rename(staged)
+        finally:
+            _finish_swap(target)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. False where the system or the file system cannot."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "renameat2"):
+        return False
+    if libc.renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code))
+
+
+def _set_aside(target: Path) -> Path:
+    """Where the old folder waits between two renames. Not in a scratch folder, which would be swept after a kill."""
+    return target.with_name(f".{target.name[:50]}.{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]}.replaced")
+
+
+def _finish_swap(target: Path) -> None:
+    if not target.name or not (old := _set_aside(target)).exists():
+        return
+    if target.exists():
+        shutil.rmtree(old)
+    else:
+        old.rename(target)

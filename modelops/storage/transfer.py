@@ -1,0 +1,66 @@
+"""Copying a file, and uploading a folder."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+from modelops.core.limits import MIB
+from modelops.core.progress import track
+from modelops.core.streams import ByteSource, Sink, ahead, read_chunks
+from modelops.storage.local import LocalLocation
+from modelops.storage.location import Location
+from modelops.storage.scratch import scratch_folder
+
+_SMALL_BYTES = 8 * MIB
+
+
+def copy_file(file: ByteSource, sink: Sink | None, label: str) -> str:
+    """Pass a file's bytes to `sink`, and return their SHA-256."""
+    sha256 = hashlib.sha256()
+    with track(label, file.size) as advance, closing(ahead(read_chunks(file))) as chunks:
+        for chunk in chunks:
+            sha256.update(chunk)
+            if sink is not None:
+                sink.write(chunk)
+            advance(len(chunk))
+    return sha256.hexdigest()
+
+
+@contextmanager
+def staging(target: Location) -> Iterator[Location]:
+    """A folder to write into and read back from: `target` itself if it can be. Pass it to `upload_folder` when done."""
+    if target.is_streamed:
+        yield target
+    else:
+        with scratch_folder() as folder:
+            yield LocalLocation(folder)
+
+
+def upload_files(files: Mapping[str, bytes], target: Location) -> None:
+    with staging(target) as folder:
+        for path, content in files.items():
+            folder.child(path).write_bytes(content)
+        upload_folder(folder, target)
+
+
+def upload_folder(folder: Location, target: Location) -> None:
+    """Copy a local folder's files to `target`, several at a time, unless they were written there."""
+    if folder is target:
+        return
+    assert isinstance(folder, LocalLocation)
+    sizes = folder.files() or {}
+
+    def send(path: str) -> int:
+        target.child(path).put(folder.path / path)
+        return sizes[path]
+
+    # Storage sends a large file in several parts at once, and holds each in memory.
+    pool = ThreadPoolExecutor(8 if max(sizes.values(), default=0) < _SMALL_BYTES else 4)
+    try:
+        with track("Uploading", sum(sizes.values())) as advance:
+            for size in pool.map(send, sizes):
+                advance(size)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    target.sync()
