@@ -1,6 +1,7 @@
 """Rules that export one of a version's files."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ _KINDS: dict[str, tuple[Callable[..., Exported], type[Any]]] = {
     "features": (run_feature_export, Batching),
     "poses": (run_pose_export, Chunking),
 }
+
+log = logging.getLogger(__name__)
 
 
 def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> ExportAction:
@@ -55,4 +58,6 @@ def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> E
 def run_export(store: Store, export: ExportAction, version: Version, file: str | None) -> HookOutcome:
     run, settings = _KINDS[export.kind]
     done = run(store, version, file, settings(**export.params), Destination())
+    for text in done.warnings:
+        log.warning("the %s export of %s: %s", export.kind, version.ref, text)
     return HookOutcome("created" if done.status == "created" else "reused", run_id=done.run_id)

@@ -26,8 +26,6 @@ from modelops.pipeline.for_hooks import (
     widened_to_results,
     without_credentials,
 )
-from registry_hooks.aliases import offer_alias
-from registry_hooks.database import Database
 from registry_hooks.exports import run_export
 from registry_hooks.queue import Task
 from registry_hooks.rules import ExportAction, Rule, Rules
@@ -37,8 +35,8 @@ _MAX_REASON = 1500
 log = logging.getLogger(__name__)
 
 
-def attempt(store: Store, database: Database, rules: Rules, task: Task) -> HookOutcome:
-    """Run the job, and record on its source how it ended. A fault that may pass is returned, but not recorded."""
+def attempt(store: Store, rules: Rules, task: Task) -> HookOutcome:
+    """Run the job, and record on its source how it ended. A transient error is returned, but not recorded."""
     rule = rules.by_name.get(task.rule)
     if rule is None:
         hint = "give every process that shares a queue the same rules file."
@@ -50,7 +48,7 @@ def attempt(store: Store, database: Database, rules: Rules, task: Task) -> HookO
         if not rule.is_for(version, aliases_on(store, version) if rule.event == "alias" else ()):
             return HookOutcome("skipped", reason="the rule no longer applies.")
         try:
-            outcome = replace(_apply(store, database, rules, rule, version), rule_key=rule.key, work_key=rule.work_key)
+            outcome = replace(_apply(store, rules, rule, version), rule_key=rule.key, work_key=rule.work_key)
         except StoreError:
             raise
         except Exception as error:
@@ -93,18 +91,13 @@ def wrong_layout(store: Store, rules: Rules, rule: Rule, version: Version) -> st
         return _mismatch(rule, source)
 
 
-def _apply(store: Store, database: Database, rules: Rules, rule: Rule, version: Version) -> HookOutcome:
+def _apply(store: Store, rules: Rules, rule: Rule, version: Version) -> HookOutcome:
     if isinstance(rule.action, ExportAction):
         return _export(store, rules, rule, rule.action, version)
     children = children_of(store, version)
     if deleted := _deleted_result(rule, version, children):
         return deleted
-    outcome, result = _transform(store, rules, rule, rule.action, version, children)
-    if result is not None and rule.alias is not None:
-        holder = offer_alias(store, database, result, rule.alias)
-        if holder.id != result.id:
-            return replace(outcome, reason=f"'{rule.alias}' stays on {holder.ref}, whose source is newer.")
-    return outcome
+    return _transform(store, rules, rule, rule.action, version, children)
 
 
 def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, version: Version) -> HookOutcome:
@@ -117,21 +110,27 @@ def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, versio
 
 def _transform(
     store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: Version, children: list[Version]
-) -> tuple[HookOutcome, Version | None]:
+) -> HookOutcome:
     reading = fenced_to_source(store, version, rules.allow_sources)
     name, tags = rule.destination_for(version.name), output_tags(version, rule.name)
     with open_source(reading, version, rule.file, rule.drop_unknown) as source:
         if reason := _mismatch(rule, source):
-            return HookOutcome("skipped", reason=reason), None
-        request = Request(recipe, name=name, validation=rule.validation, tags=tags)
+            return HookOutcome("skipped", reason=reason)
+        request = Request(recipe, name=name, alias=rule.alias, offers_alias=True, validation=rule.validation, tags=tags)
         done = run_request(widened_to_results(reading, children), source, request)
+    for text in done.warnings:
+        log.warning("%s on %s: %s", rule.name, version.ref, text)
     if done.version is None:
-        return HookOutcome("unchanged", reason=f"it needs no change, so nothing was registered as {name}."), None
+        return HookOutcome("unchanged", reason=f"it needs no change, so nothing was registered as {name}.")
     result = find_version(store, name, done.version)
     if result is None:
         raise InputError(f"{done.ref} was deleted as soon as it was made.")
     assert done.status in ("created", "reused", "unchanged")
-    return HookOutcome(done.status, result.ref, done.run_id, result_id=result.id), result
+    outcome = HookOutcome(done.status, result.ref, done.run_id, result_id=result.id)
+    if rule.alias is None or done.alias is not None:
+        return outcome
+    holder = aliases(store, name).get(rule.alias)
+    return replace(outcome, reason=f"'{rule.alias}' stays on {name}@v{holder}, whose source is newer.")
 
 
 def _deleted_result(rule: Rule, version: Version, children: list[Version]) -> HookOutcome | None:

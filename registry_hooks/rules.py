@@ -98,4 +98,8 @@ def _is_value(found: str | None, wanted: str | bool) -> bool:
 
 
 def _key(*parts: Any) -> str:
-    return job_key(json.loads(json.dumps(parts, default=str, skipkeys=True)))[:12]
+    return job_key(json.loads(json.dumps(parts, default=_as_json, skipkeys=True)))[:12]
+
+
+def _as_json(value: object) -> object:
+    return sorted(map(str, value)) if isinstance(value, set) else str(value)

@@ -124,7 +124,7 @@ class Worker:
 
     def _attempt(self, task: Task) -> HookOutcome:
         log.info("%s on %s: started", task.rule, task.source)
-        outcome = jobs.attempt(self.store, self.queue.database, self.rules, task)
+        outcome = jobs.attempt(self.store, self.rules, task)
         words = " ".join(filter(None, [outcome.status, outcome.result or outcome.run_id]))
         level = logging.WARNING if outcome.status == "failed" else logging.INFO
         log.log(level, "%s on %s: %s", task.rule, task.source, ": ".join(filter(None, [words, outcome.reason])))

@@ -13,7 +13,7 @@ from modelops.cli.result_text import check_lines
 from modelops.core.errors import CheckError
 
 if TYPE_CHECKING:
-    from modelops.operations.promote import AliasMove
+    from modelops.pipeline.aliases import AliasMove
     from modelops.registry.lineage import Relative
 
 _Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias to move, such as champion.")]
@@ -53,7 +53,7 @@ def verify(
     file: options.File = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
-    """Read a version's stored bytes against its recorded digest."""
+    """Read every stored file of a version against what was recorded."""
     from modelops.operations.verify import verify
 
     found = verify(ref, replay=replay, file=file, tracking_uri=tracking_uri)

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import logging
 import os
 import signal
 import sys
@@ -15,12 +16,20 @@ import typer
 
 from modelops.cli.app import build_app
 from modelops.cli.progress_bars import show_progress
-from modelops.cli.replies import Reply, Terminal, terminal
+from modelops.cli.replies import Reply, Terminal, say, terminal
 from modelops.core.errors import InputError, ModelopsError
 from modelops.core.progress import display
 from modelops.core.text import without_credentials
 
 _INTERRUPTED = 130
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # MLflow's own retries would take minutes to report a server that has gone away.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+}
 
 
 def main() -> NoReturn:
@@ -41,22 +50,23 @@ def main() -> NoReturn:
 
 def run(argv: Sequence[str]) -> int:
     """Run one command, and return its exit code."""
+    for name, value in _MLFLOW_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    logging.getLogger("mlflow.store").setLevel(logging.WARNING)
     args = _with_store_last([arg for arg in argv if arg not in ("--json", "--debug")]) or ["--help"]
     screen = Terminal(sys.stdout, as_json="--json" in argv)
     terminal_token, display_token = terminal.set(screen), display.set(show_progress)
     try:
         # Libraries print now and then, and stdout is for the reply alone.
-        with redirect_stdout(sys.stdout if {"--help", "-h"} & set(args) else sys.stderr):
+        with redirect_stdout(sys.stdout if _asks_for_help(args) else sys.stderr):
             reply = _dispatch(args)
         if isinstance(reply, Reply):
             screen.show(reply)
             return reply.exit_code
         return reply or 0
-    except BrokenPipeError:
-        return 0
     except (Exception, KeyboardInterrupt) as error:
         if "--debug" in argv:
-            print(without_credentials(traceback.format_exc()), file=sys.stderr)
+            say(without_credentials(traceback.format_exc()), sys.stderr)
         message, hint, code = _explain(error)
         screen.show_error(without_credentials(message), hint and without_credentials(hint))
         return code
@@ -73,6 +83,14 @@ def _dispatch(args: list[str]) -> Reply | int | None:
             return reply
     except typer.Exit as stop:
         return stop.exit_code
+    except BrokenPipeError:
+        if _asks_for_help(args):
+            return 0
+        raise
+
+
+def _asks_for_help(args: list[str]) -> bool:
+    return not {"--help", "-h"}.isdisjoint(args)
 
 
 def _with_store_last(args: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from threading import Event, Thread
 
+from modelops.cli.replies import say
 from modelops.core.progress import Advance, Unit
 
 _SECONDS_BEFORE_BAR = 0.4
@@ -67,6 +68,6 @@ def _lines(label: str, total: int, unit: Unit) -> Iterator[Advance]:
         done += amount
         if total and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            print(f"{label}: {done / total:.0%}", file=sys.stderr, flush=True)
+            say(f"{label}: {done / total:.0%}", sys.stderr)
 
     yield advance

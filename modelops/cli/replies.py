@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TextIO
@@ -32,16 +32,22 @@ class Terminal:
     def show(self, reply: Reply) -> None:
         data = jsonable(reply.data)
         for text in data.get("warnings", ()):
-            print(f"warning: {printable(text)}", file=sys.stderr)
-        print(json.dumps(data, indent=2) if self.as_json else printable(reply.text), file=self.stdout, flush=True)
+            say(f"warning: {printable(text)}", sys.stderr)
+        say(json.dumps(data, indent=2) if self.as_json else printable(reply.text), self.stdout)
 
     def show_error(self, message: str, hint: str | None) -> None:
         if self.as_json:
-            print(json.dumps({"error": message, "hint": hint}, indent=2), file=self.stdout, flush=True)
-        print(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), file=sys.stderr)
+            say(json.dumps({"error": message, "hint": hint}, indent=2), self.stdout)
+        say(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), sys.stderr)
 
 
 terminal: ContextVar[Terminal] = ContextVar("terminal")
+
+
+def say(text: str, stream: TextIO) -> None:
+    """Print a line. A reader that has gone away changes neither the work nor its exit code."""
+    with suppress(BrokenPipeError):
+        print(text, file=stream, flush=True)
 
 
 def announce(reply: Reply) -> None:

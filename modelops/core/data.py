@@ -1,10 +1,12 @@
 """The bytes behind a tensor, which are read only when asked for."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 
 from modelops.core.dtypes import Chunk, DType
 from modelops.core.errors import CheckError
@@ -12,7 +14,12 @@ from modelops.core.limits import CHUNK_BYTES, KIB
 from modelops.core.step_errors import blaming, running_step
 
 _WORTH_A_THREAD = 256 * KIB
-_hashers = ThreadPoolExecutor(2, thread_name_prefix="modelops-hash")
+
+
+@cache
+def _hashers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(2, thread_name_prefix="modelops-hash")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +55,7 @@ class Data(ABC):
             if hashing is not None:
                 hashing.result()
             if len(chunk) >= _WORTH_A_THREAD:
-                hashing = _hashers.submit(sha256.update, chunk)
+                hashing = _hashers(os.getpid()).submit(sha256.update, chunk)
             else:
                 sha256.update(chunk)
             non_finite += self.dtype.count_non_finite(chunk)

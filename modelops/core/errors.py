@@ -32,6 +32,14 @@ class StoreError(ModelopsError):
     exit_code = 4
 
 
+class UnsupportedError(InputError):
+    """The file may well be sound, but it is of a kind that modelops does not read."""
+
+
+class MissingError(InputError):
+    """The storage answered, and has no such file."""
+
+
 class CannotRunError(InputError):
     """This checkpoint has no network that modelops can run; the message says why."""
 

@@ -54,6 +54,8 @@ class ExportManifest:
     account: Account
     files: Mapping[str, str]
     """The SHA-256 of every other file, by path."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """Of the same files. Empty for an export of release 1."""
 
     def to_json(self) -> bytes:
         account = self.account
@@ -71,6 +73,7 @@ class ExportManifest:
             "warnings": account.warnings,
             **account.details,
             "files": self.files,
+            "sizes": self.sizes,
         }
         entries = ",\n".join(f'  "{key}": {_rows(value)}' for key, value in body.items())
         return f"{{\n{entries}\n}}\n".encode()

@@ -24,3 +24,8 @@ class Writer:
     suffix: str
     write: Callable[[Checkpoint, Sink], Iterable[str]]
     """Writes the file and returns warnings. Raises `InputError`, before writing, if the checkpoint does not fit."""
+    arrange: Callable[[Checkpoint], Checkpoint] | None = None
+    """Gives the checkpoint as the file will hold it, with any warnings. `write` gets that, and it must read back so.
+
+    Without it, the digest and the ledger are taken from whatever the file reads back as.
+    """

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from modelops.core.file_table import StoredFile
 from modelops.core.ledger import Contents
 from modelops.core.stored import read_record, stored_json
 
@@ -24,6 +25,8 @@ class Manifest:
     tensors: Mapping[str, TensorHash]
     values: Mapping[str, str]
     sidecars: Mapping[str, str]
+    files: Mapping[str, StoredFile] | None = None
+    """The file table: every file of the version but the manifest, by path. None for a version of release 1."""
 
     @classmethod
     def of(cls, contents: Contents) -> "Manifest":
@@ -50,7 +53,8 @@ class Manifest:
     def to_json(self) -> bytes:
         tensors = {path: item._asdict() for path, item in self.tensors.items()}
         body = {"digest": self.digest, "tensors": tensors, "values": self.values, "sidecars": self.sidecars}
-        return json.dumps({"format": FORMAT, **body}).encode()
+        files = {path: vars(file) for path, file in self.files.items()} if self.files else None
+        return json.dumps({"format": FORMAT, **body, "files": files}).encode()
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "Manifest":

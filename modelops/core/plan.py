@@ -1,13 +1,13 @@
 """From what was asked for to the steps that will run, with every problem reported at once."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import RootModel, ValidationError
 
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import UNKNOWN
@@ -32,7 +32,23 @@ class Planned:
     params: Params
 
     def as_json(self) -> dict[str, Any]:
-        return {"step": self.step.name, "revision": self.step.revision, "params": self.params.model_dump(mode="json")}
+        params = _with_sets_sorted(self.params, self.params.model_dump(mode="json"))
+        return {"step": self.step.name, "revision": self.step.revision, "params": params}
+
+
+def _with_sets_sorted(value: Any, dumped: Any) -> Any:
+    """`dumped` is `value` as JSON. A set's order differs from process to process, and the job key must not."""
+    value = value.root if isinstance(value, RootModel) else value
+    if isinstance(dumped, dict) and isinstance(value, Mapping) and len(value) == len(dumped):
+        return dict(zip(dumped, map(_with_sets_sorted, value.values(), dumped.values()), strict=True))
+    if isinstance(dumped, dict):
+        return {name: _with_sets_sorted(getattr(value, name, None), item) for name, item in dumped.items()}
+    if not (isinstance(dumped, list) and isinstance(value, Collection) and len(value) == len(dumped)):
+        return dumped
+    items = list(map(_with_sets_sorted, value, dumped))
+    if isinstance(value, Set):
+        items.sort(key=lambda item: (item if isinstance(item, int) else 0, json.dumps(item, sort_keys=True)))
+    return items
 
 
 def flag_for(param: str) -> str:

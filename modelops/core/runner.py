@@ -122,8 +122,15 @@ def non_finite_findings(contents: Contents) -> list[Finding]:
     return [Metric("non_finite", count), *warnings]
 
 
-def measure(outcome: Outcome) -> list[Finding]:
-    """What the hashes show, once the tensors have been read."""
+def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]:
+    """What the hashes show, once the tensors have been read. `as_stored` is the result as its format holds it."""
+    findings = _measure(as_stored or outcome)
+    if outcome.has_steps and outcome.ledger.is_all_kept:
+        findings.append(Check("something changed", "failed", "the result is identical to the source"))
+    return findings
+
+
+def _measure(outcome: Outcome) -> list[Finding]:
     before, after, ledger = outcome.before.tensors, outcome.after.tensors, outcome.ledger
     findings: list[Finding] = [Metric(name, count) for name, count in ledger.counts().items()]
     findings += non_finite_findings(outcome.after)
@@ -144,6 +151,4 @@ def measure(outcome: Outcome) -> list[Finding]:
     if total := sum(tensor.numel for tensor in weights.values()):
         same = sum(tensor.numel for path, tensor in weights.items() if path in identical)
         findings.append(Metric("weights.identical_share", same / total))
-    if ledger.is_all_kept:
-        findings.append(Check("something changed", "failed", "the result is identical to the source"))
     return findings

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelops.core.bundle import Bundle
+from modelops.core.file_table import StoredFile
 from modelops.core.findings import Finding
 from modelops.core.ledger import Ledger
 from modelops.core.manifest import Manifest
@@ -18,6 +19,7 @@ class Written:
     """None for an import, which changes nothing."""
     entry: str = ""
     """The name of the checkpoint's file."""
+    weight_files: Mapping[str, StoredFile] = field(default_factory=dict)
     manifest: Manifest | None = None
     sidecars: Mapping[str, bytes] = field(default_factory=dict)
     source_digest: str | None = None

@@ -10,6 +10,7 @@ from modelops.core.errors import InputError
 from modelops.core.export_manifest import MANIFEST, Account, ExportInput, ExportManifest
 from modelops.core.keys import job_key
 from modelops.exports.files import FileWriter
+from modelops.storage.local import LocalLocation
 
 
 class Exporter(Protocol):
@@ -43,8 +44,9 @@ class Export:
         exporter = self.exporter
         with closing(FileWriter(folder)) as files:
             account = exporter.write(files)
+            digests, sizes = files.digests(), LocalLocation(folder).files() or {}
             manifest = ExportManifest(
-                exporter.kind, self.key(), self.model, exporter.settings, exporter.inputs(), account, files.digests()
+                exporter.kind, self.key(), self.model, exporter.settings, exporter.inputs(), account, digests, sizes
             )
             files.add(MANIFEST, [manifest.to_json()])
             files.digests()

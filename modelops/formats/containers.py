@@ -1,19 +1,21 @@
 """Containers: how a checkpoint's tensors are laid out in a set of files."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.file_formats import Reader, Writer
+from modelops.core.file_table import StoredFile
+from modelops.core.findings import notes_in
 from modelops.core.tensor_stream import Observer, scan
 from modelops.formats.detection import read_checkpoint
 from modelops.formats.torch_write import write_torch
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 
-TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink))
+TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink)[1])
 _NOT_TORCH_SUFFIXES = (".safetensors", ".pt2", ".pkl", ".pickle")
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", *_NOT_TORCH_SUFFIXES)
 
@@ -38,11 +40,13 @@ class Packed:
 
     packing: Packing
     warnings: Sequence[str]
+    held: Checkpoint | None
+    """What the files must read back as, or None if the format does not say."""
+    weight_files: Mapping[str, StoredFile] = field(default_factory=dict)
+    """Their entries in the file table, from a container that a version can be stored in."""
 
 
 class Container(Protocol):
-    reads_back: ClassVar[bool]
-
     def find(self, files: Files) -> list[Packing]:
         """The checkpoints that the files' names suggest. Nothing is opened."""
 
@@ -62,7 +66,6 @@ class OneFile:
 
     readers: Collection[Reader]
     writer: Writer
-    reads_back: ClassVar[bool] = False
 
     def find(self, files: Files) -> list[Packing]:
         return [Packing(path) for path in files.paths if path.lower().endswith(_SUFFIXES)]
@@ -76,10 +79,11 @@ class OneFile:
 
     def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
         packing = Packing(self.entry_for(like))
+        held = self.writer.arrange(replace(checkpoint, findings=())) if self.writer.arrange else None
         with folder.child(packing.entry).create() as sink:
-            warnings = list(self.writer.write(checkpoint, sink))
+            warnings = list(self.writer.write(held or checkpoint, sink))
         scan(checkpoint.tensors().values(), "Checking", observers)
-        return Packed(packing, warnings)
+        return Packed(packing, [*notes_in(held.findings if held else (), warnings=True), *warnings], held)
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,6 @@ class TorchZip(OneFile):
     """torch's zip file, which holds any checkpoint, and so lets the observers watch the one pass that writes it."""
 
     writer: Writer = TORCH
-    reads_back: ClassVar[bool] = True
 
     def entry_for(self, like: Packing) -> str:
         path = PurePosixPath(like.entry)
@@ -97,4 +100,5 @@ class TorchZip(OneFile):
     def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
         packing = Packing(self.entry_for(like))
         with folder.child(packing.entry).create() as sink:
-            return Packed(packing, write_torch(checkpoint.tree, sink, observers))
+            stored, warnings = write_torch(checkpoint.tree, sink, observers)
+        return Packed(packing, warnings, checkpoint, {packing.entry: stored})

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError, ModelopsError
+from modelops.core.errors import InputError, ModelopsError, UnsupportedError
 from modelops.core.file_formats import Reader
 from modelops.core.findings import warning
 from modelops.core.streams import ByteSource
@@ -36,7 +36,7 @@ def read_checkpoint(
     if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
         return torch_read.read_pickle(source, drop_unknown).with_findings(*map(warning, faults)), "pickle"
     refusal = _not_a_checkpoint(source.name, head)
-    raise InputError(" ".join([refusal.message, *faults]), refusal.hint)
+    raise type(refusal)(" ".join([refusal.message, *faults]), refusal.hint)
 
 
 def _read_zip(source: ByteSource, drop_unknown: bool) -> tuple[Checkpoint, str]:
@@ -50,7 +50,7 @@ def _read_saved(source: ByteSource, entries: Mapping[str, Block], drop_unknown: 
     roots = [name.removesuffix("data.pkl") for name in entries if name.endswith("/data.pkl") and name.count("/") == 1]
     if len(roots) == 1:
         return torch_read.read_zip(source, entries, roots[0], drop_unknown)
-    raise InputError(
+    raise UnsupportedError(
         f"{source.name} is a zip file, but not one that torch saved: it holds {some(entries, 3) or 'nothing'}.",
         "if the checkpoint is inside it, unpack it first.",
     )
@@ -63,13 +63,13 @@ def _not_a_checkpoint(name: str, head: bytes) -> InputError:
     if text.startswith(b"version https://git-lfs"):
         return InputError(f"{name} is a Git LFS pointer, not the checkpoint itself.", "fetch it with `git lfs pull`.")
     if text.startswith(b"<"):
-        return InputError(
+        return UnsupportedError(
             f"{name} is an HTML or XML page, not a checkpoint.",
             "a download probably saved an error or sign-in page; fetch the file again.",
         )
     if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")) or head[257:262] == b"ustar":
-        return InputError(f"{name} is a compressed file or a tar archive.", "unpack it first.")
-    return InputError(
+        return UnsupportedError(f"{name} is a compressed file or a tar archive.", "unpack it first.")
+    return UnsupportedError(
         f"{name} is not a checkpoint: it starts with {head[:8]!r}.",
         "modelops reads files written by torch.save, torch.export.save, safetensors and pickle (protocol 2 or later).",
     )

@@ -6,13 +6,13 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.dtypes import DTYPES, Chunk, DType
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.inert import Global, Object
 from modelops.core.streams import ByteSource, MemorySource, read_chunks, require_range
 from modelops.core.text import some
 from modelops.formats.blocks import Block, damaged
 from modelops.formats.pickles.modules import with_modules_as_weights
-from modelops.formats.pickles.parse import PersistentId, parse
+from modelops.formats.pickles.parse import Mentions, PersistentId, parse
 from modelops.formats.pickles.read import Interpreter, Storage, Vocabulary
 from modelops.formats.pickles.stand_ins import ORDINARY
 
@@ -30,7 +30,7 @@ def read_zip(source: ByteSource, entries: Mapping[str, Block], root: str, drop_u
     if f"{root}byteorder" in entries and entries[f"{root}byteorder"].content() != b"little":
         raise _big_endian(source)
     if f"{root}constants.pkl" in entries:
-        raise InputError(
+        raise UnsupportedError(
             f"{source.name} is a TorchScript program, not a checkpoint.",
             "save its weights with torch.save(torch.jit.load(path).state_dict(), ...).",
         )
@@ -45,12 +45,12 @@ def read_zip(source: ByteSource, entries: Mapping[str, Block], root: str, drop_u
             raise damaged(source, f"storage {key} is missing or too short")
         return Storage(block, dtype)
 
-    graph, _ = parse(MemorySource(source.name, entries[f"{root}data.pkl"].content()))
-    return _checkpoint(Interpreter(source, vocabulary(), load_storage, drop_unknown), graph)
+    graph, _ = parse(MemorySource(source.name, entries[f"{root}data.pkl"].content()), mentions := Mentions())
+    return _checkpoint(Interpreter(source, vocabulary(), mentions, load_storage, drop_unknown), graph)
 
 
 def read_legacy(source: ByteSource, drop_unknown: bool) -> Checkpoint:
-    graph, blocks = _index_legacy(source, 0)
+    graph, blocks = _index_legacy(source, 0, mentions := Mentions())
 
     def load_storage(reference: Any) -> Storage:
         key, dtype, _ = _storage_reference(reference)
@@ -58,12 +58,13 @@ def read_legacy(source: ByteSource, drop_unknown: bool) -> Checkpoint:
             raise InputError(f"{source.name} has storage views, from before torch 0.4.", "load and save it with torch.")
         return Storage(blocks[key], dtype)
 
-    return _checkpoint(Interpreter(source, vocabulary(), load_storage, drop_unknown), graph)
+    return _checkpoint(Interpreter(source, vocabulary(), mentions, load_storage, drop_unknown), graph)
 
 
 def read_pickle(source: ByteSource, drop_unknown: bool) -> Checkpoint:
     """A file written by `pickle.dump`, whose tensors each embed a legacy container."""
-    return _checkpoint(Interpreter(source, vocabulary(), drop_unknown=drop_unknown), parse(source)[0])
+    graph, _ = parse(source, mentions := Mentions())
+    return _checkpoint(Interpreter(source, vocabulary(), mentions, drop_unknown=drop_unknown), graph)
 
 
 def vocabulary() -> Vocabulary:
@@ -82,7 +83,7 @@ def _checkpoint(reader: Interpreter, graph: Any) -> Checkpoint:
 
 def _embedded_storage(reader: Interpreter, call: Object) -> Any:
     block = reader.block(call.args[0])
-    graph, blocks = _index_legacy(block.source, block.position)
+    graph, blocks = _index_legacy(block.source, block.position, reader.mentions)
     if not isinstance(graph, PersistentId):
         return reader.unknown(f"{graph.maker if isinstance(graph, Object) else 'a value'} inside a storage")
     key, dtype, _ = _storage_reference(graph.value)
@@ -102,12 +103,11 @@ def _storage_reference(reference: Any) -> tuple[str, DType, int]:
     return key, _STORAGE_TYPES[kind.name], count
 
 
-def _index_legacy(source: ByteSource, offset: int) -> tuple[Any, dict[str, Block]]:
+def _index_legacy(source: ByteSource, offset: int, mentions: Mentions) -> tuple[Any, dict[str, Block]]:
     """The main pickle's graph, and the place of each storage after it."""
-    references: list[PersistentId] = []
-    pickles = []
+    earlier, pickles = len(mentions.references), []
     for _ in range(5):
-        graph, offset = parse(source, offset, references)
+        graph, offset = parse(source, mentions, offset)
         pickles.append(graph)
     magic, protocol, system, graph, keys = pickles
     try:
@@ -115,7 +115,7 @@ def _index_legacy(source: ByteSource, offset: int) -> tuple[Any, dict[str, Block
             raise ValueError("it does not start as torch's files do")
         if system[system.index("little_endian") + 1] is not True:
             raise _big_endian(source)
-        described = [_storage_reference(item.value) for item in references]
+        described = [_storage_reference(item.value) for item in mentions.references[earlier:]]
         sizes = {key: (dtype, count) for key, dtype, count in described}
         blocks: dict[str, Block] = {}
         for key in keys:

@@ -3,9 +3,11 @@
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import IO, Any, cast
 
 from modelops.core.dtypes import Chunk
+from modelops.core.file_table import StoredFile, TallyingSink
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import Observer, distinct, scan, stream_tensors
@@ -19,24 +21,24 @@ _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
 
 
-def write_torch(tree: Any, sink: Sink, observers: Sequence[Observer] = ()) -> list[str]:
-    """Write `tree`, showing each distinct tensor's bytes to the `observers`. Returns warnings."""
+def write_torch(tree: Any, sink: Sink, observers: Sequence[Observer] = ()) -> tuple[StoredFile, list[str]]:
+    """Write `tree`, showing each distinct tensor's bytes to the `observers`. Returns the file's entry, and warnings."""
     pickler = Pickler(tree)
-    output = _Counted(sink)
+    output = _Unseekable(sink)
     archive = zipfile.ZipFile(cast(IO[bytes], output), "w")
 
-    def add(name: str, size: int, chunks: Iterable[Chunk]) -> None:
+    def add(name: str, size: int, chunks: Iterable[Chunk], is_tensor: bool = False) -> None:
         info = zipfile.ZipInfo(f"archive/{name}")
         zip64 = size > zipfile.ZIP64_LIMIT // 2
         start = output.size + _LOCAL_HEADER_BYTES + len(info.filename) + 4 + _ZIP64_FIELD_BYTES * zip64
         info.extra = struct.pack("<2sH", b"FB", -start % _ALIGNMENT) + bytes(-start % _ALIGNMENT)
-        with archive.open(info, "w", force_zip64=zip64) as entry:
+        with archive.open(info, "w", force_zip64=zip64) as entry, output.tensor_data() if is_tensor else nullcontext():
             for chunk in chunks:
                 entry.write(chunk)
         info.extra = b""  # the directory needs no padding
 
     def add_storage(tensor: Tensor, chunks: Iterator[Chunk]) -> None:
-        add(f"data/{pickler.storages[tensor.data][0]}", tensor.nbytes, chunks)
+        add(f"data/{pickler.storages[tensor.data][0]}", tensor.nbytes, chunks, is_tensor=True)
 
     try:
         add("data.pkl", len(pickler.content), [pickler.content])
@@ -51,22 +53,15 @@ def write_torch(tree: Any, sink: Sink, observers: Sequence[Observer] = ()) -> li
         inline = (leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.data not in pickler.storages)
         scan(inline, "Checking", observers)
     if not pickler.not_weights_only:
-        return []
+        return output.entry(), []
     blockers = some(f"{name} at '{path}'" for name, path in pickler.not_weights_only.items())
-    return [f"Like its source, the result does not open with torch.load(weights_only=True), because of {blockers}."]
+    return output.entry(), [
+        f"Like its source, the result does not open with torch.load(weights_only=True), because of {blockers}."
+    ]
 
 
-class _Counted:
+class _Unseekable(TallyingSink):
     """A sink as `zipfile` wants it. Having no `seek`, it gets the same bytes wherever they go."""
-
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
-        self.size = 0
-
-    def write(self, chunk: Chunk) -> int:
-        self._sink.write(chunk)
-        self.size += len(chunk)
-        return len(chunk)
 
     def tell(self) -> int:
         return self.size

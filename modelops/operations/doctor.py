@@ -10,7 +10,7 @@ from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.text import counted, some, without_credentials
 from modelops.pipeline.plugins import catalogue
 from modelops.registry.artifacts import artifact_location
-from modelops.registry.own_places import future_location
+from modelops.registry.own_places import OWN_EXPERIMENT_HINT, borrowed_location, future_location
 from modelops.registry.store import Store
 from modelops.registry.versions import model_names, search_versions
 from modelops.registry.webhooks import EVENTS, NEEDS_SERVER, list_webhooks, require_delivery
@@ -63,6 +63,9 @@ def _store(store: Store) -> Diagnosis:
 
 
 def _artifacts(store: Store) -> Diagnosis:
+    if borrowed := borrowed_location(store):
+        hint = f"keep that folder, since the versions' files are there. To stop adding to it, {OWN_EXPERIMENT_HINT}"
+        return Diagnosis("artifacts", "warning", borrowed, hint)
     root = future_location(store)
     if root is None:
         return Diagnosis("artifacts", "not run", "MLflow chooses their place when the first run starts.")
@@ -94,17 +97,14 @@ def _s3(store: Store) -> Diagnosis:
     endpoint = without_credentials(os.environ.get("MLFLOW_S3_ENDPOINT_URL", ""))
     if not buckets and not endpoint:
         return Diagnosis("s3", "not run", "the store does not use it.")
-    from modelops.storage.s3 import s3_client
+    from modelops.storage.s3 import require_answer
 
     try:
-        for bucket in buckets:
-            s3_client().head_bucket(Bucket=bucket)
-        if not buckets:
-            s3_client().list_buckets()
-    except Exception as error:  # boto3's own, which only the storage layer may name
-        subject = f"the bucket {bucket}" if buckets else f"{endpoint}, which the store does not use so far"
-        detail = f"cannot reach {subject}: {without_credentials(str(error)).rstrip('.')}."
-        return Diagnosis("s3", "failed" if buckets else "warning", detail, _S3_HINT)
+        for bucket in list[str | None](buckets) or [None]:
+            require_answer(bucket)
+    except StoreError as error:
+        unused = "" if buckets else f" The store does not use {endpoint} so far."
+        return Diagnosis("s3", "failed" if buckets else "warning", error.message + unused, _S3_HINT)
     return Diagnosis("s3", "passed", f"reached {some(f's3://{bucket}' for bucket in buckets) or endpoint}.")
 
 

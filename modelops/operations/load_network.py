@@ -7,7 +7,7 @@ from typing import Any
 
 from modelops.core.ledger import Contents
 from modelops.pipeline.behaviour import runnable
-from modelops.pipeline.integrity import require_contents
+from modelops.pipeline.integrity import content_problems, require_intact
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.sidecars import read_given
 from modelops.pipeline.source import open_source
@@ -33,5 +33,5 @@ def load_network(
         checkpoint, runtime = runnable(replace(source.checkpoint, sidecars={**source.checkpoint.sidecars, **given}))
         network = runtime.load_network(checkpoint, part)
         if source.origin.recorded_digest:
-            require_contents(source.origin, Contents.of(source.checkpoint))
+            require_intact(source.origin, content_problems(source.origin, Contents.of(source.checkpoint)))
         return network

@@ -1,11 +1,13 @@
 """`modelops ui`: MLflow's server on loopback, on the current store, ready for webhooks."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from modelops.core.errors import InputError, StoreError
+from modelops.registry.attempts import disown_runs
 from modelops.registry.local_server import answers, local_server
+from modelops.registry.own_places import borrowed_location
 from modelops.registry.store import Store
 
 DEFAULT_PORT = 5000
@@ -17,6 +19,7 @@ class Started:
     tracking_uri: str
     """What clients should use from now on."""
     store: str
+    warnings: Sequence[str]
 
 
 def ui(on_ready: Callable[[Started], object], *, port: int | None = None, tracking_uri: str | None = None) -> None:
@@ -25,8 +28,11 @@ def ui(on_ready: Callable[[Started], object], *, port: int | None = None, tracki
     if store.is_server:
         store, earlier_port = _behind(store)
         port = earlier_port if port is None else port
+    borrowed = borrowed_location(store) if store.exists else None
+    if borrowed:
+        disown_runs(store)
     with local_server(store, DEFAULT_PORT if port is None else port) as (url, process):
-        on_ready(Started(url, url, repr(store)))
+        on_ready(Started(url, url, repr(store), [borrowed] if borrowed else []))
         if code := process.wait():
             raise StoreError(f"the MLflow server ended with status {code}.", "its own message is above.")
 

@@ -44,6 +44,11 @@ class Validation:
         if self.samples is not None and not 0 <= self.samples <= 64:
             raise InputError(f"--samples is from 0 to 64, not {self.samples}.")
 
+    @property
+    def runs_the_network(self) -> bool:
+        """Whether even an existing result has to be run."""
+        return bool(self.evaluate or self.drift or self.samples)
+
     def gates(self, metrics: Mapping[str, float]) -> list[Check]:
         return [requirement.check(metrics) for requirement in self.requirements]
 

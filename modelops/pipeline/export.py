@@ -10,8 +10,10 @@ from typing import Literal
 
 from modelops.core.errors import CheckError, InputError
 from modelops.core.export_manifest import MANIFEST, ExportInput, ExportManifest
+from modelops.core.file_table import size_problems
 from modelops.core.keys import job_key
 from modelops.core.limits import MAX_SIDECAR_BYTES, MAX_STRUCTURE_BYTES
+from modelops.core.text import some
 from modelops.exports.export import Export, Exporter
 from modelops.exports.features.batches import Batching, FeatureExporter
 from modelops.exports.features.config import parse_config
@@ -110,16 +112,22 @@ def _as_run(store: Store, export: Export, model: Version | None, force: bool) ->
             job = job_key(manifest.key, os.urandom(16).hex()) if force else manifest.key
             if (run := find_export(store, job)) is None:
                 run, is_new = publish_export(store, scratch / "export", manifest, job, model)
-    else:
+    if not is_new:
         manifest = _stored_manifest(store, run.id, run.artifact_uri)
     chores = tidy_up(store, "The export", manifest.key, run.tags[tags.JOB], model)
     return _result("created" if is_new else "reused", manifest, run_id=run.id, chores=chores)
 
 
 def _stored_manifest(store: Store, run_id: str, artifact_uri: str) -> ExportManifest:
-    file = artifact_location(store, artifact_uri).child(MANIFEST)
+    """Of a finished export, whose files must all be there."""
+    folder = artifact_location(store, artifact_uri)
     try:
-        return ExportManifest.from_json(file.read_bytes(MAX_STRUCTURE_BYTES), str(file))
+        manifest = ExportManifest.from_json(
+            folder.child(MANIFEST).read_bytes(MAX_STRUCTURE_BYTES), str(folder.child(MANIFEST))
+        )
+        if problems := size_problems({path: manifest.sizes.get(path) for path in manifest.files}, folder.files() or {}):
+            raise CheckError(f"{some(problems)}.")
+        return manifest
     except (InputError, CheckError) as error:
         raise CheckError(
             f"run {run_id} made this export, but it cannot be reused: {error.message}",

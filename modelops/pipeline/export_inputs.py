@@ -7,9 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from modelops.core.errors import InputError
+from modelops.core.ledger import Contents
 from modelops.core.refs import FileRef, parse_ref
-from modelops.pipeline.integrity import require_files
+from modelops.pipeline.integrity import content_problems, file_problems, is_intact_import, require_intact
 from modelops.pipeline.resolve import Origin, RefLike, resolve
+from modelops.pipeline.source import Source
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from modelops.storage.local import LocalLocation
@@ -57,7 +59,12 @@ def _pick(origin: Origin, file: str | None, usual_names: str, kind: str) -> Inpu
         paths = origin.files.paths if ours is None else [ours.flavour.checkpoint, *ours.flavour.sidecars]
         usual = [path for path in paths if re.fullmatch(usual_names, posixpath.basename(path), re.I)]
         path = origin.pick(file, paths, usual, kind)
-        require_files(origin, path)
+        if (stored := origin.stored) is not None:
+            read = [path, *stored.flavour.sidecars]  # a recipe may name any sidecar
+            problems = file_problems(stored, origin.files, {item: item for item in read})
+            if path == stored.flavour.checkpoint and not (problems or is_intact_import(origin)):
+                problems = content_problems(origin, Contents.of(Source(origin, path, drop_unknown=True).checkpoint))
+            require_intact(origin, problems)
     return InputFile(origin, path)
 
 

@@ -18,13 +18,11 @@ from modelops.pipeline.request import Request
 from modelops.pipeline.resolve import resolve
 from modelops.pipeline.source import Source, open_source
 from modelops.pipeline.transform import run_request
-from modelops.registry.aliases import move_alias
 from modelops.registry.hook_tags import (
     OWN_PREFIX,
     HookOutcome,
     outcomes,
     output_tags,
-    recency,
     record_outcome,
     rules_behind,
 )

@@ -1,6 +1,7 @@
 """Whether what is read is still what was recorded."""
 
 import posixpath
+from collections.abc import Mapping, Sequence
 
 from modelops.core.errors import CheckError, listed
 from modelops.core.findings import Check
@@ -8,9 +9,13 @@ from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import scan
-from modelops.core.text import counted
+from modelops.core.text import counted, ended
 from modelops.pipeline.resolve import Origin
 from modelops.pipeline.source import Source
+from modelops.registry.model_folder import ModelFolder
+from modelops.storage.files import Files
+
+READ_ANEW = "its file and sidecars are as they were imported, though this modelops reads it to another digest"
 
 
 def content_problems(origin: Origin, contents: Contents) -> list[str]:
@@ -24,44 +29,56 @@ def content_problems(origin: Origin, contents: Contents) -> list[str]:
     found = Manifest.of(contents)
     if origin.stored is None or origin.recorded_digest == found.digest:
         return []
+    if found.sidecars == origin.stored.manifest.sidecars and is_intact_import(origin):
+        return []
     return origin.stored.manifest.differences(found) or ["the version's digest tag does not match its files"]
+
+
+def is_intact_import(origin: Origin) -> bool:
+    """Whether this is an import whose file still has its recorded SHA-256, which stands however the file is read."""
+    folder = origin.stored
+    if folder is None or folder.record.file_sha256 is None or folder.manifest.digest != origin.recorded_digest:
+        return False
+    return origin.files.sha256(folder.flavour.checkpoint) == folder.record.file_sha256
 
 
 def check_source(source: Source, contents: Contents) -> Check:
     problems = content_problems(source.origin, contents)
     if source.origin.recorded_digest:
-        return Check.of("the source matches its recorded digest", problems, counted(len(contents.tensors), "tensor"))
+        is_read_anew = not problems and Manifest.of(contents).digest != source.origin.recorded_digest
+        detail = READ_ANEW if is_read_anew else counted(len(contents.tensors), "tensor")
+        return Check.of("the source matches its recorded digest", problems, detail)
     covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())
     if problems or covered:
         return Check.of("the source passes its CRCs", problems, counted(covered, "tensor"))
     return Check("the source passes its CRCs", "not run", f"this {source.packing.format} file has none")
 
 
-def require_contents(origin: Origin, contents: Contents) -> None:
-    if problems := content_problems(origin, contents):
+def file_problems(folder: ModelFolder, files: Files, paths: Mapping[str, str]) -> list[str]:
+    """Hold `files` to their recorded hashes, apart from tensor data. `paths` has each one's path in the version."""
+    return [
+        f"file {stored_as} differs" for path, stored_as in paths.items() if not _matches(folder, stored_as, files, path)
+    ]
+
+
+def _matches(folder: ModelFolder, stored_as: str, files: Files, path: str) -> bool:
+    if folder.manifest.files is None:
+        # Release 1 hashed only the sidecars and an imported file.
+        if stored_as in folder.flavour.sidecars:
+            return folder.manifest.sidecars.get(posixpath.basename(stored_as)) == files.sha256(path)
+        imported = folder.record.file_sha256 if stored_as == folder.flavour.checkpoint else None
+        return imported is None or imported == files.sha256(path)
+    if (entry := folder.manifest.files.get(stored_as)) is None:
+        return False
+    return entry.matches(files.open(path)) if entry.tensor_spans else entry.sha256 == files.sha256(path)
+
+
+def require_intact(origin: Origin, problems: Sequence[str]) -> None:
+    if problems:
         raise CheckError(
-            listed(f"{origin.label} is corrupt", (f"{problem}." for problem in problems)),
+            listed(f"{origin.label} is corrupt", map(ended, problems)),
             "its stored files have been changed or damaged; restore them from a good copy.",
         )
-
-
-def imported_sha256(origin: Origin) -> str | None:
-    """The SHA-256 recorded when this version's file was imported, or None."""
-    return origin.stored.record.file_sha256 if origin.stored else None
-
-
-def require_files(origin: Origin, path: str) -> None:
-    """Hold one of a version's files, and the sidecars that it may name, to their recorded hashes."""
-    if (folder := origin.stored) is None:
-        return
-    recorded = {item: folder.manifest.sidecars.get(posixpath.basename(item)) for item in folder.flavour.sidecars}
-    if path == folder.flavour.checkpoint and folder.record.file_sha256:
-        recorded[path] = folder.record.file_sha256
-    for name, sha256 in recorded.items():
-        if origin.files.sha256(name) != sha256:
-            raise CheckError(
-                f"{name} of {origin.label} does not match its recorded hash.", "restore it from a good copy."
-            )
 
 
 def _is_corrupt(tensor: Tensor) -> bool:

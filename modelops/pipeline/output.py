@@ -1,20 +1,23 @@
 """Writing a transform's result to a file of the user's choosing."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelops.core.errors import InputError
-from modelops.core.findings import failures_in
+from modelops.core.findings import failures_in, warning
 from modelops.core.runner import Outcome
+from modelops.core.text import some
 from modelops.core.written import Written
 from modelops.formats.containers import TORCH
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.plugins import catalogue, container
 from modelops.pipeline.source import Source
 from modelops.pipeline.write import write_checked
-from modelops.storage.atomic import move_into_place, refuse_existing
-from modelops.storage.local import LocalLocation
+from modelops.storage.atomic import move_into_place, refuse_existing, turn_at
+from modelops.storage.local import LocalLocation, os_errors
 from modelops.storage.scratch import scratch_folder
 
 
@@ -32,27 +35,50 @@ class Output:
         refuse_existing([target], overwrite)
         return cls(target, catalogue().writer(format_name).name, overwrite)
 
-    def sidecar(self, name: str) -> Path:
-        return Path(f"{self.path}.sidecars") / name
-
     def write(self, source: Source, outcome: Outcome, validation: Validation) -> Written:
-        """The file appears only once it is whole and has passed its checks."""
-        old = source.checkpoint.sidecars
-        changed = {name: content for name, content in outcome.result.sidecars.items() if old.get(name) != content}
-        refuse_existing(map(self.sidecar, changed), self.overwrite)
-        # Through a link, it is the file behind it that gets replaced.
-        target = self.path.resolve()
+        """The file and its changed sidecars appear only once they are whole and have passed their checks."""
+        # Through a link, it is what lies behind it that gets replaced.
+        target, beside = self.path.resolve(), Path(f"{self.path}.sidecars").resolve()
+        changed = {name: new for name, new in outcome.result.sidecars.items() if source.sidecars.get(name) != new}
+        earlier = self._earlier_sidecars(beside, source)
         with scratch_folder(target.parent) as scratch:
-            written = write_checked(
-                source, outcome, validation, container(self.format), LocalLocation(scratch / "data")
-            )
+            written = write_checked(source, outcome, validation, container(self.format), LocalLocation(scratch))
             if not failures_in(written.findings):
-                for name, content in changed.items():
-                    LocalLocation(scratch / "sidecars" / name).write_bytes(content)
-                for name in changed:
-                    move_into_place(scratch / "sidecars" / name, self.sidecar(name), self.overwrite)
-                move_into_place(scratch / "data" / written.entry, target, self.overwrite)
+                with self._replacing_sidecars(beside, changed, source) if changed or earlier else nullcontext():
+                    move_into_place(scratch / written.entry, target, self.overwrite)
+        if gone := [name for name in earlier if name not in changed]:
+            removed = warning(f"The earlier output's sidecars went with it: {some(gone, 20)}.")
+            return replace(written, findings=[*written.findings, removed])
         return written
+
+    def _earlier_sidecars(self, folder: Path, source: Source) -> list[str]:
+        """The names in the sidecars' folder, which would pass for the new output's own if they stayed."""
+        with os_errors("write", folder):
+            found = sorted(folder.iterdir()) if folder.exists() else []
+        refuse_existing(found, self.overwrite)
+        place = source.origin.files.location(source.entry)
+        if isinstance(place, LocalLocation) and place.path.resolve() in found:
+            raise InputError(f"{source.label} is in {folder}, which would be replaced.", "choose another output.")
+        return [path.name for path in found]
+
+    @contextmanager
+    def _replacing_sidecars(self, folder: Path, sidecars: Mapping[str, bytes], source: Source) -> Iterator[None]:
+        """Replace the folder as a whole, and put the earlier one back if the block fails."""
+        with scratch_folder(folder.parent) as scratch, turn_at(folder), os_errors("write", folder):
+            self._earlier_sidecars(folder, source)
+            (staged := scratch / "sidecars").mkdir()
+            for name, content in sidecars.items():
+                LocalLocation(staged / name).write_bytes(content)
+            move_into_place(staged, folder, overwrite=True)
+            try:
+                yield
+            except BaseException:
+                staged.mkdir(exist_ok=True)
+                move_into_place(staged, folder, overwrite=True)
+                raise
+            finally:
+                if not any(folder.iterdir()):
+                    folder.rmdir()
 
 
 def local_output(path: str | os.PathLike[str]) -> Path:

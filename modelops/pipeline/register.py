@@ -2,28 +2,32 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
+from modelops.core.errors import CheckError, InputError
 from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed
 from modelops.core.keys import job_key
-from modelops.core.ledger import Contents, Ledger
+from modelops.core.ledger import Ledger
 from modelops.core.record import Record
+from modelops.core.text import some
+from modelops.pipeline.aliases import How, move_alias
 from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
-from modelops.pipeline.integrity import require_contents
 from modelops.pipeline.request import Request
+from modelops.pipeline.resolve import resolve
 from modelops.pipeline.results import Result, Status
-from modelops.pipeline.source import Source, open_source
+from modelops.pipeline.source import Source
+from modelops.pipeline.verification import DamageError, require_listed, require_verified
 from modelops.registry import tags
-from modelops.registry.aliases import move_alias
 from modelops.registry.attempts import chore, tidy_up
 from modelops.registry.drafts import Draft, Job, finish_run
+from modelops.registry.own_places import borrowed_location
 from modelops.registry.provenance import provenance
 from modelops.registry.runs import Run
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, job_versions
+from modelops.registry.versions import Version, job_versions, tag_version
 
 
 @dataclass(frozen=True)
@@ -36,19 +40,17 @@ class Registration:
     name: str
     work: str
     """The job key, by which an earlier result is found."""
+    _damage: list[str] = field(default_factory=list)
+    """Warnings about the earlier results that `reuse` had to pass over."""
 
     def reuse(self) -> Result | None:
-        """The version that this job made earlier, held to today's gates."""
-        for version in () if self.request.force else job_versions(self.store, self.name, self.work):
-            run = Run.find(self.store, version.run_id)
-            with open_source(self.store, version, drop_unknown=True) as child:
-                if child.origin.stored is None:
-                    raise InputError(
-                        f"{version.ref} has this job's key, but not the files that it made.", "pass --force."
-                    )
-                result = self._result("reused", version, run, child.origin.stored.record)
-                result = revalidate(result, run, child, self.source, self.request.validation)
-            return with_alias(self.store, version, result, self.request.alias)
+        """The version that this job made earlier, if it is whole, held to today's gates."""
+        found = () if self.request.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
+        for version in found:
+            try:
+                return self._reuse(version)
+            except DamageError as damage:
+                self._mark(version, damage)
         return None
 
     def job(
@@ -79,15 +81,39 @@ class Registration:
         return Job(record, self.work, source.origin.version, source.label, request.given, tags=request.tags)
 
     def finish(self, draft: Draft, version: Version, ledger: Ledger | None) -> Result:
+        """The result of a draft that has been committed. The alias moves last."""
         is_own = version.run_id == draft.run.id
         run = draft.run if is_own else Run.find(self.store, version.run_id)
-        result = self._result("created" if is_own else "reused", version, run, draft.record)
-        return with_alias(
-            self.store, version, replace(result, ledger=ledger.groups() if ledger else ()), self.request.alias
+        result = replace(
+            self._result("created" if is_own else "reused", version, run, draft.record),
+            ledger=ledger.groups() if ledger else (),
         )
+        try:
+            return with_alias(self.store, version, result, self.request, is_just_written=is_own)
+        except DamageError as damage:  # the race was lost to a version that is not whole
+            self._mark(version, damage)
+            raise CheckError(
+                damage.message, "the alias was not moved. Run it again to make the version anew."
+            ) from None
+
+    def _reuse(self, version: Version) -> Result:
+        validation, run = self.request.validation, Run.find(self.store, version.run_id)
+        with closing(resolve(self.store, version)) as origin:
+            folder = require_listed(origin)
+            if validation.runs_the_network:
+                require_verified(self.store, version)
+            result = self._result("reused", version, run, folder.record)
+            child = Source(origin, folder.flavour.checkpoint, drop_unknown=True)
+            result = revalidate(result, run, child, self.source, validation)
+        return with_alias(self.store, version, result, self.request)
+
+    def _mark(self, version: Version, damage: DamageError) -> None:
+        reason = some(problem.rstrip(".") for problem in damage.problems)[:2000]
+        tag_version(self.store, version, tags.DAMAGED, reason)
+        self._damage.append(f"{version.ref} is damaged, so it was tagged {tags.DAMAGED} and not reused: {reason}.")
 
     def _result(self, status: Status, version: Version, run: Run | None, record: Record) -> Result:
-        warnings = list(record.warnings)
+        warnings = [*self._damage, *record.warnings]
         if version.is_ours:
             if run is not None and run.status != "FINISHED":
                 with chore(version.ref, "finish its run", warnings):
@@ -113,19 +139,19 @@ class Registration:
 def revalidate(
     result: Result, run: Run | None, stored: Source, parent: Source | None, validation: Validation
 ) -> Result:
-    """Measure on a stored checkpoint what is asked for and missing, log that to its `run`, and enforce the gates."""
+    """Measure on a stored checkpoint, which has been verified, what is asked for. Log that, and enforce the gates."""
     # What is asked for is measured again, since a recorded figure may be of other data or of another part.
     known = validation.standing({**result.metrics, **(run.metrics if run else {})})
     findings: list[Finding] = []
-    if validation.evaluate or validation.drift or validation.samples:
-        require_contents(stored.origin, Contents.of(stored.checkpoint))
+    if validation.runs_the_network:
         checkpoint = stored.checkpoint.without_unknown()
         findings += sample(checkpoint, validation.samples) if validation.samples else ()
         findings += behaviour(validation, checkpoint, parent_for(parent.checkpoint, checkpoint) if parent else None)
     measured = metrics_in(findings)
     if run is not None and findings:
         run.log(measured, model_id=stored.origin.version.model_id if stored.origin.version else None)
-        run.log_files({picture.file_name: picture.png for picture in pictures_in(findings)})
+        if (pictures := pictures_in(findings)) and not borrowed_location(run.store):
+            run.log_files({picture.file_name: picture.png for picture in pictures})
     checks = [*checks_in(findings), *validation.gates(known | measured)]
     require_passed(checks, f"{stored.label} did not pass", "it stays as it is, and no alias was moved.")
     return replace(
@@ -137,7 +163,18 @@ def revalidate(
     )
 
 
-def with_alias(store: Store, version: Version, result: Result, alias: str | None) -> Result:
-    if alias is not None:
-        move_alias(store, version, alias)
-    return replace(result, alias=alias)
+def with_alias(
+    store: Store,
+    version: Version,
+    result: Result,
+    request: Request,
+    *,
+    file: str | None = None,
+    is_just_written: bool = False,
+) -> Result:
+    if request.alias is None:
+        return result
+    how: How = "offer" if request.offers_alias else "move"
+    moved = move_alias(store, version, request.alias, how, file=file, is_just_written=is_just_written)
+    alias = request.alias if moved.version == version.number else None
+    return replace(result, alias=alias, warnings=[*result.warnings, *moved.warnings])

@@ -19,6 +19,8 @@ class Request:
     given: Mapping[str, bytes] = field(default_factory=dict)
     name: str | None = None
     alias: str | None = None
+    offers_alias: bool = False
+    """For hooks: the alias stays on a holder whose source is newer, and where the job ends without a version."""
     output: Output | None = None
     dry_run: bool = False
     force: bool = False

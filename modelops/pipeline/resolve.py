@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from modelops.core.errors import CheckError, InputError, listed
+from modelops.core.errors import InputError, listed
 from modelops.core.refs import ArtifactRef, FileRef, VersionRef, parse_ref
 from modelops.core.text import some, suggest
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location, resolve_uri, version_uri
-from modelops.registry.model_folder import FLAVOUR, ModelFolder, model_folder, read_flavours
+from modelops.registry.model_folder import FLAVOUR, ModelFolder, read_flavours
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, get_version
 from modelops.storage.files import Files
@@ -48,13 +48,9 @@ class Origin:
     @cached_property
     def folder(self) -> ModelFolder | None:
         """The MLflow model that the files make up, if modelops wrote them."""
-        folder = model_folder(self.files, self._flavours)
-        if folder is None and self.version is not None and self.version.is_ours:
-            raise CheckError(
-                f"the files of {self.label} are incomplete: {self.root} has no MLmodel of ours.",
-                "restore them from a good copy.",
-            )
-        return folder
+        version_tags = self.version.tags if self.version else {}
+        is_ours = tags.JOB in version_tags or FLAVOUR in self._flavours
+        return ModelFolder(self.files, version_tags.get(tags.MANIFEST)) if is_ours else None
 
     @property
     def stored(self) -> ModelFolder | None:
@@ -63,12 +59,14 @@ class Origin:
 
     @property
     def recorded_digest(self) -> str | None:
-        return self.version.tags.get(tags.DIGEST, self.folder.flavour.digest) if self.version and self.folder else None
+        return (
+            (self.version.tags.get(tags.DIGEST) or self.folder.flavour.digest) if self.version and self.folder else None
+        )
 
     @property
     def other_flavours(self) -> list[str]:
         """The MLflow flavours that someone else logged it with."""
-        return [] if FLAVOUR in self._flavours else list(map(str, self._flavours))
+        return [] if self.folder else list(map(str, self._flavours))
 
     @cached_property
     def _flavours(self) -> Mapping[str, Any]:

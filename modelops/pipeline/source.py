@@ -55,14 +55,17 @@ class Source:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        bare, files, folder = self._read[0], self.origin.files, self.origin.folder
+        return replace(self._read[0], sidecars=self.sidecars)
+
+    @cached_property
+    def sidecars(self) -> dict[str, bytes]:
+        files, folder = self.origin.files, self.origin.folder
         if folder is not None:
             paths = {posixpath.basename(path): path for path in folder.flavour.sidecars}
         else:
-            nearby = neighbours(files.paths, self.entry)
-            paths = {name: path for name, path in nearby.items() if matches_any(name, bare.layout.sidecars)}
-        sidecars = {name: files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
-        return replace(bare, sidecars=sidecars)
+            nearby, patterns = neighbours(files.paths, self.entry), self._read[0].layout.sidecars
+            paths = {name: path for name, path in nearby.items() if matches_any(name, patterns)}
+        return {name: files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
 
     @cached_property
     def _read(self) -> tuple[Checkpoint, Packing]:

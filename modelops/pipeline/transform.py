@@ -114,20 +114,19 @@ class _Transformation:
         version = own if own and own.name == self.name else None
         if version is None:
             how = f"to register it as it is, use `modelops import {source.label} --name {self.name or 'NAME'}`."
-            if alias is not None:
+            if alias is not None and not self.request.offers_alias:
                 raise InputError(f"{source.label} needs no change, so there is no version to take the alias.", how)
             findings.append(warning(f"{source.label} needs no change, so nothing was registered; {how}"))
-        # An alias must not move to bytes that nobody has checked.
-        if digest is None or alias is not None:
+        if digest is None or alias is not None or self.request.validation.runs_the_network:
             findings += [check_source(source, outcome.before), *measure(outcome)]
-            digest = Manifest.of(outcome.before).digest
+            digest = digest or Manifest.of(outcome.before).digest
         result = replace(self._result("unchanged", outcome, findings), digest=digest)
         run = Run.find(self.store, own.run_id) if own and own.is_ours else None
         result = revalidate(result, run, source, None, self.request.validation)
         if version is None:
             return result
         result = replace(result, name=version.name, version=version.number, run_id=version.run_id)
-        return with_alias(self.store, version, result, alias)
+        return with_alias(self.store, version, result, self.request, file=source.file)
 
     def register(self) -> Result:
         store, source, request, name = self.store, self.source, self.request, self.name

@@ -6,62 +6,56 @@ from contextlib import closing
 from dataclasses import replace
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, InputError, StoreError
+from modelops.core.errors import InputError, StoreError
+from modelops.core.file_table import StoredFile
 from modelops.core.findings import Check, Finding, Metric, StreamCheck, failures_in, metrics_in, warning
 from modelops.core.ledger import Contents, sidecar_hashes
-from modelops.core.manifest import Manifest, TensorHash
+from modelops.core.manifest import Manifest
 from modelops.core.runner import Outcome, layout_findings, measure, non_finite_findings
-from modelops.core.text import counted
 from modelops.core.written import Written
 from modelops.formats.containers import Container, Packing
 from modelops.pipeline.behaviour import Validation, behaviour, bundle_of, parent_for, sample
 from modelops.pipeline.integrity import check_source
+from modelops.pipeline.read_back import read_back
 from modelops.pipeline.source import Source, read_packed
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 from modelops.storage.transfer import copy_file
-
-_READS_BACK = "the written file reads back"
 
 
 def write_checked(
     source: Source, outcome: Outcome, validation: Validation, container: Container, folder: Location
 ) -> Written:
     """Write a transform's result into `folder`, read it back, and measure what `validation` asks for."""
-    findings, result = [*outcome.findings, *source.flavour_warnings()], outcome.result
+    findings = [*outcome.findings, *source.flavour_warnings()]
     if failures_in(findings):
         return Written(findings, outcome.planned_ledger)
 
+    result = outcome.result.map_tensors(lambda path, _: outcome.after.tensors[path])  # with origins in the source
     watchers = [finding.start(dict(outcome.after.tensors)) for finding in findings if isinstance(finding, StreamCheck)]
     packed = container.write(result, source.packing, folder, [watcher.see for watcher in watchers])
     findings += map(warning, packed.warnings)
-    findings += [watcher.verdict() for watcher in watchers]
-    findings += [check_source(source, outcome.before), *measure(outcome)]
+    findings += [*(watcher.verdict() for watcher in watchers), check_source(source, outcome.before)]
     with closing(Files(folder)) as files:
-        if container.reads_back:
-            check, result = _read_back(files, packed.packing, outcome)
-            findings.append(check)
+        read, stored, held = read_back(files, packed, result)
+        is_whole = held is result
+        described = outcome if is_whole else replace(outcome, after=Contents.of(held), result=held)
+        findings += [*measure(outcome, described), *read]
         if not failures_in(findings):
-            findings += sample(result, validation.samples)
-            findings += behaviour(validation, result, parent_for(source.checkpoint, result))
+            # A format that keeps only a part of the checkpoint may have left out what the network needs to run.
+            network = stored if stored and is_whole else result
+            findings += sample(network, validation.samples)
+            findings += behaviour(validation, network, parent_for(source.checkpoint, network))
             findings += validation.gates(metrics_in(findings))
-    manifest, source_digest = Manifest.of(outcome.after), Manifest.of(outcome.before).digest
-    return Written(findings, outcome.ledger, packed.packing.entry, manifest, result.sidecars, source_digest)
-
-
-def _read_back(files: Files, packing: Packing, outcome: Outcome) -> tuple[Check, Checkpoint]:
-    try:
-        stored = replace(read_packed(files, packing, drop_unknown=False)[0], sidecars=outcome.result.sidecars)
-    except (InputError, CheckError) as error:
-        return Check(_READS_BACK, "failed", error.message), outcome.result
-    expected, found = _outline(outcome.after), _outline(Contents.of(stored))
-    detail = f"the paths, types and shapes of {counted(len(expected.tensors), 'tensor')}, and the other values"
-    return Check.of(_READS_BACK, expected.differences(found), detail), stored
-
-
-def _outline(contents: Contents) -> Manifest:
-    tensors = {path: TensorHash(tensor.dtype.name, tensor.shape, "") for path, tensor in contents.tensors.items()}
-    return Manifest(tensors, contents.values, contents.sidecars)
+    return Written(
+        findings,
+        described.ledger,
+        packed.packing.entry,
+        packed.weight_files,
+        Manifest.of(described.after),
+        result.sidecars,
+        Manifest.of(outcome.before).digest,
+    )
 
 
 def with_bundle(written: Written, checkpoint: Checkpoint, *, opens_with_torch_load: bool = True) -> Written:
@@ -93,7 +87,8 @@ def copy_checked(source: Source, sidecars: Mapping[str, bytes], folder: Location
             Metric("tensors", len(contents.tensors)),
             *non_finite_findings(contents),
         ]
-        written = Written(findings, None, entry, Manifest.of(contents), sidecars, Manifest.of(as_found).digest)
+        table = {entry: StoredFile(source.opened.size, source.file_sha256)}
+        written = Written(findings, None, entry, table, Manifest.of(contents), sidecars, Manifest.of(as_found).digest)
         return with_bundle(written, stored, opens_with_torch_load=source.packing.opens_with_torch_load)
 
 

@@ -1,97 +1,160 @@
-"""Moving aliases, with a history on the registered model so that a move can be undone."""
+"""An alias and its history. Change them only during an `alias_turn`.
 
-import json
-from dataclasses import dataclass
-from typing import Any
+The model's tag lists the moves, such as `none to v1, v1 to v4`. MLflow never gives a model's numbers out twice, so they
+are enough. Who moved the alias, and when, is in a tag of the version that took it, where a reviewer looks for that.
+"""
 
-from modelops.core.errors import InputError
+import re
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from pydantic import Field
+
+from modelops.core.errors import CheckError, InputError
 from modelops.core.refs import VersionRef
 from modelops.core.stored import read_record, stored_json
 from modelops.registry import tags
 from modelops.registry.provenance import now, user
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, get_model, get_version
+from modelops.registry.versions import Version, find_version, get_model, get_version, tag_model, tag_version
 
-FORMAT = 1
 _KEPT_MOVES = 20
+_MOVE = re.compile(r"(?:none|v([0-9]+)) to v([0-9]+)( \(undoing\))?")
 
 
 @dataclass(frozen=True)
-class _History:
-    moves: list[dict[str, Any]]
+class Move:
+    before: int | None
+    after: int
+    is_being_undone: bool = False
+
+    def __str__(self) -> str:
+        return f"{_holder_text(self.before)} to v{self.after}" + " (undoing)" * self.is_being_undone
 
 
-def move_alias(store: Store, version: Version, alias: str) -> int | None:
-    """Point `alias` at `version`, and return the number that it pointed at before."""
-    holder, moves = _state(store, version.name, alias)
-    if holder != version.number:
-        holder_id = None if holder is None else get_version(store, VersionRef(version.name, holder)).id
-        move = {"from": holder, "from_id": holder_id, "to": version.number, "by": user()[:64], "at": now()}
+@dataclass(frozen=True)
+class _JsonMove:
+    """A move as release 1 stored it, in a JSON tag on the model."""
+
+    before: Annotated[int | None, Field(alias="from")]
+    to: int
+    by: str
+    at: str
+    undoing: bool = False
+
+
+@dataclass(frozen=True)
+class _JsonHistory:
+    moves: tuple[_JsonMove, ...]
+
+
+@dataclass(frozen=True)
+class Alias:
+    """One alias of one model, as it was when it was read."""
+
+    store: Store
+    model: str
+    name: str
+    holder: int | None
+    moves: tuple[Move, ...]
+    _json_moves: tuple[_JsonMove, ...] | None
+
+    @classmethod
+    def read(cls, store: Store, model: str, name: str) -> "Alias":
+        found, label = get_model(store, model), f"the history of {model}@{name}"
+        moves, json_moves = _parse_moves(found.tags.get(_tag(tags.ALIAS_MOVES, name), ""), label), None
+        if text := found.tags.get(_tag(tags.ALIAS_LOG, name)):
+            json_moves = read_record(_JsonHistory, stored_json(text.encode(), label), label, 1).moves
+            # Both tags are there if release 1 has moved the alias since, or if `_migrate` was cut short.
+            older = tuple(Move(move.before, move.to, move.undoing) for move in json_moves)
+            moves = moves if moves[-len(older) :] == older else moves + older
+        holder = found.aliases.get(name)
+        return cls(store, model, name, None if holder is None else int(holder), moves, json_moves)
+
+    def move_to(self, version: Version) -> None:
         # The history goes first: a move that then fails is recognised by the alias still being where it was.
-        _save(store, version.name, alias, [*_completed(moves, holder), move])
-        _point(store, version, alias)
-    return holder
+        self._migrate()
+        self._save((*self._completed(), Move(self.holder, version.number)))
+        self._point_at(version)
 
+    def last_move(self) -> tuple[Move, Version]:
+        """The move that a rollback would undo, and the version that it would go back to."""
+        move = self._undoable()[-1]
+        if move.before is None:
+            raise InputError(f"{self} had no holder before v{move.after}, so there is nothing to go back to.")
+        return move, get_version(self.store, VersionRef(self.model, move.before))
 
-def previous_holder(store: Store, name: str, alias: str) -> tuple[int, Version]:
-    """The number that `alias` was last moved to, and the version that it was moved from."""
-    move = _last_move(store, name, alias)[-1]
-    if move["from"] is None:
-        raise InputError(f"{name}@{alias} had no holder before v{move['to']}, so there is nothing to go back to.")
-    version = get_version(store, VersionRef(name, move["from"]))
-    if version.id != move["from_id"]:
-        raise InputError(f"{version.ref} is no longer the version that held '{alias}'.", "use `modelops promote`.")
-    return move["to"], version
+    def undo(self, version: Version) -> None:
+        """Give the alias back to `version`, which `last_move` found."""
+        *earlier, move = self._undoable()
+        if move.before != version.number:
+            raise InputError(f"{self} was moved while {version.ref} was being verified.", "look at it, and try again.")
+        self._migrate()
+        # Marked first, so that running it again after a failure finishes this undo and does not start another.
+        self._save((*earlier, replace(move, is_being_undone=True)))
+        self._point_at(version)
+        self._save(tuple(earlier))
 
+    def log(self, number: int, before: int | None, by: str | None = None, at: str | None = None) -> None:
+        """Note on a version who gave it this alias, and when."""
+        if version := find_version(self.store, self.model, number):
+            key, entry = (
+                _tag(tags.ALIAS_LOG, self.name),
+                f"{at or now()} from {_holder_text(before)} by {by or user()[:64]}",
+            )
+            entries = dict.fromkeys([*filter(None, version.tags.get(key, "").split("; ")), entry])
+            tag_version(self.store, version, key, "; ".join(list(entries)[-_KEPT_MOVES:]))
 
-def undo_move(store: Store, version: Version, alias: str) -> None:
-    """Give `alias` back to `version`, which `previous_holder` found."""
-    moves = _last_move(store, version.name, alias)
-    # Marked first, so that running it again after a failure finishes this undo and does not start another.
-    _save(store, version.name, alias, [*moves[:-1], {**moves[-1], "undoing": True}])
-    _point(store, version, alias)
-    _save(store, version.name, alias, moves[:-1])
+    def __str__(self) -> str:
+        return f"{self.model}@{self.name}"
 
+    def _completed(self) -> tuple[Move, ...]:
+        return self.moves[:-1] if self.moves and self.moves[-1].before == self.holder else self.moves
 
-def _last_move(store: Store, name: str, alias: str) -> list[dict[str, Any]]:
-    """The history, ending in the move that a rollback would undo."""
-    holder, moves = _state(store, name, alias)
-    if moves and moves[-1].get("undoing") and holder in (moves[-1]["from"], moves[-1]["to"]):
+    def _undoable(self) -> tuple[Move, ...]:
+        """The history, ending in the move that a rollback would undo."""
+        if self.moves and (last := self.moves[-1]).is_being_undone and self.holder in (last.before, last.after):
+            return self.moves
+        if not (moves := self._completed()):
+            raise InputError(f"modelops has no earlier holder of {self} on record.", "use `modelops promote`.")
+        if moves[-1].after != self.holder:
+            raise InputError(
+                f"{self} was moved or removed outside modelops after it went to v{moves[-1].after}.",
+                "use `modelops promote` to put it where it belongs.",
+            )
         return moves
-    moves = _completed(moves, holder)
-    if not moves:
-        raise InputError(f"modelops has no earlier holder of {name}@{alias} on record.", "use `modelops promote`.")
-    if moves[-1]["to"] != holder:
-        raise InputError(
-            f"{name}@{alias} was moved or removed outside modelops after it went to v{moves[-1]['to']}.",
-            "use `modelops promote` to put it where it belongs.",
+
+    def _migrate(self) -> None:
+        """Carry release 1's JSON over to today's tags, and only then delete it."""
+        if self._json_moves is not None:
+            for move in self._json_moves:
+                self.log(move.to, move.before, move.by, move.at)
+            self._save(self.moves)
+            tag_model(self.store, self.model, _tag(tags.ALIAS_LOG, self.name), None)
+
+    def _save(self, moves: tuple[Move, ...]) -> None:
+        text = ", ".join(map(str, moves[-_KEPT_MOVES:]))
+        tag_model(self.store, self.model, _tag(tags.ALIAS_MOVES, self.name), text or None)
+
+    def _point_at(self, version: Version) -> None:
+        model, name, number = self.model, self.name, str(version.number)
+        self.store.upsert(
+            f"set the alias {name}", lambda client: client.set_registered_model_alias(model, name, number)
         )
-    return moves
 
 
-def _completed(moves: list[dict[str, Any]], holder: int | None) -> list[dict[str, Any]]:
-    return moves[:-1] if moves and moves[-1]["from"] == holder else moves
+def _parse_moves(text: str, label: str) -> tuple[Move, ...]:
+    moves = []
+    for part in filter(None, text.split(", ")):
+        if not (found := _MOVE.fullmatch(part)):
+            raise CheckError(f"{label} is damaged: '{part}' is not a move.", "mend or delete that tag of the model.")
+        moves.append(Move(int(found[1]) if found[1] else None, int(found[2]), bool(found[3])))
+    return tuple(moves)
 
 
-def _state(store: Store, name: str, alias: str) -> tuple[int | None, list[dict[str, Any]]]:
-    model = get_model(store, name)
-    holder, history = model.aliases.get(alias), model.tags.get(_tag(alias))
-    label = f"the history of {name}@{alias}"
-    moves = read_record(_History, stored_json(history.encode(), label), label, FORMAT).moves if history else []
-    return None if holder is None else int(holder), moves
+def _holder_text(number: int | None) -> str:
+    return "none" if number is None else f"v{number}"
 
 
-def _save(store: Store, name: str, alias: str, moves: list[dict[str, Any]]) -> None:
-    history = json.dumps({"format": FORMAT, "moves": moves[-_KEPT_MOVES:]})
-    store.upsert(
-        f"record the move of {alias}", lambda client: client.set_registered_model_tag(name, _tag(alias), history)
-    )
-
-
-def _point(store: Store, version: Version, alias: str) -> None:
-    name, number = version.name, str(version.number)
-    store.upsert(f"set the alias {alias}", lambda client: client.set_registered_model_alias(name, alias, number))
-
-
-def _tag(alias: str) -> str:
-    return f"{tags.ALIAS_HISTORY}{alias}"[:250]
+def _tag(prefix: str, alias: str) -> str:
+    return f"{prefix}{alias}"[:250]

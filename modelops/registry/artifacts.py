@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from modelops.core.errors import InputError
+from modelops.core.errors import MissingError
 from modelops.core.progress import track
 from modelops.core.text import without_credentials
 from modelops.registry.store import NotFoundError, Store
@@ -87,7 +87,7 @@ class RepositoryLocation(Location):
                 if isinstance(error, NotFoundError) or re.search(
                     r"\b404\b|RESOURCE_DOES_NOT_EXIST", str(error.__cause__)
                 ):
-                    raise InputError(f"{self.uri} does not exist.") from error
+                    raise MissingError(f"{self.uri} does not exist.") from error
                 raise
             # The open file outlives its folder.
             return LocalFile(Path(downloaded), self.uri)

@@ -1,5 +1,6 @@
 """A run's life as one attempt at a job, whether that makes a version or an export."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from typing import Literal
 from modelops.core.errors import ModelopsError
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
+from modelops.registry.own_places import OWN_EXPERIMENT_HINT, borrowed_location
 from modelops.registry.owners import is_alive, ownership
 from modelops.registry.pages.backlinks import update_backlinks
 from modelops.registry.runs import Run, search_runs
@@ -45,7 +47,8 @@ class Attempt:
 def attempt(store: Store, name: str, provenance: Mapping[str, str], run_tags: Mapping[str, str]) -> Iterator[Attempt]:
     """A new run, which is given up if the block fails. `run_tags` must hold the job and work tags."""
     with ownership() as owner:
-        own = Attempt(Run.start(store, name, provenance, {**run_tags, tags.OWNER: owner}))
+        home = {tags.DATABASE: os.path.realpath(store.database)} if store.database else {}
+        own = Attempt(Run.start(store, name, provenance, {**run_tags, **home, tags.OWNER: owner}))
         try:
             yield own
         except BaseException as error:
@@ -57,6 +60,9 @@ def tidy_up(store: Store, result: str, work: str, job: str, parent: Version | No
     """What follows a commit. It is safe to repeat, so a rerun finishes it. Returns warnings about `result`."""
     warnings: list[str] = []
     sweep_scratch()
+    with chore(result, "look up its experiment", warnings):
+        if borrowed := borrowed_location(store):
+            warnings.append(f"{borrowed} To keep them apart, {OWN_EXPERIMENT_HINT}")
     with chore(result, "clean up after earlier attempts", warnings):
         _end_abandoned_runs(store, work, job)
     if parent is not None:
@@ -90,8 +96,24 @@ def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
             run.end("FINISHED" if has_version else "KILLED")
         # After --force, the unforced export is still undecided, and its dead candidates can still be elected.
         may_be_elected = tags.EXPORT in run.tags and job != work and run.tags.get(tags.JOB) == work
-        if not has_version:
+        if not has_version and _was_made_here(run):
             _clear_away(run, keep_files=alive is None or may_be_elected)
+
+
+def _was_made_here(run: Run) -> bool:
+    """A store copied in mid-job has the run as unfinished, while in the original its files may be a version by now."""
+    database, recorded = run.store.database, run.tags.get(tags.DATABASE)
+    if database is None or recorded is not None:
+        return recorded == (database and os.path.realpath(database))
+    return run.artifact_uri.startswith(f"{(database.parent / 'mlruns').as_uri()}/")
+
+
+def disown_runs(store: Store) -> None:
+    """For a copied store that is about to be served, whose clients cannot tell that it is a copy."""
+    condition = f"tags.`{tags.WORK}` != '' AND attributes.status != 'FINISHED'"
+    for run in search_runs(store, condition, everywhere=True):
+        if tags.DATABASE not in run.tags:
+            run.log({}, run_tags={tags.DATABASE: "the store that this one was copied from"})
 
 
 def _clear_away(run: Run, *, keep_files: bool) -> None:

@@ -13,20 +13,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from modelops.core.errors import ModelopsError, StoreError
-from modelops.core.findings import Check, Picture, pictures_in, require_passed
+from modelops.core.file_table import StoredFile
+from modelops.core.findings import Check, Note, Picture, failures_in, pictures_in, require_passed
 from modelops.core.ledger import Ledger
 from modelops.core.record import Record
 from modelops.core.written import Written
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
 from modelops.registry.attempts import Attempt, attempt
-from modelops.registry.model_folder import DATA, model_files
+from modelops.registry.model_folder import DATA, MANIFEST, model_files
 from modelops.registry.pages import report
 from modelops.registry.runs import Input, Run, param_text, safe_key
 from modelops.registry.store import AlreadyExistsError, Store
 from modelops.registry.versions import Version, job_versions
 from modelops.storage.location import Location
 from modelops.storage.transfer import staging, upload_folder
+
+_UPLOADED = Note("The checks read a local copy. The upload was checked by the names and sizes of its files.")
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,8 @@ class Draft:
     def commit(self, written: Written) -> Version:
         """The job's version, which is another run's if that one won a race. Raises `CheckError` if a check failed."""
         job, run, pictures = self.job, self.run, pictures_in(written.findings)
-        record = self.record = self.record.with_findings(written.findings)
+        notes = [] if self._staged is self._target or failures_in(written.findings) else [_UPLOADED]
+        record = self.record = self.record.with_findings([*written.findings, *notes])
         if record.failures:
             _fill_run(run, job, record, written.ledger, pictures)
             hint = f"no version was made. The report is in run {run.id}."
@@ -98,31 +102,34 @@ class Draft:
         record = self.record = replace(
             record, digest=written.manifest.digest, ancestors=(parent, *record.ancestors[1:])
         )
-        ids = {"run_id": run.id, "model_id": self._model.model_id}
-        for path, content in model_files(record, written, job.given, ids).items():
+        files = model_files(record, written, job.given, {"run_id": run.id, "model_id": self._model.model_id})
+        for path, content in files.items():
             self._staged.child(path).write_bytes(content)
-        upload_folder(self._staged, self._target)
+        sizes = {f"{DATA}/{name}": file.size for name, file in written.weight_files.items()}
+        upload_folder(self._staged, self._target, sizes | {path: len(content) for path, content in files.items()})
         _fill_run(run, job, record, written.ledger, pictures, self._model.model_id)
-        winner, *_ = self._results() or self._register(pictures)
+        winner, *_ = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
         if winner.run_id != run.id:
             self._attempt.concede()
         return winner
 
     def _results(self) -> list[Version]:
-        return job_versions(self.run.store, self.record.name, self.record.job)
+        return job_versions(self.run.store, self.record.name, self.record.job, self.job.parent)
 
-    def _register(self, pictures: Sequence[Picture]) -> list[Version]:
+    def _register(self, pictures: Sequence[Picture], manifest_sha256: str) -> list[Version]:
         store, record, name = self.run.store, self.record, self.record.name
         own_tags = {tags.LAYOUT: record.layout, tags.DIGEST: record.digest, tags.JOB: record.job}
+        own_tags[tags.MANIFEST] = manifest_sha256
         with suppress(AlreadyExistsError), store.client(f"register the model {name}") as client:
             client.create_registered_model(name)
         self._attempt.may_have_won = True
         failure: ModelopsError = StoreError(f"the new version of {name} was deleted as soon as it was made.")
         try:
-            with store.client("create the version") as client, store.as_global():
+            with store.client("create the version") as client:
                 client.create_model_version(
                     name,
-                    f"models:/{self._model.model_id}",
+                    # Given `models:/ID`, MLflow would look the model up in the process-wide store instead of this one.
+                    self._model.artifact_location,
                     run_id=self.run.id,
                     model_id=self._model.model_id,
                     tags={**self.job.tags, **_parent_tags(self.job), **own_tags},

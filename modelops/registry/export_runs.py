@@ -37,7 +37,8 @@ def publish_export(
         run_tags |= {tags.PARENT: model.ref, tags.PARENT_ID: model.id}
     name = f"{export.kind} export" + (f" for {model.ref}" if model else "")
     with attempt(store, name, provenance(), run_tags) as own:
-        upload_folder(LocalLocation(folder), artifact_location(store, own.run.artifact_uri))
+        made = LocalLocation(folder)
+        upload_folder(made, artifact_location(store, own.run.artifact_uri), made.files() or {})
         _describe(own.run, export, model)
         own.may_have_won = True
         winner = elect(own.run, job)

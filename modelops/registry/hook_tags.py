@@ -10,7 +10,7 @@ from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.stored import read_record
 from modelops.registry import tags
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, find_version
+from modelops.registry.versions import Version, find_version, tag_version
 
 FORMAT = 1
 OWN_PREFIX = "modelops."
@@ -79,8 +79,7 @@ def outcomes(version: Version) -> dict[str, HookOutcome]:
 
 def record_outcome(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
     value = json.dumps({**outcome.as_json(), "source_id": version.id})
-    with store.client(f"record the outcome on {version.ref}") as client:
-        client.set_model_version_tag(version.name, str(version.number), OUTCOME + rule, value)
+    tag_version(store, version, OUTCOME + rule, value)
 
 
 def _json_in(text: str) -> Any:

@@ -12,7 +12,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from modelops.core.errors import InputError, StoreError
-from modelops.registry.store import Store, sqlite_path
+from modelops.registry.store import Store
 from modelops.registry.webhooks import KEY_SETTING, LOCAL_SETTINGS
 from modelops.storage.atomic import move_into_place
 from modelops.storage.local import os_errors
@@ -36,7 +36,7 @@ def local_server(store: Store, port: int) -> Iterator[tuple[str, subprocess.Pope
     with listen(HOST, port) as probe:
         url, port = url_of(probe), probe.getsockname()[1]
     store.create()
-    database = sqlite_path(store.tracking_uri)
+    database = store.database
     folder = Path.cwd() if database is None else database.parent
     inherited = {
         name: value for name, value in os.environ.items() if not name.endswith(("TRACKING_URI", "REGISTRY_URI"))

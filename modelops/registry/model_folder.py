@@ -7,25 +7,30 @@ code/      the network, if the version runs as a pyfunc
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import yaml
 
 from modelops.core import limits
-from modelops.core.errors import CheckError
+from modelops.core.errors import CheckError, InputError
+from modelops.core.file_table import StoredFile
 from modelops.core.manifest import Manifest
 from modelops.core.record import Record
 from modelops.core.stored import read_record
 from modelops.core.written import Written
 from modelops.formats.yaml_text import load_yaml
-from modelops.registry.pyfunc import pyfunc_parts
+from modelops.registry.pyfunc import PYFUNC, pyfunc_files, pyfunc_parts
 from modelops.storage.files import Files
 
 FORMAT = 1
 FLAVOUR = "modelops"
 DATA = "data"
+MANIFEST = "manifest.json"
+RESTORE = "restore the version's files from a good copy."
+_LINEAGE = "lineage.json"
+_GIVEN = "given"
 
 
 @dataclass(frozen=True)
@@ -40,26 +45,57 @@ class Flavour:
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """Each part is read when first asked for, and raises `CheckError` if it is missing or damaged."""
+
     files: Files
-    flavour: Flavour
+    manifest_sha256: str | None
+    """From the version's tag. Release 1 set none."""
+
+    @cached_property
+    def flavour(self) -> Flavour:
+        try:
+            flavours = read_flavours(self.files)
+        except InputError as error:
+            raise CheckError(error.message) from None
+        if FLAVOUR not in flavours:
+            raise CheckError(f"the files in {self.files.root} are incomplete: there is no MLmodel of ours.", RESTORE)
+        return read_record(Flavour, flavours[FLAVOUR], f"{self.files.root}/MLmodel", FORMAT)
 
     @cached_property
     def manifest(self) -> Manifest:
-        manifest = Manifest.from_json(*self._stored("manifest.json"))
-        if manifest.digest != self.flavour.digest:
-            raise CheckError(f"{self.files.root}/manifest.json does not match the recorded digest.")
+        raw, name = self._read(MANIFEST), f"{self.files.root}/{MANIFEST}"
+        if self.manifest_sha256 not in (None, StoredFile.of(raw).sha256):
+            raise CheckError(f"{name} does not match the hash in the version's tag.", RESTORE)
+        manifest = Manifest.from_json(raw, name)
+        if self.manifest_sha256 is None and manifest.digest != self.flavour.digest:
+            raise CheckError(f"{name} does not match the recorded digest.", RESTORE)
         return manifest
 
     @cached_property
     def record(self) -> Record:
-        return Record.from_json(*self._stored("lineage.json"))
+        return Record.from_json(self._read_checked(_LINEAGE), f"{self.files.root}/{_LINEAGE}")
 
     def given_sidecars(self) -> dict[str, bytes]:
-        return {name: self._stored(f"given/{name}")[0] for name in self.record.given_sidecars}
+        return {name: self._read_checked(f"{_GIVEN}/{name}") for name in self.record.given_sidecars}
 
-    def _stored(self, path: str) -> tuple[bytes, str]:
-        file = self.files.location(path)
-        return file.read_bytes(limits.MAX_STRUCTURE_BYTES), str(file)
+    def expected_sizes(self) -> dict[str, int | None]:
+        """Every file but the manifest. Release 1 recorded no sizes, and only its other files tell what it stored."""
+        if self.manifest.files is not None:
+            return {path: file.size for path, file in self.manifest.files.items()}
+        given = [f"{_GIVEN}/{name}" for name in self.record.given_sidecars]
+        served = pyfunc_files(read_flavours(self.files).get(PYFUNC))
+        return dict.fromkeys([self.flavour.checkpoint, *self.flavour.sidecars, *given, *served])
+
+    def _read_checked(self, path: str) -> bytes:
+        raw, table = self._read(path), self.manifest.files
+        if table is not None and table.get(path) != StoredFile.of(raw):
+            raise CheckError(f"{self.files.root}/{path} does not match its recorded hash.", RESTORE)
+        return raw
+
+    def _read(self, path: str) -> bytes:
+        if path not in self.files.sizes:
+            raise CheckError(f"{self.files.root}/{path} is missing.", RESTORE)
+        return self.files.location(path).read_bytes(limits.MAX_STRUCTURE_BYTES)
 
 
 def read_flavours(files: Files) -> Mapping[str, Any]:
@@ -72,12 +108,6 @@ def read_flavours(files: Files) -> Mapping[str, Any]:
     return flavours if isinstance(flavours, dict) else {}
 
 
-def model_folder(files: Files, flavours: Mapping[str, Any]) -> ModelFolder | None:
-    if FLAVOUR not in flavours:
-        return None
-    return ModelFolder(files, read_record(Flavour, flavours[FLAVOUR], f"{files.root}/MLmodel", FORMAT))
-
-
 def model_files(
     record: Record, written: Written, given: Mapping[str, bytes], ids: Mapping[str, str]
 ) -> dict[str, bytes]:
@@ -87,10 +117,12 @@ def model_files(
     files = {f"{DATA}/{name}": content for name, content in written.sidecars.items()}
     flavour = {"format": FORMAT, **asdict(Flavour(checkpoint, tuple(files), record.layout, manifest.digest))}
     mlmodel: dict[str, Any] = {"flavors": {FLAVOUR: flavour}, "mlflow_version": record.provenance.get("mlflow"), **ids}
-    files |= {f"given/{name}": content for name, content in given.items()}
+    files |= {f"{_GIVEN}/{name}": content for name, content in given.items()}
     if bundle is not None:
-        mlmodel["flavors"]["python_function"], code = pyfunc_parts(bundle, checkpoint)
+        mlmodel["flavors"][PYFUNC], code = pyfunc_parts(bundle, checkpoint)
         mlmodel["signature"] = dict(bundle.signature)
         files |= code
-    files |= {"manifest.json": manifest.to_json(), "lineage.json": record.to_json()}
-    return files | {"MLmodel": yaml.safe_dump(mlmodel).encode()}
+    files |= {_LINEAGE: record.to_json(), "MLmodel": yaml.safe_dump(mlmodel).encode()}
+    table = {f"{DATA}/{name}": file for name, file in written.weight_files.items()}
+    table |= {path: StoredFile.of(content) for path, content in files.items()}
+    return files | {MANIFEST: replace(manifest, files=table).to_json()}

@@ -11,11 +11,12 @@ from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from modelops.registry.artifacts import version_uri
-from modelops.registry.store import NotFoundError, Store, sqlite_path
+from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
 
 _ID_FOLDER = re.compile(r"/((?:m-)?[0-9a-f]{32})/artifacts(?=/|$)")
 _BUCKET_SCHEMES = ("s3", "gs")
+OWN_EXPERIMENT_HINT = "set MLFLOW_EXPERIMENT_NAME to a new name, and new files go beside this database."
 
 
 def fenced_to_source(store: Store, version: Version, allowed: Sequence[str]) -> Store:
@@ -34,7 +35,7 @@ def artifact_roots(store: Store) -> list[str]:
     roots = []
     if root := default_root(store):
         roots.append(root)
-    if database := sqlite_path(store.tracking_uri):
+    if database := store.database:
         roots.append(str(database.parent / "mlruns"))
     if store.tracking_uri.startswith(("http://", "https://")):
         roots += ["mlflow-artifacts:/", f"{store.tracking_uri.rstrip('/')}/api/2.0/mlflow-artifacts/artifacts"]
@@ -62,7 +63,7 @@ def future_location(store: Store) -> str | None:
         is_new = client.get_experiment_by_name(store.experiment_name) is None
     if not is_new:
         return experiment_location(store)
-    database = sqlite_path(store.tracking_uri)
+    database = store.database
     return default_root(store) if database is None else (database.parent / "mlruns").as_uri()
 
 
@@ -88,3 +89,20 @@ def _real_path(uri: str) -> str:
         if url.scheme in _BUCKET_SCHEMES:
             return url.path
     return ""
+
+
+def borrowed_location(store: Store) -> str | None:
+    """A sentence, if this SQLite store writes into the `mlruns` of another folder, as a copied or moved one does."""
+    if store.database is None or (location := future_location(store)) is None:
+        return None
+    found = (
+        re.fullmatch(r"(.*)/mlruns/(modelops|[0-9]+)", _real_path(location))
+        if location.startswith(("file:", "/"))
+        else None
+    )
+    if found is None or os.path.realpath(store.database.parent / "mlruns") == f"{found[1]}/mlruns":
+        return None
+    return (
+        f"This store is in {store.database.parent}, but its files go to {found[0]}. MLflow records absolute paths, "
+        "so a store that was copied or moved goes on using the original's folder."
+    )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import platform
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
@@ -10,6 +11,7 @@ import yaml
 
 from modelops.core.bundle import Bundle
 
+PYFUNC = "python_function"
 _ENTRY_POINT = '''"""MLflow's entry point to this model."""
 
 import json
@@ -51,8 +53,7 @@ def pyfunc_parts(bundle: Bundle, checkpoint_path: str) -> tuple[dict[str, Any], 
         "__init__.py": _ENTRY_POINT.format(loader=bundle.loader).encode(),
         "settings.json": json.dumps(bundle.settings, sort_keys=True).encode(),
     }
-    # Python imports a name once, so two models in one process would share whichever code came first.
-    name = "network_" + hashlib.sha256(repr(sorted(package.items())).encode()).hexdigest()[:16]
+    name = package_name(package)
     # A local version such as 2.13.0+cpu is on no public index.
     pins = [f"{library}=={metadata.version(library).partition('+')[0]}" for library in ("mlflow", *bundle.requirements)]
     python = platform.python_version()
@@ -75,3 +76,15 @@ def pyfunc_parts(bundle: Bundle, checkpoint_path: str) -> tuple[dict[str, Any], 
         "python_env.yaml": yaml.safe_dump(environment).encode(),
         "conda.yaml": yaml.safe_dump(conda).encode(),
     }
+
+
+def package_name(package: Mapping[str, bytes]) -> str:
+    # Python imports a name once, so two models in one process would share whichever code came first.
+    return "network_" + hashlib.sha256(repr(sorted(package.items())).encode()).hexdigest()[:16]
+
+
+def pyfunc_files(flavour: Any) -> list[str]:
+    """The files that such an entry in MLmodel cannot do without, if there is one."""
+    if not isinstance(flavour, dict):
+        return []
+    return [f"code/{flavour.get('loader_module')}/__init__.py", "requirements.txt", "python_env.yaml", "conda.yaml"]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import logging
 import os
-import threading
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,16 +22,6 @@ from modelops.storage.scratch import locked, scratch_folder
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-
-_DEFAULT_SETTINGS = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    # MLflow's own retries would take minutes to report a server that has gone away.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
-}
-_global_uri_lock = threading.RLock()
 
 
 class NotFoundError(InputError):
@@ -73,6 +62,11 @@ class Store:
         return self.registry_uri.startswith(("http://", "https://"))
 
     @property
+    def database(self) -> Path | None:
+        """The file of a SQLite store."""
+        return sqlite_path(self.tracking_uri)
+
+    @property
     def exists(self) -> bool:
         return not self._missing_files()
 
@@ -102,20 +96,6 @@ class Store:
         with self.client(action) as client:
             write(client)
 
-    @contextmanager
-    def as_global(self) -> Iterator[None]:
-        """For the few MLflow calls that ignore their client's store and use the process-wide one."""
-        from mlflow.tracking._tracking_service import utils
-
-        # `mlflow.set_tracking_uri` would also rewrite the environment and reset the caller's tracing.
-        with _global_uri_lock:
-            before = utils._tracking_uri
-            utils._tracking_uri = self.tracking_uri  # type: ignore[assignment]
-            try:
-                yield
-            finally:
-                utils._tracking_uri = before
-
     @property
     def experiment_name(self) -> str:
         return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "modelops"
@@ -128,7 +108,7 @@ class Store:
             experiment = client.get_experiment_by_name(name)
         if experiment is None:
             # Left to MLflow, a SQLite store's artifacts would go under whichever folder is current.
-            database = sqlite_path(self.tracking_uri)
+            database = self.database
             location = None if database is None else (database.parent / "mlruns" / "modelops").as_uri()
             try:
                 with self.client("create the experiment") as client:
@@ -153,7 +133,6 @@ class Store:
         for uri in {self.tracking_uri, self.registry_uri}:
             if uri.startswith(("http://", "https://")):
                 _require_answer(uri)
-        import_mlflow()
         from mlflow import MlflowClient
 
         return MlflowClient(self.tracking_uri, self.registry_uri)
@@ -169,6 +148,8 @@ class Store:
         except ModelopsError:
             raise
         except Exception as error:  # MLflow lets errors of SQLAlchemy, requests and the system through
+            if type(error).__module__ == "builtins" and not isinstance(error, OSError | ImportError):
+                raise  # a TypeError or the like is a bug, which no retry mends
             code = getattr(error, "error_code", None)
             reason = without_credentials(" ".join(str(error).partition("\n[SQL")[0].split()))[:400].rstrip(".")
             if code == "RESOURCE_DOES_NOT_EXIST":
@@ -181,13 +162,19 @@ class Store:
 
 
 def import_mlflow() -> None:
-    """Import MLflow quietly, with our defaults for whatever the user has not set."""
-    for name, value in _DEFAULT_SETTINGS.items():
-        os.environ.setdefault(name, value)
+    """Import it before starting threads, since those that import it at the same time can see it half made."""
     import mlflow  # noqa: F401
 
-    for name in ("mlflow.store", "alembic"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+
+def _forget_connections() -> None:
+    """MLflow keeps a pool of connections for each database, which a forked child must not share with its parent."""
+    for kind in ("tracking", "model_registry"):
+        store_class = getattr(sys.modules.get(f"mlflow.store.{kind}.sqlalchemy_store"), "SqlAlchemyStore", None)
+        for engine in getattr(store_class, "_engine_map", {}).values():
+            engine.dispose(close=False)
+
+
+os.register_at_fork(after_in_child=_forget_connections)
 
 
 def sqlite_path(uri: str) -> Path | None:
@@ -204,7 +191,6 @@ def _absolute(uri: str) -> str:
 
 
 def _create_database(path: Path, artifacts: Path) -> None:
-    import_mlflow()
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     quoted = str(path).replace("%", "%25").replace("?", "%3F")

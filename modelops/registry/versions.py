@@ -49,7 +49,10 @@ class Version:
 
     @property
     def model_id(self) -> str | None:
+        """Of the logged model that holds its files. modelops registers that model's folder, and others its URI."""
         found = re.fullmatch(r"models:/(m-\w+)", self.source)
+        if found is None and self.has_our_tags:
+            found = re.search(r"/(m-[0-9a-f]{32})/artifacts$", self.source)
         return found[1] if found else None
 
     @property
@@ -150,10 +153,33 @@ def search_versions(store: Store, condition: str = "") -> list[Version]:
         return [Version.of(version) for version in found]
 
 
-def job_versions(store: Store, name: str, job: str) -> list[Version]:
-    """The versions of `name` that `job` made, lowest first. There is more than one only during a race."""
+def job_versions(store: Store, name: str, job: str, parent: Version | None) -> list[Version]:
+    """The results of `job` under `name`, lowest first. There is more than one only during a race.
+
+    Damaged versions do not count, and neither do those made from an earlier version with the parent's name and number.
+    """
+
+    def is_of_a_namesake(version: Version) -> bool:
+        named, identified = version.tags.get(tags.PARENT), version.tags.get(tags.PARENT_ID)
+        return parent is not None and named == parent.ref and identified != parent.id
+
     found = tagged(store, tags.JOB, job) if store.exists else []
-    return [version for version in found if version.name == name]
+    return [
+        item for item in found if item.name == name and tags.DAMAGED not in item.tags and not is_of_a_namesake(item)
+    ]
+
+
+def tag_version(store: Store, version: Version, key: str, value: str) -> None:
+    name, number = version.name, str(version.number)
+    store.upsert(f"tag {version.ref}", lambda client: client.set_model_version_tag(name, number, key, value))
+
+
+def tag_model(store: Store, name: str, key: str, value: str | None) -> None:
+    """Set a registered model's tag or, given None, delete it."""
+    if value is None:
+        store.upsert(f"untag {name}", lambda client: client.delete_registered_model_tag(name, key))
+    else:
+        store.upsert(f"tag {name}", lambda client: client.set_registered_model_tag(name, key, value))
 
 
 def children_of(store: Store, parent: Version) -> list[Version]:

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
 
-from modelops.core.errors import InputError, StoreError
+from modelops.core.errors import InputError, MissingError, StoreError
 from modelops.core.limits import MIB
 from modelops.core.progress import track
 from modelops.core.text import without_credentials
@@ -83,7 +83,7 @@ class HttpLocation(Location):
         ):
             status = f"the server answered {reply.status_code} {reply.reason}"
             if reply.status_code in (404, 410):
-                raise InputError(f"{self.uri} does not exist: {status}.", "check the URL.")
+                raise MissingError(f"{self.uri} does not exist: {status}.", "check the URL.")
             if reply.status_code >= 400 and reply.status_code not in (412, 416):
                 raise StoreError(f"cannot read {self.uri}: {status}.")
             yield reply

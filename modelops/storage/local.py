@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from modelops.core.dtypes import Chunk
-from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.core.errors import InputError, MissingError, ModelopsError, StoreError
 from modelops.core.limits import MIB
 from modelops.core.streams import Sink, require_range
 from modelops.storage.fence import NO_FENCE, Fence
@@ -27,7 +27,7 @@ def os_error(error: OSError, action: str, path: object) -> ModelopsError:
             f"cannot {action} {path}: the disk is full (no space left).", "free some space and run it again."
         )
     if error.errno == errno.ENOENT and action == "read":
-        return InputError(f"{path} does not exist.", "check the path; a registry version is written NAME@v1.")
+        return MissingError(f"{path} does not exist.", "check the path; a registry version is written NAME@v1.")
     kind = InputError if error.errno in _USER_ERRORS else StoreError
     return kind(f"cannot {action} {path}: {(error.strerror or str(error)).lower()}.")
 
@@ -87,8 +87,10 @@ class LocalLocation(Location):
         with os_errors("read", self.path):
             if not stat.S_ISDIR(self.path.stat().st_mode):
                 return None
-            found = (path for path in sorted(self.path.rglob("*")) if path.is_file())
-            return {path.relative_to(self.path).as_posix(): path.stat().st_size for path in found}
+            # rglob and is_file would take what cannot be read for absent.
+            found = [Path(folder, name) for folder, _, names in os.walk(self.path, onerror=_raise) for name in names]
+            sizes = {path.relative_to(self.path).as_posix(): _regular_size(path) for path in sorted(found)}
+            return {path: size for path, size in sizes.items() if size is not None}
 
     def open(self) -> "LocalFile":
         return LocalFile(self.path)
@@ -123,6 +125,21 @@ class LocalLocation(Location):
         if self.path.exists():
             with os_errors("delete", self.path):
                 shutil.rmtree(self.path)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _regular_size(path: Path) -> int | None:
+    """None for anything but a regular file, such as a link that leads nowhere."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        if error.errno in _USER_ERRORS:
+            return None
+        raise
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
 class LocalFile:

@@ -22,7 +22,7 @@ from botocore.exceptions import (
 from zlib_ng import zlib_ng
 
 from modelops.core.dtypes import Chunk
-from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.core.errors import InputError, MissingError, ModelopsError, StoreError
 from modelops.core.limits import MIB
 from modelops.core.streams import Sink
 from modelops.core.text import without_credentials
@@ -35,11 +35,22 @@ _SETTINGS_HINT = "check the AWS credentials and MLFLOW_S3_ENDPOINT_URL."
 
 
 def s3_client() -> Any:
-    return _client_for(tuple(sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "MLFLOW_S3_")))))
+    """One for each process and each set of settings. A forked child must not share its parent's connections."""
+    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "MLFLOW_S3_"))))
+    try:
+        return _client_for(os.getpid(), settings)
+    except ValueError as error:
+        raise StoreError(f"cannot use S3: {without_credentials(str(error))}.", _SETTINGS_HINT) from error
+
+
+def require_answer(bucket: str | None) -> None:
+    """Raise unless that bucket can be reached or, given None, the endpoint."""
+    with _errors("reach", f"the bucket {bucket}" if bucket else "the S3 endpoint"):
+        s3_client().head_bucket(Bucket=bucket) if bucket else s3_client().list_buckets()
 
 
 @functools.lru_cache(maxsize=4)
-def _client_for(settings: tuple[tuple[str, str], ...]) -> Any:
+def _client_for(process: int, settings: tuple[tuple[str, str], ...]) -> Any:
     config = Config(
         connect_timeout=3,
         read_timeout=int(os.environ.get("MODELOPS_S3_TIMEOUT", "30")),
@@ -63,13 +74,15 @@ def _errors(action: str, uri: str) -> Iterator[None]:
     except ClientError as error:
         code, message = (error.response.get("Error", {}).get(key) for key in ("Code", "Message"))
         if code in ("404", "NoSuchKey", "NoSuchBucket") and action == "read":
-            raise InputError(f"{uri} does not exist.", "check the bucket and the key.") from error
+            # Without its bucket, nothing is known of a file: the endpoint may be the wrong one.
+            kind = InputError if code == "NoSuchBucket" else MissingError
+            raise kind(f"{uri} does not exist.", "check the bucket and the key.") from error
         if code in ("412", "PreconditionFailed"):
             raise StoreError(f"{uri} was replaced while it was being read.", "run it again.") from error
         if code in ("XMinioStorageFull", "QuotaExceeded", "507"):
             raise StoreError(f"cannot {action} {uri}: the storage is full (no space left).") from error
         raise StoreError(f"cannot {action} {uri}: S3 answered {code} ({message}).", _SETTINGS_HINT) from error
-    except (BotoCoreError, ValueError) as error:
+    except BotoCoreError as error:
         raise StoreError(f"cannot {action} {uri}: {without_credentials(str(error))}.", _SETTINGS_HINT) from error
 
 
@@ -92,7 +105,7 @@ class S3Location(Location):
                 return None
         found = {key.removeprefix(self._prefix): size for key, size in self._objects("read") if not key.endswith("/")}
         if not found:
-            raise InputError(f"{self.uri} does not exist.", "check the bucket and the key.")
+            raise MissingError(f"{self.uri} does not exist.", "check the bucket and the key.")
         return found
 
     def open(self) -> RangedFile:
@@ -159,7 +172,10 @@ class _Upload:
 
     def __init__(self, uri: str, target: dict[str, str]) -> None:
         self._uri, self._target, self._client = uri, target, s3_client()
-        self._extra = json.loads(os.environ.get("MLFLOW_S3_UPLOAD_EXTRA_ARGS") or "{}")
+        try:
+            self._extra = json.loads(os.environ.get("MLFLOW_S3_UPLOAD_EXTRA_ARGS") or "{}")
+        except ValueError as error:
+            raise StoreError(f"cannot write {uri}: MLFLOW_S3_UPLOAD_EXTRA_ARGS is not JSON ({error}).") from None
         self._checksums = self._client.meta.config.request_checksum_calculation != "when_required"
         self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, thread_name_prefix="modelops-upload")
         self._pending: list[Chunk] = []

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+from modelops.core.errors import MissingError, StoreError, listed
+from modelops.core.file_table import size_problems
 from modelops.core.limits import MIB
 from modelops.core.progress import track
 from modelops.core.streams import ByteSource, Sink, ahead, read_chunks
+from modelops.core.text import ended
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
 from modelops.storage.scratch import scratch_folder
@@ -41,16 +44,26 @@ def upload_files(files: Mapping[str, bytes], target: Location) -> None:
     with staging(target) as folder:
         for path, content in files.items():
             folder.child(path).write_bytes(content)
-        upload_folder(folder, target)
+        upload_folder(folder, target, {path: len(content) for path, content in files.items()})
 
 
-def upload_folder(folder: Location, target: Location) -> None:
-    """Copy a local folder's files to `target`, several at a time, unless they were written there."""
-    if folder is target:
-        return
-    assert isinstance(folder, LocalLocation)
-    sizes = folder.files() or {}
+def upload_folder(folder: Location, target: Location, sizes: Mapping[str, int]) -> None:
+    """Copy these files of `folder` to `target`, unless they were written there, and check that they all arrived."""
+    if folder is not target:
+        assert isinstance(folder, LocalLocation)
+        _send(folder, target, sizes)
+    try:
+        found = target.files() or {}
+    except MissingError:
+        found = {}
+    if problems := size_problems(sizes, found):
+        raise StoreError(
+            listed(f"the upload to {target} did not arrive whole", map(ended, problems)),
+            "run it again. If a name has #, ? or %, which MLflow's artifact proxy mangles, rename that file.",
+        )
 
+
+def _send(folder: LocalLocation, target: Location, sizes: Mapping[str, int]) -> None:
     def send(path: str) -> int:
         target.child(path).put(folder.path / path)
         return sizes[path]

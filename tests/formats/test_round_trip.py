@@ -106,7 +106,7 @@ def test_ordinary_python_values_come_back_with_a_warning_that_names_them():
         "config": OmegaConf.create({"model": {"depth": 3, "widths": [1, 2]}}),
     }
     buffer = io.BytesIO()
-    (warning,) = write_torch(read(saved(tree)).tree, buffer)
+    _, (warning,) = write_torch(read(saved(tree)).tree, buffer)
     assert "argparse.Namespace at 'args'" in warning
     assert_same(load(buffer.getvalue(), weights_only=False), tree)
 

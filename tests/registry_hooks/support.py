@@ -16,7 +16,6 @@ from pathlib import Path
 
 import psycopg
 
-from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from registry_hooks.signature import sign
 from tests.support import servers
@@ -47,8 +46,7 @@ def register(client, name, file=None, *, source=None, experiment="0", tags=None)
         source = f"runs:/{run_id}/model"
     if not client.search_registered_models(f"name = '{name}'"):
         client.create_registered_model(name)
-    with Store.at(client.tracking_uri).as_global():
-        return Version.of(client.create_model_version(name, str(source), run_id, tags, await_creation_for=0))
+    return Version.of(client.create_model_version(name, str(source), run_id, tags, await_creation_for=0))
 
 
 def tags_of(registry, number, name=None):

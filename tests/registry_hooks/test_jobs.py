@@ -25,7 +25,7 @@ REFUSED = "outside the places that this job may read"
 @pytest.fixture
 def run(store, queue):
     def run(version, rule="migrate"):
-        return attempt(Store.at(), queue.database, read_rules("rules.yaml"), Task.of(rule, version))
+        return attempt(Store.at(), read_rules("rules.yaml"), Task.of(rule, version))
 
     write_rules(MIGRATE)
     return run

@@ -4,6 +4,9 @@ import os
 
 SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    # As the command line sets them, so that a test of the Python API does not depend on which test came before it.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing-secret",

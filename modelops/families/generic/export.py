@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
 from modelops.core.file_formats import Writer
+from modelops.core.findings import warning
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import distinct
@@ -14,7 +15,7 @@ from modelops.families.generic.weights import Place, State, name_of, require_wei
 from modelops.formats.safetensors import write_safetensors
 
 
-def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
+def _arrange(checkpoint: Checkpoint) -> Checkpoint:
     chosen = _chosen(checkpoint)
     tensors: dict[str, Tensor] = {}
     written = set()
@@ -26,8 +27,12 @@ def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
                     raise InputError(f"two weights would both be named '{name}'.", "rename one with rename-keys.")
                 tensors[name] = tensor
                 written.add(path_of(*place, key))
-    write_safetensors(tensors, sink)
-    return list(_warnings(checkpoint, chosen, tensors, written))
+    return checkpoint.with_tree(tensors).with_findings(*map(warning, _warnings(checkpoint, chosen, tensors, written)))
+
+
+def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
+    write_safetensors(checkpoint.tree, sink)
+    return []
 
 
 def _chosen(checkpoint: Checkpoint) -> Mapping[Place, State]:
@@ -55,4 +60,4 @@ def _warnings(
         yield f"safetensors cannot tie weights, so {counted(repeats, 'tied tensor')} had to be written again as copies."
 
 
-SAFETENSORS = Writer("safetensors", ".safetensors", _write)
+SAFETENSORS = Writer("safetensors", ".safetensors", _write, _arrange)

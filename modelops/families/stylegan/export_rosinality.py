@@ -8,19 +8,19 @@ import numpy as np
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CannotRunError
 from modelops.core.file_formats import Writer
-from modelops.core.streams import Sink
+from modelops.core.findings import warning
 from modelops.core.tensor import Tensor
 from modelops.families.stylegan.converted import main_generator
 from modelops.families.stylegan.export import as_float32, exportable, require_fit
 from modelops.families.stylegan.settings import GeneratorSettings
 from modelops.families.stylegan.shapes import FILTER
 from modelops.families.stylegan.tf_variables import styled_layer_number
-from modelops.formats.torch_write import write_torch
+from modelops.formats.containers import TORCH
 
 _NAME = "rosinality"
 
 
-def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
+def _arrange(checkpoint: Checkpoint) -> Checkpoint:
     try:
         part, settings = main_generator(exportable(checkpoint, _NAME))
     except CannotRunError as error:
@@ -29,10 +29,11 @@ def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
     require_fit(_NAME, _misfits(settings))
     state = {key: as_float32(tensor) for key, tensor in part.state.items()}
     average = {"latent_avg": state["mapping.w_avg"]} if "mapping.w_avg" in state else {}
-    return [*write_torch({"g_ema": dict(_entries(state, settings)), **average}, sink), *_advice(settings)]
+    tree = {"g_ema": dict(_entries(state, settings)), **average}
+    return checkpoint.with_tree(tree).with_findings(*map(warning, _advice(settings)))
 
 
-ROSINALITY = Writer(_NAME, ".pt", _write)
+ROSINALITY = Writer(_NAME, ".pt", TORCH.write, _arrange)
 
 
 def _misfits(settings: GeneratorSettings) -> Iterator[str]:

@@ -1,18 +1,18 @@
 """Recognising StyleGAN's pickles, and the stand-ins for the names in them. The source text in them is never kept."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.file_formats import Reader
 from modelops.core.inert import Global, Object
 from modelops.core.streams import ByteSource
 from modelops.families.stylegan.snapshot_file import NETWORKS, snapshot_checkpoint
 from modelops.families.stylegan.tf_file import read_network, tf_checkpoint
 from modelops.formats.pickles.modules import Module, is_module_state, module_record
-from modelops.formats.pickles.parse import Pairs, parse
+from modelops.formats.pickles.parse import Mentions, Pairs, parse
 from modelops.formats.pickles.read import Interpreter, StandIn, Vocabulary
 from modelops.formats.torch_read import vocabulary
 
@@ -30,12 +30,12 @@ def _read(source: ByteSource, drop_unknown: bool) -> Checkpoint | None:
     if bytes(source.read(0, min(source.size, 1))) != b"\x80":
         return None
     try:
-        graph, _ = parse(source)
+        graph, _ = parse(source, mentions := Mentions())
     except InputError:
         return None  # the ordinary reader meets the same fault, and reports it
-    names = set(_globals_in(graph))
+    names = mentions.names()
     if "functools.partial(...)" in names and any(name.startswith("training.networks") for name in names):
-        raise InputError(
+        raise UnsupportedError(
             f"{source.name} is a program that builds its networks through functools.partial, which modelops will "
             "not run. Files exported with --as are like that.",
             "use the version or the file that it was exported from.",
@@ -46,7 +46,7 @@ def _read(source: ByteSource, drop_unknown: bool) -> Checkpoint | None:
         arrange = snapshot_checkpoint
     else:
         return None
-    reader = Interpreter(source, _vocabulary(names), drop_unknown=drop_unknown)
+    reader = Interpreter(source, _vocabulary(names), mentions, drop_unknown=drop_unknown)
     checkpoint = arrange(reader.tree(graph), source.name)
     return replace(checkpoint, has_unknown=reader.has_unknown).with_findings(*reader.findings)
 
@@ -70,21 +70,6 @@ def _is_snapshot(graph: Any, names: set[str]) -> bool:
     }
     has_sign = any(name.startswith(_PROJECT_PACKAGES) or _is(name, _EASY_DICT + _TELLING_CLASSES) for name in names)
     return "G_ema" in modules or (bool(modules) and has_sign)
-
-
-def _globals_in(graph: Any) -> Iterator[str]:
-    pending, visited = [graph], set()
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Global):
-            yield str(node)
-        elif isinstance(node, list | tuple | Object) and id(node) not in visited:
-            visited.add(id(node))
-            pending += (
-                [node.maker, node.args, node.state, *node.items, *node.pairs.values()]
-                if isinstance(node, Object)
-                else node
-            )
 
 
 def _vocabulary(names: Iterable[str]) -> Vocabulary:

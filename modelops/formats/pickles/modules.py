@@ -9,7 +9,7 @@ from modelops.core.inert import Dropped, Object
 from modelops.core.tensor import PLAIN, Tensor
 from modelops.core.tree import replace_values
 from modelops.formats.pickles.parse import Pairs
-from modelops.formats.pickles.read import Interpreter
+from modelops.formats.pickles.read import Interpreter, is_stored_as_code
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +65,7 @@ def with_modules_as_weights(tree: Any) -> tuple[Any, list[str]]:
 
     def flatten(value: Any) -> Any:
         if isinstance(value, Module):
-            # cloudpickle stores a script's class as code, so the file names only the function that would rebuild it.
-            classes.append("a class stored as code" if "_make_skeleton_class" in value.class_name else value.class_name)
+            classes.append("a class stored as code" if is_stored_as_code(value.class_name) else value.class_name)
             return value.state_dict()
         return value
 

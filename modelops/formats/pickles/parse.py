@@ -6,8 +6,8 @@ stays a description of one, and large byte strings stay in the file.
 """
 
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from modelops.core import limits
@@ -38,13 +38,25 @@ class Members(list[Any]):
     frozen = False
 
 
-def parse(source: ByteSource, offset: int = 0, references: list[PersistentId] | None = None) -> tuple[Any, int]:
-    """The graph of the pickle that starts at `offset`, and the offset after it.
+@dataclass
+class Mentions:
+    """All that a file's pickles name, whether or not it ends up in the value that they give."""
+
+    globals: dict[Global, None] = field(default_factory=dict)
+    calls: list[Object] = field(default_factory=list)
+    references: list[PersistentId] = field(default_factory=list)
+
+    def names(self) -> set[str]:
+        return {str(named) for named in {*self.globals, *(call.maker for call in self.calls)}}
+
+
+def parse(source: ByteSource, mentions: Mentions, offset: int = 0) -> tuple[Any, int]:
+    """The graph of the pickle that starts at `offset`, and the offset after it. What it names is added to `mentions`.
 
     Its nodes are scalars, lists, tuples, `Pairs`, `Members`, `Global`, `Object`, `PersistentId` and,
-    for long byte strings, `Block`. Each `PersistentId` is also added to `references`.
+    for long byte strings, `Block`.
     """
-    machine = _Machine(source, offset, [] if references is None else references)
+    machine = _Machine(source, offset, mentions)
     try:
         return machine.run(), machine.offset
     except (IndexError, KeyError, ValueError, TypeError) as error:
@@ -52,9 +64,9 @@ def parse(source: ByteSource, offset: int = 0, references: list[PersistentId] | 
 
 
 class _Machine:
-    def __init__(self, source: ByteSource, offset: int, references: list[PersistentId]) -> None:
+    def __init__(self, source: ByteSource, offset: int, mentions: Mentions) -> None:
         self.source = source
-        self.references = references
+        self.mentions = mentions
         self.stack: list[Any] = []
         self.marked: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
@@ -130,8 +142,8 @@ class _Machine:
     def push_global(self, module: object, name: object) -> None:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError("a global's name is not text")
-        module = _PYTHON2_MODULES.get(module, module)
-        self.stack.append(Global(module, name))
+        self.push(named := Global(_PYTHON2_MODULES.get(module, module), name))
+        self.mentions.globals[named] = None
 
     def mark(self) -> None:
         self.marked.append(self.stack)
@@ -160,12 +172,16 @@ class _Machine:
             maker, args = Global(maker.maker.module, f"{maker.maker.name}(...)"), (maker, *args)
         if not isinstance(maker, Global):
             raise TypeError("a value that is not a class or function is called")
-        self.stack.append(Object(maker, args, via_new=via_new))
+        self.push_call(Object(maker, args, via_new=via_new))
+
+    def push_call(self, call: Object) -> None:
+        self.stack.append(call)
+        self.mentions.calls.append(call)
 
     def instantiate(self) -> None:
         self.push_global(self.line(), self.line())
         maker = self.stack.pop()
-        self.push(Object(maker, tuple(self.since_mark())))
+        self.push_call(Object(maker, tuple(self.since_mark())))
 
     def build(self) -> None:
         state = self.stack.pop()
@@ -202,8 +218,8 @@ class _Machine:
             # The legacy container stores a Module's class as ("module", class, file name, source code).
             self.push(value[1])
         else:
-            self.references.append(PersistentId(value))
-            self.push(self.references[-1])
+            self.push(reference := PersistentId(value))
+            self.mentions.references.append(reference)
 
     def remember(self, index: int) -> None:
         self.memo[index] = self.stack[-1]
@@ -263,3 +279,18 @@ _HANDLERS: dict[bytes, Callable[[_Machine], object]] = {
     b"j": lambda m: m.push(m.memo[m.number(4)]),  # LONG_BINGET
 }
 _OPCODES = {code[0]: handler for code, handler in _HANDLERS.items()}
+
+
+def nodes_within(graphs: Iterable[Any]) -> Iterator[Global | Object]:
+    """Every name and call that can be reached from these nodes."""
+    pending, visited = list(graphs), set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Global | Object | list | tuple) and id(node) not in visited:
+            visited.add(id(node))
+            if isinstance(node, list | tuple):
+                pending += node
+                continue
+            yield node
+            if isinstance(node, Object):
+                pending += [node.maker, node.args, node.state, *node.items, *node.pairs.values()]

@@ -8,15 +8,15 @@ import numpy as np
 
 from modelops.core import limits
 from modelops.core.dtypes import DType
-from modelops.core.errors import InputError, listed
+from modelops.core.errors import InputError, UnsupportedError, listed
 from modelops.core.findings import Finding, warning
-from modelops.core.inert import Dropped, Object
+from modelops.core.inert import Dropped, Global, Object
 from modelops.core.streams import ByteSource, MemorySource
 from modelops.core.tensor import Form
 from modelops.core.text import some
 from modelops.core.tree import holds_tensor, path_of
 from modelops.formats.blocks import Block, Views, damaged
-from modelops.formats.pickles.parse import Members, Pairs, PersistentId
+from modelops.formats.pickles.parse import Members, Mentions, Pairs, PersistentId, nodes_within
 
 _SCALARS = frozenset({str, int, float, bool, type(None), bytes})
 _MAX_KEY_PARTS = 64
@@ -41,9 +41,16 @@ class Vocabulary:
     """Kept as they are, as `Global` or `Object`, and written back."""
     other: Callable[[Object], StandIn | None] = field(default=lambda call: None)
     """The stand-in for a call that is in neither list, such as a Module of an unknown class."""
+    plain: frozenset[str] = frozenset()
+    """Names that only make data of their arguments, and so need no look where the tree does not use them."""
 
     def extended(self, stand_ins: Mapping[str, StandIn]) -> "Vocabulary":
         return replace(self, stand_ins={**self.stand_ins, **stand_ins})
+
+
+def is_stored_as_code(class_name: str) -> bool:
+    """cloudpickle stores a script's class as code, so the file names only the function that would rebuild it."""
+    return "_make_skeleton_class" in class_name
 
 
 class Interpreter:
@@ -53,10 +60,12 @@ class Interpreter:
         self,
         source: ByteSource,
         vocabulary: Vocabulary,
+        mentions: Mentions,
         load_storage: Callable[[Any], Storage] | None = None,
         drop_unknown: bool = False,
     ) -> None:
         self.source = source
+        self.mentions = mentions
         self.views = Views(source)
         self.findings: list[Finding] = []
         self.has_modules = False
@@ -65,8 +74,11 @@ class Interpreter:
         self._drop_unknown = drop_unknown
         self._done: dict[int, tuple[Any, Any, int, int, int]] = {}
         self._open: dict[int, Object | None] = {}
+        self._interpreted: set[int] = set()
+        self._module_classes: set[Global] = set()
         self._cyclic: list[Object] = []
         self._path: list[object] = []
+        self._root = "the top"
         self._unknown: dict[str, list[str]] = {}
         self._nodes = self._bytes = self._deepest = 0
         self._max_nodes, self._max_bytes = limits.expanded_nodes(source.size), limits.expanded_bytes(source.size)
@@ -79,6 +91,7 @@ class Interpreter:
         """The whole value, or an error that names every global that is not allowed."""
         try:
             tree = self.value(graph)
+            self._account_for_the_rest()
         except (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError) as error:
             self._refuse_unknown()
             raise damaged(self.source, f"the value at '{path_of(*self._path)}' is malformed ({error})") from None
@@ -186,8 +199,32 @@ class Interpreter:
         return result
 
     def unknown(self, name: str) -> Dropped:
-        self._unknown.setdefault(name, []).append(f"'{path_of(*self._path)}'" if self._path else "the top")
+        self._unknown.setdefault(name, []).append(f"'{path_of(*self._path)}'" if self._path else self._root)
         return Dropped(name)
+
+    def _account_for_the_rest(self) -> None:
+        """An unpickler imports every name and makes every call, also those that the tree never reaches."""
+        self._root, known = "a place that no entry shows", self._vocabulary
+        as_code = self._classes_stored_as_code()
+        # A call that is looked at here may hold a further pickle, whose calls join the list.
+        for call in self.mentions.calls:
+            if id(call) in self._interpreted or (name := str(call.maker)) in known.plain or id(call) in as_code:
+                continue
+            if name in known.stand_ins:
+                self._call(call)
+            elif name not in known.inert and name not in self._unknown:
+                self.unknown(name)
+        allowed = {*known.stand_ins, *known.inert, *known.plain, *self._unknown, *map(str, self._module_classes)}
+        for named in self.mentions.globals:
+            if str(named) not in allowed and id(named) not in as_code:
+                self.unknown(str(named))
+
+    def _classes_stored_as_code(self) -> set[int]:
+        """The nodes by which cloudpickle defines a script's Module. They are its class, of which a warning tells."""
+        if not any(is_stored_as_code(str(maker)) for maker in self._module_classes):
+            return set()
+        calls = [call for call in self.mentions.calls if call.maker.module.startswith("cloudpickle.")]
+        return set(map(id, nodes_within(calls)))
 
     def _resolve(self, node: Any) -> Any:
         if isinstance(node, Object | PersistentId):
@@ -211,10 +248,12 @@ class Interpreter:
 
     def _call(self, call: Object) -> Any:
         name = f"{call.maker.module}.{call.maker.name}"
+        self._interpreted.add(id(call))
         stand_in = self._vocabulary.stand_ins.get(name)
         if stand_in is None and name in self._vocabulary.inert:
             return self.inert(call)
-        stand_in = stand_in or self._vocabulary.other(call)
+        if stand_in is None and (stand_in := self._vocabulary.other(call)):
+            self._module_classes.add(call.maker)
         return self.unknown(name) if stand_in is None else stand_in(self, call)
 
     def _check_limits(self, height: int) -> None:
@@ -228,7 +267,7 @@ class Interpreter:
     def _refuse_unknown(self) -> None:
         if self._unknown:
             found = (f"{name} (at {some(places, 2)})" for name, places in self._unknown.items())
-            raise InputError(
+            raise UnsupportedError(
                 listed(f"{self.source.name} names Python code that modelops will not load", found),
                 "nothing was run. Pass --drop-unknown to leave those values out, if the rest is what you need.",
             )

@@ -208,4 +208,23 @@ _STAND_INS: dict[str, StandIn] = {
     **{f"numpy.{core}.numeric._frombuffer": _array for core in ("core", "_core")},
 }
 
-ORDINARY = Vocabulary(_STAND_INS, _INERT, lambda call: module_record if is_module_state(call.state) else None)
+_STORAGES = " ".join(filter(None, [*(dtype.storage for dtype in DTYPES.values()), "UntypedStorage"]))
+_PLAIN = (
+    frozenset().union(*(_names(module, _STORAGES) for module in ("torch", "torch.cuda", "torch.storage")))
+    | {name for name in _STAND_INS if name.startswith(("torch._utils.", "builtins.")) or name.endswith("_frombuffer")}
+    | {
+        "builtins.object",
+        "collections.OrderedDict",
+        "_codecs.encode",
+        "numpy.core.multiarray._reconstruct",
+        "numpy._core.multiarray._reconstruct",
+    }
+)
+
+
+def _module(call: Object) -> StandIn | None:
+    """Only a class can be made through `__new__`. Anything else with a Module's state may be any function's result."""
+    return module_record if call.via_new and is_module_state(call.state) else None
+
+
+ORDINARY = Vocabulary(_STAND_INS, _INERT, _module, _PLAIN)

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import modelops
-from modelops.core.errors import ModelopsError
+from modelops.core.errors import CheckError, InputError
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from modelops.core.plan import make_plan
@@ -170,7 +170,7 @@ def converts_or_is_refused(content):
             checkpoint.layout.describe(checkpoint)
         plan = make_plan(catalogue(), "it", checkpoint.layout.name, None, (), {"force_fp16": True})
         Manifest.of(apply_plan(catalogue(), "it", checkpoint, plan).after)
-    except ModelopsError:
+    except (InputError, CheckError):
         pass
 
 

@@ -1,0 +1,65 @@
+"""Reading a written checkpoint again, so that what is reported is what was written."""
+
+from dataclasses import replace
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.comparison import pair_renames
+from modelops.core.errors import CheckError, InputError, UnsupportedError
+from modelops.core.findings import Check, Finding, warning
+from modelops.core.ledger import Contents
+from modelops.core.manifest import Manifest, TensorHash
+from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import scan
+from modelops.core.text import counted, some
+from modelops.formats.containers import Packed
+from modelops.pipeline.source import read_packed
+from modelops.storage.files import Files
+
+_READS_BACK = "the written file reads back"
+
+
+def read_back(files: Files, packed: Packed, result: Checkpoint) -> tuple[list[Finding], Checkpoint | None, Checkpoint]:
+    """Findings; the checkpoint in the files, if it can be read; and what the digest and the ledger are to describe."""
+    try:
+        stored = replace(read_packed(files, packed.packing, drop_unknown=False)[0], sidecars=result.sidecars)
+        if packed.held is None:
+            scan(stored.tensors().values(), "Reading back")
+    except (InputError, CheckError) as error:
+        if packed.held is None and isinstance(error, UnsupportedError):
+            why = "modelops does not read this format, so the digest and the ledger are of what the writer was given"
+            return [Check(_READS_BACK, "not run", why)], None, result
+        return [Check(_READS_BACK, "failed", error.message)], None, result
+    if packed.held is None:
+        return _as_found(stored, result), stored, _with_origins(stored, result)
+    expected, found = _outline(packed.held), _outline(stored)
+    detail = f"the paths, types and shapes of {counted(len(expected.tensors), 'tensor')}, and the other values"
+    return [Check.of(_READS_BACK, expected.differences(found), detail)], stored, packed.held
+
+
+def _outline(checkpoint: Checkpoint) -> Manifest:
+    contents = Contents.of(checkpoint)
+    tensors = {path: TensorHash(tensor.dtype.name, tensor.shape, "") for path, tensor in contents.tensors.items()}
+    return Manifest(tensors, contents.values, contents.sidecars)
+
+
+def _as_found(stored: Checkpoint, result: Checkpoint) -> list[Finding]:
+    """For a format that does not say what it keeps."""
+    findings: list[Finding] = [Check(_READS_BACK, "passed", "every tensor was read from it and hashed")]
+    if differences := Manifest.of(Contents.of(result)).differences(Manifest.of(Contents.of(stored))):
+        findings.append(
+            warning(f"The file does not read back as the checkpoint that it was given: {some(differences)}.")
+        )
+    return findings
+
+
+def _with_origins(stored: Checkpoint, result: Checkpoint) -> Checkpoint:
+    """Each stored tensor takes the origins of the result's tensor at its path, or else of one with its bytes."""
+    given, found = result.tensors(), stored.tensors()
+    gone = {path: tensor for path, tensor in given.items() if path not in found}
+    renames = pair_renames(gone, {path: tensor for path, tensor in found.items() if path not in given})
+
+    def traced(path: str, tensor: Tensor) -> Tensor:
+        twin = given.get(renames.get(path, path))
+        return tensor if twin is None else replace(tensor, origins=twin.origins)
+
+    return stored.map_tensors(traced)

@@ -1,0 +1,55 @@
+"""Taking turns at moving an alias. MLflow has no compare-and-swap, so each process announces itself and then looks.
+
+A claim is a tag on the model. Whoever has claimed and then sees no other claim has the turn: of two such processes,
+the one that claimed later would have seen the other. A claim gives way to any older one, so somebody always goes on.
+"""
+
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from modelops.core.errors import ModelopsError
+from modelops.core.keys import job_key
+from modelops.registry import tags
+from modelops.registry.owners import is_alive, ownership
+from modelops.registry.store import Store
+from modelops.registry.versions import get_model, tag_model
+
+_POLL_SECONDS = 0.05
+_ABANDONED_SECONDS = 60
+"""A turn is a few calls. A claim that stands for this long is taken to be from a machine that has gone."""
+
+
+@contextmanager
+def alias_turn(store: Store, name: str, alias: str) -> Iterator[None]:
+    prefix = f"{tags.ALIAS_CLAIM}{job_key(alias)[:8]}."
+    own, first_seen = f"{prefix}{time.time_ns():020}.{uuid.uuid4().hex[:8]}", dict[str, float]()
+
+    def rivals() -> Iterator[str]:
+        for key, holder in get_model(store, name).tags.items():
+            if key.startswith(prefix) and key != own:
+                waited = time.monotonic() - first_seen.setdefault(key, time.monotonic())
+                if is_alive(holder) is not False and waited < _ABANDONED_SECONDS:
+                    yield key
+                else:
+                    _withdraw(store, name, key)
+
+    with ownership() as owner:
+        try:
+            has_claimed = False
+            while (others := list(rivals())) or not has_claimed:
+                is_oldest = all(own < other for other in others)
+                if is_oldest == has_claimed:
+                    time.sleep(_POLL_SECONDS)
+                else:
+                    tag_model(store, name, own, owner if is_oldest else None)
+                    has_claimed = is_oldest
+            yield
+        finally:
+            _withdraw(store, name, own)
+
+
+def _withdraw(store: Store, name: str, claim: str) -> None:
+    with suppress(ModelopsError):  # the next process to move this alias removes it
+        tag_model(store, name, claim, None)
