@@ -64,7 +64,7 @@ def test_a_versions_own_files_are_exported_for_it_and_held_to_their_hashes(store
     assert store.client.get_model_version("lstm", "1").description.count(" export ") == 2
     (stored,) = Path(store.uri.removeprefix("sqlite:///")).parent.rglob("data/units")
     stored.write_text("changed")
-    assert "data/units of lstm@v1" in fails(3, *features, "--conf", "lstm@v1")
+    assert "lstm@v1 is corrupt: file data/units differs" in fails(3, *features, "--conf", "lstm@v1")
 
 
 def test_inputs_on_s3_give_the_same_files_and_a_rerun_reads_no_archive(features, poses, bucket, monkeypatch):

@@ -72,7 +72,7 @@ def test_every_version_replays_without_the_files_that_were_given(family):
     Path("jasper.toml").unlink()
     for ref in ("jasper@v1", "jasper@v2", "jasper@v3", "slim@v1"):
         result = ok("verify", ref, "--replay")
-        assert (result["ok"], result["problems"], len(result["checks"])) == (True, [], 2)
+        assert (result["ok"], result["problems"], len(result["checks"])) == (True, [], 3)
 
 
 def test_verify_names_what_was_damaged(family):
@@ -84,12 +84,12 @@ def test_verify_names_what_was_damaged(family):
     checkpoint = torch.load(path)
     checkpoint["state_dict"]["decoder.layers.0.bias"] += 1
     torch.save({**checkpoint, "epoch": 99}, path)
-    assert problems("jasper@v2") == "tensor state_dict/decoder.layers.0.bias differs value epoch differs"
+    assert problems("jasper@v2").endswith("tensor state_dict/decoder.layers.0.bias differs value epoch differs")
     path.write_bytes(good[:-100])
     assert "truncated" in problems("jasper@v2")
     path.write_bytes(good)
     path.with_name("jasper.yaml").write_text("edited: true")
-    assert problems("jasper@v2") == "sidecar jasper.yaml differs"
+    assert problems("jasper@v2").endswith("sidecar jasper.yaml differs")
     stored_file(family, 2, "MLmodel").unlink()
     assert "incomplete" in problems("jasper@v2")
     assert "no version 9" in fails(2, "verify", "jasper@v9")

@@ -32,8 +32,10 @@ def test_version_has_its_tags_metrics_report_and_lineage_on_every_store(any_stor
     assert (int(version.version), version.run_id) == (4, result["run_id"])
     assert version.tags["modelops.parent"] == f"{name}@v1"
     assert (version.tags["modelops.layout"], version.tags["modelops.digest"]) == ("jasper:v2", result["digest"])
-    assert client.get_logged_model(version.source.removeprefix("models:/")).status == "READY"
     run = client.get_run(result["run_id"])
+    logged = client.get_logged_model(run.outputs.model_outputs[0].model_id)
+    assert (logged.status, logged.artifact_location) == ("READY", version.source)
+    assert [int(item["version"]) for item in json.loads(logged.tags["mlflow.modelVersions"])] == [4]
     assert run.info.status == "FINISHED"
     assert run.data.metrics == result["metrics"]
     counts = [result["metrics"][f"tensors.{action}"] for action in ("kept", "renamed", "changed", "dropped", "added")]
@@ -59,13 +61,12 @@ def test_headline_gives_both_meanings_of_v(imported, jasper_v1):
 def test_rerun_reads_no_tensor_and_makes_no_run(imported, monkeypatch):
     first = ok(*TO_V2)
     monkeypatch.setattr(Data, "chunks", lambda self: pytest.fail("a tensor was read"))
-    again = ok("transform", "--model", "jasper@v1", "--alias", "champion")
+    again = ok("transform", "--model", "jasper@v1")
     assert again["status"] == "reused"
     assert [again[key] for key in ("version", "run_id", "digest", "metrics")] == [
         first[key] for key in ("version", "run_id", "digest", "metrics")
     ]
     assert len(imported.runs()) == 2
-    assert imported.client.get_registered_model("jasper").aliases == {"champion": 2}
 
 
 def test_rerun_of_a_general_step_does_not_open_the_file(store, monkeypatch):

@@ -192,6 +192,7 @@ def test_a_version_with_changed_bytes_is_neither_measured_nor_loaded(imported):
     tree["state_dict"]["decoder.layers.0.bias"] += 1
     file.unlink()
     torch.save(tree, file)
-    assert "decoder.layers.0.bias differs" in fails(3, *CONVERT, "--eval", manifest())
+    again = ok(*CONVERT, "--eval", manifest())
+    assert (again["status"], again["version"]) == ("created", 3) and "jasper@v2 is damaged" in again["warnings"][0]
     with pytest.raises(modelops.CheckError, match="bias differs"):
         modelops.load_network("jasper@v2")

@@ -25,8 +25,7 @@ def digest(jasper_v1):
 
 def register(registry, source, run_id=None):
     registry.client.create_registered_model(registry.name)
-    with Store.at(registry.uri).as_global():
-        registry.client.create_model_version(registry.name, source, run_id=run_id, description="Trained by the *team*.")
+    registry.client.create_model_version(registry.name, source, run_id=run_id, description="Trained by the *team*.")
 
 
 def run_with(registry, *files):
@@ -54,13 +53,10 @@ def test_logged_state_dict_and_pyfunc_artifacts_are_found(store, jasper_v1, dige
         def predict(self, context, model_input: list[str], params=None):
             return model_input
 
-    with Store.at(store.uri).as_global():
-        with mlflow.start_run(experiment_id=Store.at(store.uri).experiment_id) as run:
-            mlflow.pytorch.log_state_dict(torch.load(jasper_v1), "weights")
-            mlflow.pyfunc.log_model(
-                name="m", python_model=Wrapper(), artifacts={"c": str(jasper_v1)}, pip_requirements=[]
-            )
-        register(store, f"runs:/{run.info.run_id}/m", run.info.run_id)
+    with mlflow.start_run(experiment_id=Store.at(store.uri).experiment_id) as run:
+        mlflow.pytorch.log_state_dict(torch.load(jasper_v1), "weights")
+        mlflow.pyfunc.log_model(name="m", python_model=Wrapper(), artifacts={"c": str(jasper_v1)}, pip_requirements=[])
+    register(store, f"runs:/{run.info.run_id}/m", run.info.run_id)
 
     assert ok("transform", "--model", f"runs:/{run.info.run_id}/weights", "--name", "other")["digest"] == digest
     result = ok("transform", "--model", "jasper@v1")
@@ -137,8 +133,7 @@ def test_url_without_ranges_is_downloaded_and_its_password_is_not_recorded(store
 
 def test_copied_version_is_a_source_of_its_own(store, jasper_v1, digest):
     ok("import", jasper_v1, "--name", "jasper")
-    with Store.at(store.uri).as_global():
-        store.client.copy_model_version("models:/jasper/1", "copy")
+    store.client.copy_model_version("models:/jasper/1", "copy")
     result = ok("transform", "--model", "copy@v1")
     assert (result["name"], result["version"], result["digest"]) == ("copy", 2, digest)
     assert [item["ref"] for item in ok("lineage", "copy@v2")["ancestors"]] == [
