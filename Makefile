@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check $(PIP_ARGS)
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: venv demo test lint faults bench
+.PHONY: venv demo check test lint faults bench
 
 venv: $(READY)
 
@@ -19,6 +19,9 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	PATH="$(BIN):$$PATH" sh examples/demo.sh demo
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m 'not server and not full_matrix' $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet $(ARGS)

@@ -1,7 +1,9 @@
 """Stores and servers. Every test runs in a folder of its own, and talks only to loopback."""
 
 import shutil
+import sqlite3
 import uuid
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,9 +13,11 @@ from modelops.registry.store import Store, import_mlflow
 from modelops.storage.s3 import s3_client
 from modelops.storage.scratch import locked
 from tests.support import servers
+from tests.support.command_line import ok
 from tests.support.isolation import isolate
 
 isolate()
+_SERVER_FIXTURES = {"s3_endpoint", "s3_store", "server", "server_url"}
 
 
 @dataclass
@@ -45,6 +49,14 @@ class Registry:
 
         root = artifact_location(Store.at(self.uri), self.client.get_run(run_id).info.artifact_uri)
         return root.child(path).read_bytes(1 << 30)
+
+
+def pytest_collection_modifyitems(items):
+    """Mark the tests that get a server from a fixture, whether they name it or take its name as a parameter."""
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if _SERVER_FIXTURES & {*item.fixturenames, *(value for value in values if isinstance(value, str))}:
+            item.add_marker(pytest.mark.server)
 
 
 @pytest.fixture(autouse=True)
@@ -86,12 +98,48 @@ def bucket(s3_endpoint, monkeypatch):
     return name
 
 
+@pytest.fixture(scope="session")
+def _store_folder(tmp_path_factory):
+    """MLflow opens a database once for each path, and that is slow, so one process's tests all use the same path."""
+    return tmp_path_factory.mktemp("store")
+
+
 @pytest.fixture
-def store(tmp_path_factory, empty_database, monkeypatch):
-    """An embedded store, outside the test's own folder."""
-    path = shutil.copy(empty_database, tmp_path_factory.mktemp("store"))
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{path}")
-    return Registry(f"sqlite:///{path}", "jasper")
+def store(_store_folder, empty_database, monkeypatch):
+    """An empty embedded store, outside the test's own folder."""
+    copy_store(empty_database.parent, _store_folder)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{_store_folder}/mlflow.db")
+    return Registry(uri, "jasper")
+
+
+def copy_store(source, target):
+    """The database is written in place, since MLflow may have it open."""
+    shutil.rmtree(target / "mlruns", ignore_errors=True)
+    if (source / "mlruns").exists():
+        shutil.copytree(source / "mlruns", target / "mlruns")
+    with closing(sqlite3.connect(source / "mlflow.db")) as old, closing(sqlite3.connect(target / "mlflow.db")) as new:
+        old.backup(new)
+
+
+@pytest.fixture(scope="session")
+def _prepared():
+    return {}
+
+
+@pytest.fixture
+def store_after(store, _store_folder, _prepared, tmp_path_factory):
+    """Gives the store as some commands leave it. They run once in each process, and later tests get a copy."""
+
+    def prepare(*commands):
+        if commands in _prepared:
+            copy_store(_prepared[commands], _store_folder)
+        else:
+            for command in commands:
+                ok(*command)
+            copy_store(_store_folder, _prepared.setdefault(commands, tmp_path_factory.mktemp("prepared")))
+        return store
+
+    return prepare
 
 
 @pytest.fixture
@@ -116,7 +164,8 @@ def any_store(request):
 
 
 @pytest.fixture(scope="session")
-def _jasper_files(tmp_path_factory):
+def jasper_files(tmp_path_factory):
+    """A folder with `jasper.pt` and `jasper.toml`, which tests share and must not change."""
     import torch
 
     from examples import make_jasper
@@ -128,7 +177,15 @@ def _jasper_files(tmp_path_factory):
 
 
 @pytest.fixture
-def jasper_v1(_jasper_files, tmp_path):
+def jasper_v1(jasper_files, tmp_path):
     """The path of a small v1 checkpoint in the test's folder. Its config is beside it, as `jasper.toml`."""
-    shutil.copytree(_jasper_files, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(jasper_files, tmp_path, dirs_exist_ok=True)
     return tmp_path / "jasper.pt"
+
+
+@pytest.fixture
+def imported(store_after, jasper_files):
+    """A store with jasper@v1, imported with its config."""
+    return store_after(
+        ("import", jasper_files / "jasper.pt", "--name", "jasper", "--with", jasper_files / "jasper.toml")
+    )

@@ -2,6 +2,8 @@
 
 import os
 import re
+import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,9 +12,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.cases import ROOT
+from tests.support.command_line import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.M | re.S)
+COMMAND = re.compile(r"^.*<<'(\w+)'\n(?s:.*?)^\1$|^(?:.*\\\n)*.+$", re.M)
+"""A line, with its here-document or its continuations. Commands share no shell, so `cd` and `export` do not last."""
+PLAIN = re.compile(r"(?:modelops|python) (?:[^'\"|&;<>$*`\n]|'[^']*')+")
 
 
 def run(*command):
@@ -23,11 +29,27 @@ def run(*command):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_every_block_of_a_page_runs_in_order(page, empty_database):
+def test_every_block_of_a_page_runs_in_order(page, empty_database, monkeypatch):
     shutil.copy(empty_database, "mlflow.db")
     shutil.copytree(ROOT / "examples", "examples")
     for language, code in BLOCK.findall(page.read_text()):
-        run(*(["bash", "-e", "-o", "pipefail"] if language == "sh" else [sys.executable]), "-c", code)
+        if language == "python":
+            run(sys.executable, "-c", code)
+        for command in COMMAND.finditer(code) if language == "sh" else ():
+            run_shell_command(command[0].replace("\\\n", " "), monkeypatch)
+
+
+def run_shell_command(command, monkeypatch):
+    """Lines that need no shell run in this process, which has imported MLflow and torch already."""
+    program, *words = shlex.split(command, comments=True) if PLAIN.fullmatch(command) else ["bash"]
+    if program == "modelops":
+        ran = cli(*words)
+        assert ran.code == 0, f"{command}\n{ran.stderr}"
+    elif program == "python" and words[0].startswith("examples/"):
+        monkeypatch.setattr(sys, "argv", words)
+        runpy.run_path(words[0], run_name="__main__")
+    else:
+        run("bash", "-e", "-o", "pipefail", "-c", command)
 
 
 def test_demo_converts_a_checkpoint_and_says_where_to_look():
@@ -36,6 +58,7 @@ def test_demo_converts_a_checkpoint_and_says_where_to_look():
     assert "/#/models/jasper/versions/2" in output
 
 
+@pytest.mark.server
 def test_hooks_example_sees_a_v2_appear():
     assert "jasper@v2" in run("sh", ROOT / "examples" / "hooks" / "run.sh", "example")
 

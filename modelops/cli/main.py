@@ -78,7 +78,7 @@ def run(argv: Sequence[str]) -> int:
 def _dispatch(args: list[str]) -> Reply | int | None:
     command = typer.main.get_command(build_app(args[0]))
     try:
-        with command.make_context("modelops", args) as context:
+        with command.make_context("modelops", list(args)) as context:
             reply: Reply | None = command.invoke(context)
             return reply
     except typer.Exit as stop:

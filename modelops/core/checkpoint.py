@@ -50,7 +50,7 @@ class Runtime:
     prepare: Callable[[Checkpoint, Path | None, str | None], None] | None = None
     """Raises `InputError`, without reading tensors, if the part or the manifest could not be used."""
     in_use: Callable[[Checkpoint, str | None], tuple[Mapping[str, Tensor], object]] | None = None
-    """The weights and the settings that decide a part's outputs. Without it, any difference in the checkpoint counts."""
+    """The weights and the settings that decide a part's outputs. Without it, the whole checkpoint is taken to."""
 
 
 @dataclass(frozen=True)

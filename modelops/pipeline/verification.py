@@ -87,7 +87,8 @@ def require_listed(origin: Origin) -> ModelFolder:
     problems: list[str] = []
     with _noting_damage(origin, problems):
         folder = _folder_of(origin)
-        problems += size_problems(folder.expected_sizes(), origin.files.sizes)
+        expected = folder.expected_sizes()
+        problems += size_problems(expected, origin.files.sizes_with(expected))
         if not problems and folder.record.digest == folder.flavour.digest == origin.recorded_digest:
             return folder
     raise DamageError(origin.label, problems or ["the version's digest tag does not match its files"])
@@ -114,7 +115,8 @@ def _noting_damage(origin: Origin, problems: list[str]) -> Iterator[None]:
 
 
 def _file_problems(folder: ModelFolder) -> list[str]:
-    expected, found = folder.expected_sizes(), folder.files.sizes
+    expected = folder.expected_sizes()
+    found = folder.files.sizes_with(expected)
     stored = [path for path in found if path != MANIFEST and not _is_left_by_loading(path)]
     problems = size_problems(expected, found)
     sized = {path: path for path in stored if path in expected and expected[path] in (None, found[path])}
@@ -125,7 +127,7 @@ def _file_problems(folder: ModelFolder) -> list[str]:
 
 
 def _is_left_by_loading(path: str) -> bool:
-    """Loading a model from a local store happens in place, and both Python and MLflow write there."""
+    """Loading a model from a local store happens in place, and Python writes there, as do earlier releases of MLflow."""
     return "__pycache__" in path.split("/")[:-1] or path == "registered_model_meta"
 
 

@@ -63,7 +63,7 @@ def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
             if not (own.may_have_won or (draft and draft.record.failures)):
                 reason = error.message if isinstance(error, ModelopsError) else repr(error)
                 failed = replace(record, checks=(Check("the job ran to its end", "failed", reason),))
-                with suppress(ModelopsError):
+                with suppress(Exception):  # whatever keeps the report from being written must not hide the cause
                     _fill_run(own.run, job, failed, job.planned_ledger)
             raise
 

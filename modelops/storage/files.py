@@ -1,5 +1,9 @@
 """The files of a model."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+
+from modelops.core.errors import MissingError
 from modelops.storage.location import Location, OpenFile
 from modelops.storage.transfer import copy_file
 
@@ -24,6 +28,15 @@ class Files:
         if path not in self._opened:
             self._opened[path] = self.location(path).open()
         return self._opened[path]
+
+    def sizes_with(self, paths: Iterable[str]) -> dict[str, int]:
+        """`sizes`, with any of these files that the listing left out, as it does where it may not look."""
+        found = dict(self.sizes)
+        for path in paths:
+            if path not in found:
+                with suppress(MissingError):
+                    found[path] = self.open(path).size
+        return found
 
     def sha256(self, path: str) -> str:
         if path not in self._hashes:

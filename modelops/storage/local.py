@@ -87,10 +87,18 @@ class LocalLocation(Location):
         with os_errors("read", self.path):
             if not stat.S_ISDIR(self.path.stat().st_mode):
                 return None
-            # rglob and is_file would take what cannot be read for absent.
-            found = [Path(folder, name) for folder, _, names in os.walk(self.path, onerror=_raise) for name in names]
+            found = [
+                Path(folder, name)
+                for folder, _, names in os.walk(self.path, onerror=self._skip_private)
+                for name in names
+            ]
             sizes = {path.relative_to(self.path).as_posix(): _regular_size(path) for path in sorted(found)}
             return {path: size for path, size in sizes.items() if size is not None}
+
+    def _skip_private(self, error: OSError) -> None:
+        """A folder inside that belongs to someone else is left out. Any other failure must not pass for absence."""
+        if not isinstance(error, PermissionError) or Path(error.filename) == self.path:
+            raise error
 
     def open(self) -> "LocalFile":
         return LocalFile(self.path)
@@ -127,16 +135,12 @@ class LocalLocation(Location):
                 shutil.rmtree(self.path)
 
 
-def _raise(error: OSError) -> None:
-    raise error
-
-
 def _regular_size(path: Path) -> int | None:
     """None for anything but a regular file, such as a link that leads nowhere."""
     try:
         status = path.stat()
     except OSError as error:
-        if error.errno in _USER_ERRORS:
+        if error.errno in (*_USER_ERRORS, errno.EACCES):
             return None
         raise
     return status.st_size if stat.S_ISREG(status.st_mode) else None

@@ -68,6 +68,10 @@ class Jobs:
                 len(registry.client.search_logged_models([runs[0].info.experiment_id], max_results=999))
                 == 1 + self._done
             )
+            assert (
+                registry.client.get_registered_model(self.name).tags["modelops.moves.candidate"]
+                == f"none to v{result['version']}"
+            )
             self.assert_whole_or_absent()
         else:
             self._assert_export_whole(result["run_id"])

@@ -12,13 +12,19 @@ from tests.support.command_line import cli, fails, ok
 
 
 @pytest.fixture
-def family(store, jasper_v1):
+def family(store_after, jasper_files):
     """jasper.pt -> jasper@v1 -> jasper@v2 -> slim@v1, and jasper@v1 -> jasper@v3."""
-    ok("import", jasper_v1, "--name", "jasper")
-    ok("transform", "--model", "jasper@v1", "--with", "jasper.toml")
-    ok("transform", "--model", "jasper@v2", "--apply", "strip-training-state", "--name", "slim")
-    ok("transform", "--model", "jasper@v1", "--no-init-ema")
-    return store
+    return store_after(
+        ("import", jasper_files / "jasper.pt", "--name", "jasper"),
+        ("transform", "--model", "jasper@v1", "--with", jasper_files / "jasper.toml"),
+        ("transform", "--model", "jasper@v2", "--apply", "strip-training-state", "--name", "slim"),
+        ("transform", "--model", "jasper@v1", "--no-init-ema"),
+    )
+
+
+@pytest.fixture
+def original(jasper_files):
+    return jasper_files / "jasper.pt"
 
 
 def refs(relatives):
@@ -35,11 +41,11 @@ def holder(registry):
     return registry.client.get_registered_model("jasper").aliases.get("champion")
 
 
-def test_lineage_crosses_names_down_to_the_file_nearest_first(family, jasper_v1):
-    assert refs(ok("lineage", "slim@v1")["ancestors"]) == ["jasper@v2", "jasper@v1", jasper_v1.as_uri()]
-    assert refs(ok("lineage", jasper_v1)["descendants"]) == ["jasper@v1", "jasper@v2", "jasper@v3", "slim@v1"]
+def test_lineage_crosses_names_down_to_the_file_nearest_first(family, original):
+    assert refs(ok("lineage", "slim@v1")["ancestors"]) == ["jasper@v2", "jasper@v1", original.as_uri()]
+    assert refs(ok("lineage", original)["descendants"]) == ["jasper@v1", "jasper@v2", "jasper@v3", "slim@v1"]
     assert cli("lineage", "jasper@v1").stdout.splitlines() == [
-        f"{jasper_v1.as_uri()} (jasper:v1)",
+        f"{original.as_uri()} (jasper:v1)",
         "└── jasper@v1 (jasper:v1) by import  <- this one",
         "    ├── jasper@v2 (jasper:v2) by jasper-v1-to-v2",
         "    │   └── slim@v1 (jasper:v2) by strip-training-state",
@@ -47,17 +53,17 @@ def test_lineage_crosses_names_down_to_the_file_nearest_first(family, jasper_v1)
     ]
 
 
-def test_deleted_version_is_flagged_and_does_not_cut_the_tree(family, jasper_v1):
+def test_deleted_version_is_flagged_and_does_not_cut_the_tree(family, original):
     family.client.delete_model_version("jasper", "2")
-    assert refs(ok("lineage", "slim@v1")["ancestors"]) == [("jasper@v2", "deleted"), "jasper@v1", jasper_v1.as_uri()]
+    assert refs(ok("lineage", "slim@v1")["ancestors"]) == [("jasper@v2", "deleted"), "jasper@v1", original.as_uri()]
     assert refs(ok("lineage", "jasper@v1")["descendants"]) == ["jasper@v3", ("jasper@v2", "deleted"), "slim@v1"]
     assert "jasper@v2 has been deleted" in problems("slim@v1", "--replay")
     assert ok("verify", "slim@v1")["ok"]
 
 
-def test_reused_number_is_not_taken_for_the_parent(family, jasper_v1):
+def test_reused_number_is_not_taken_for_the_parent(family, original):
     family.client.delete_registered_model("jasper")
-    ok("import", jasper_v1, "--name", "jasper")
+    ok("import", original, "--name", "jasper")
     assert refs(ok("lineage", "slim@v1")["ancestors"])[:2] == [("jasper@v2", "deleted"), ("jasper@v1", "number reused")]
     assert ok("lineage", "jasper@v1")["descendants"] == []
 
@@ -68,9 +74,10 @@ def test_renamed_model_is_followed(family):
     assert ok("verify", "slim@v1", "--replay")["ok"]
 
 
-def test_every_version_replays_without_the_files_that_were_given(family):
+def test_every_version_replays_without_the_files_that_were_given(family, jasper_v1):
+    ok("transform", "--model", "jasper@v1", "--with", "jasper.toml", "--name", "given")
     Path("jasper.toml").unlink()
-    for ref in ("jasper@v1", "jasper@v2", "jasper@v3", "slim@v1"):
+    for ref in ("jasper@v1", "jasper@v2", "jasper@v3", "slim@v1", "given@v1"):
         result = ok("verify", ref, "--replay")
         assert (result["ok"], result["problems"], len(result["checks"])) == (True, [], 3)
 
@@ -112,7 +119,8 @@ def test_replay_names_the_tensors_and_the_changed_revision(family, monkeypatch):
     assert "state_dict/decoder.layers.0.bias differs" in found and "now at 2" in found
 
 
-def test_replay_notices_that_the_imported_file_has_changed(family, jasper_v1):
+def test_replay_notices_that_the_imported_file_has_changed(store, jasper_v1):
+    ok("import", jasper_v1, "--name", "jasper")
     torch.save({**torch.load(jasper_v1), "epoch": 13}, jasper_v1)
     assert "has changed since" in problems("jasper@v1", "--replay")
 

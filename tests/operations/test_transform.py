@@ -13,12 +13,6 @@ from tests.support.command_line import cli, fails, ok
 TO_V2 = ("transform", "--model", "jasper@v1", "--to", "v2")
 
 
-@pytest.fixture
-def imported(store, jasper_v1):
-    ok("import", jasper_v1, "--name", "jasper", "--with", "jasper.toml")
-    return store
-
-
 def test_version_has_its_tags_metrics_report_and_lineage_on_every_store(any_store, jasper_v1):
     name, client = any_store.name, any_store.client
     ok("import", jasper_v1, "--name", name)
@@ -172,7 +166,7 @@ def test_source_that_was_saved_again_with_other_values_fails_its_digest(imported
         (["jasper@v1"], "--model"),
     ],
 )
-def test_bad_usage_is_explained_and_makes_nothing(imported, arguments, expected):
+def test_bad_usage_is_explained_and_makes_nothing(imported, jasper_v1, arguments, expected):
     assert expected in fails(2, "transform", *arguments)
     assert len(imported.runs()) == 1
 

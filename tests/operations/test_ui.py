@@ -14,6 +14,7 @@ from tests.support.command_line import COMMAND, fails, ok
 from tests.support.servers import answers, free_port, running, wait_for
 
 
+@pytest.mark.server
 def test_ui_serves_the_store_ready_for_webhooks_and_stops_with_its_server(empty_database, jasper_v1, tmp_path):
     shutil.copy(empty_database, tmp_path)
     ok("import", jasper_v1, "--name", "jasper")

@@ -16,9 +16,8 @@ BIAS = "jasper_decoder.decoder_layers.0.bias"
 
 
 @pytest.fixture
-def imported(store):
-    ok("import", TONES / "input.pt", "--name", "jasper", "--with", TONES / "v1.toml")
-    return store
+def imported(store_after):
+    return store_after(("import", TONES / "input.pt", "--name", "jasper", "--with", TONES / "v1.toml"))
 
 
 def to_file(source, *flags, sidecar=TONES / "v1.toml"):

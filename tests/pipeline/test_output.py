@@ -1,9 +1,12 @@
+import errno
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
+from modelops.families.generic import export
+from modelops.storage import atomic
 from tests.support.checkpoints import flip_bit
 from tests.support.command_line import fails, ok
 
@@ -62,3 +65,65 @@ def test_a_file_needs_a_destination_only_if_it_needs_a_change(jasper_v1):
     assert ok("transform", "--model", "v2.pt", "--to", "v2")["status"] == "unchanged"
     assert "needs a place" in fails(2, "transform", "--model", jasper_v1, "--to", "v2")
     assert not Path("mlflow.db").exists()
+
+
+HALF = ("transform", "--model", "in.pt", "--apply", "cast", "--dtype", "float16", "--output", "out.pt")
+
+
+@pytest.fixture(params=["exchange", "two renames"])
+def with_sidecar(request, monkeypatch):
+    """out.pt, with first.txt as its sidecar."""
+    if request.param == "two renames":
+        monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
+    torch.save({"w": torch.ones(2)}, "in.pt")
+    for name in ("first.txt", "second.txt"):
+        Path(name).write_text(name)
+    ok(*HALF, "--with", "first.txt")
+
+
+def test_overwrite_replaces_the_sidecars_as_a_whole_and_names_those_that_go(with_sidecar):
+    assert "first.txt" in ok(*HALF, "--overwrite", "--with", "second.txt")["warnings"][0]
+    assert os.listdir("out.pt.sidecars") == ["second.txt"]
+    ok(*HALF, "--overwrite")
+    assert sorted(os.listdir()) == ["first.txt", "in.pt", "out.pt", "second.txt"]
+
+
+def test_stale_sidecars_are_not_left_beside_a_new_output(with_sidecar):
+    Path("out.pt").unlink()
+    assert "first.txt already exists" in fails(2, *HALF)
+
+
+def test_the_old_sidecars_come_back_if_the_file_cannot_take_its_place(with_sidecar, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    fails(4, *HALF, "--overwrite", "--with", "second.txt")
+    assert os.listdir("out.pt.sidecars") == ["first.txt"]
+
+
+def test_a_source_among_the_sidecars_is_not_replaced_with_them(with_sidecar):
+    os.rename("in.pt", "out.pt.sidecars/in.pt")
+    assert "would be replaced" in fails(2, *HALF[:2], "out.pt.sidecars/in.pt", *HALF[3:], "--overwrite")
+
+
+def test_digest_and_ledger_describe_the_safetensors_file(store):
+    torch.save({"state_dict": {"fc.weight": torch.ones(2), "fc.steps": torch.tensor(3)}, "epoch": 3}, "in.pt")
+    result = ok(*HALF[:-1], "out.safetensors")
+    assert result["digest"] == ok("import", "out.safetensors", "--name", "net")["digest"]
+    assert [(row["action"], row["origin"], row["path"]) for row in result["ledger"]] == [
+        ("changed", "state_dict/fc.weight", "fc.weight"),
+        ("renamed", "state_dict/fc.steps", "fc.steps"),
+        ("dropped", "", "epoch"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "command", [(*HALF[:-1], "out"), ("pull", "in.pt", "--output", "out")], ids=["transform", "pull"]
+)
+def test_a_safetensors_file_that_does_not_read_back_is_not_delivered(command, monkeypatch):
+    torch.save({"a": torch.ones(2), "b": torch.ones(2)}, "in.pt")
+    write = export.write_safetensors
+    monkeypatch.setattr(export, "write_safetensors", lambda tensors, sink: write({"a": tensors["a"]}, sink))
+    assert "tensor b is missing" in fails(3, *command, "--as", "safetensors")
+    assert [path.name for path in Path().rglob("*") if path.is_file()] == ["in.pt"]

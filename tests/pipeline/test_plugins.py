@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -177,3 +178,55 @@ def tag(checkpoint, params: Tag):
     assert "--set tag.name=VALUE" in cli("steps", "tag").stdout
     ok(*TO_FILE, "--apply", "tag", "--set", "tag.name=x")
     assert torch.load("out.pt")["tag"] == "x"
+
+
+FORMATS = """
+import numpy as np
+
+def write(checkpoint, sink):
+    sink.write(b"MINE" + checkpoint.tree["w"].numpy().tobytes())
+    return []
+
+def read(file, drop_unknown):
+    raw = bytes(file.read(0, file.size))
+    if raw.startswith(b"MINE") and len(raw) % 4:
+        raise InputError("it is cut short.")
+    return Checkpoint({"values": Tensor.from_numpy(np.frombuffer(raw[4:], "f4"))}) if raw.startswith(b"MINE") else None
+
+READER, WRITER = Reader("mine", read), Writer("mine", ".mine", write)
+SHORT = Writer("short", ".mine", lambda checkpoint, sink: sink.write(b"MINE1") or [])
+OPAQUE = Writer("opaque", ".bin", lambda checkpoint, sink: sink.write(b"nobody reads this") or [])
+"""
+
+
+def test_a_plugins_format_is_read_back_if_it_has_a_reader_and_otherwise_said_not_to_be(install, store):
+    install(formats=FORMATS)
+    written = ok(*TO_FILE, "--as", "mine")
+    assert written["digest"] == ok("import", "out.pt", "--name", "net")["digest"]
+    assert [(row["action"], row["origin"], row["path"]) for row in written["ledger"]] == [("renamed", "w", "values")]
+    assert "cut short" in fails(3, *TO_FILE, "--as", "short")
+    outcomes = {check["name"]: check["outcome"] for check in ok(*TO_FILE, "--as", "opaque")["checks"]}
+    assert outcomes["the written file reads back"] == "not run"
+
+
+SETS = """
+import atexit, pathlib
+atexit.register(pathlib.Path("ended").touch)
+
+class Names(Params):
+    names: set[str]
+    groups: dict[str, list[frozenset[str]]] = {"all": [frozenset("abcdefgh")]}
+
+@step("pick", **ANY)
+def pick(checkpoint, params: Names):
+    return checkpoint.map_tensors(lambda path, tensor: tensor.map(lambda values: values / 2))
+"""
+
+
+def test_a_set_is_recorded_in_one_order_by_every_process_and_exit_handlers_run(install):
+    install(sets=SETS)
+    command = (*TO_FILE, "--apply", "pick", "--names", *"hgfedcba", "--json")
+    for seed in "12":
+        ran = in_new_process(*command, env={"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": seed})
+        assert ran.json["steps"][0]["params"] == {"names": [*"abcdefgh"], "groups": {"all": [[*"abcdefgh"]]}}
+    assert Path("ended").exists()

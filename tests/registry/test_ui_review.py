@@ -68,6 +68,13 @@ def test_reviewer_clicks_from_child_to_parent_to_child_to_run_to_report(server, 
     expect(page.get_by_text("modelops.command")).to_be_visible()
     keep_picture(page, f"{label}-run")
 
+    with page.context.new_page() as logged_model:
+        run = server.runs()[-1]
+        model_id = server.client.get_run(run.info.run_id).outputs.model_outputs[0].model_id
+        logged_model.goto(f"{server.uri}/#/experiments/{run.info.experiment_id}/models/{model_id}")
+        expect(logged_model.locator("a[href$='/versions/2']").first).to_be_visible()
+        keep_picture(logged_model, f"{label}-logged-model")
+
     page = follow(page, "Report")
     expect(page.get_by_role("heading", name=f"{name}: jasper-v1-to-v2").last).to_be_visible()
     expect(page.get_by_role("row").filter(has_text="jasper_encoder.encoder.#").first).to_contain_text("54 tensors")

@@ -18,7 +18,7 @@ from tests.support.servers import free_port, mlflow_server, running, wait_for
 
 STALLING = [sys.executable, Path(__file__).with_name("stalling.py")]
 
-pytestmark = pytest.mark.usefixtures("secret")
+pytestmark = [pytest.mark.server, pytest.mark.usefixtures("secret")]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """What release 1 stored opens, whole. Never regenerate tests/data/release1."""
 
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow.pyfunc
@@ -7,7 +9,8 @@ import pytest
 import torch
 
 from tests.release1.conftest import frozen
-from tests.support.command_line import fails, ok
+from tests.support.checkpoints import stored_file
+from tests.support.command_line import cli, fails, ok
 
 MADE, JOBS = frozen("replies").values()
 VERSIONS = {line: reply for line, reply in MADE.items() if "version" in reply}
@@ -53,3 +56,29 @@ def test_queue_lists_its_jobs_and_runs_the_one_that_was_waiting(released):
     assert [(job["source"], job["result"]) for job in summary["jobs"]] == [("singer@v2", "singer-half@v2")]
     assert summary["settled"] == 2
     assert released.client.get_registered_model("singer-half").aliases == {"live": 2}
+
+
+def test_json_history_is_carried_over_with_who_and_when(released):
+    ok("promote", "jasper@v1", "--alias", "champion")
+    moves = "none to v1, v1 to v2, v2 to v3, v3 to v1"
+    assert released.client.get_registered_model("jasper").tags == {"modelops.moves.champion": moves}
+    logs = [released.client.get_model_version("jasper", number).tags["modelops.alias.champion"] for number in "123"]
+    assert [log.split("; ")[0].partition(" ")[2] for log in logs] == [f"from {v} by ci" for v in ("none", "v1", "v2")]
+    assert all(log.startswith("2026-12-25T20:11") for log in logs)
+
+
+def test_verify_says_what_it_could_not_check_and_still_checks_the_code(released):
+    reply = ok("verify", "faces@v2")
+    assert [check["outcome"] for check in reply["checks"]] == ["passed", "not run"]
+    assert "MLmodel, lineage.json" in reply["warnings"][0]
+    (code,) = stored_file(replace(released, name="faces"), 2, "code").iterdir()
+    (code / "layers.py").write_text("")
+    assert code.name in cli("verify", "faces@v2", "--json").json["problems"][0]
+    shutil.rmtree(code)
+    assert "__init__.py is missing" in cli("verify", "faces@v2", "--replay", "--json").json["problems"][0]
+
+
+def test_result_without_its_checkpoint_is_made_again(released):
+    stored_file(released, 2).unlink()
+    again = ok("transform", "--model", "jasper@v1", "--to", "v2")
+    assert (again["status"], again["version"]) == ("created", 4)
