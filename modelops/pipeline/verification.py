@@ -127,7 +127,7 @@ def _file_problems(folder: ModelFolder) -> list[str]:
 
 
 def _is_left_by_loading(path: str) -> bool:
-    """Loading a model from a local store happens in place, and Python writes there, as do earlier releases of MLflow."""
+    """A local store is loaded from in place, and Python writes there, as do earlier releases of MLflow."""
     return "__pycache__" in path.split("/")[:-1] or path == "registered_model_meta"
 
 
