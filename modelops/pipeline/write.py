@@ -54,7 +54,7 @@ def write_checked(
         packed.weight_files,
         Manifest.of(described.after),
         result.sidecars,
-        Manifest.of(outcome.before).digest,
+        source.origin.recorded_digest or Manifest.of(outcome.before).digest,
     )
 
 
