@@ -16,6 +16,7 @@ import typer
 
 from modelops.cli.app import build_app
 from modelops.cli.progress_bars import show_progress
+from modelops.cli.repeats import check_repeats
 from modelops.cli.replies import Reply, Terminal, say, terminal
 from modelops.core.errors import InputError, ModelopsError
 from modelops.core.progress import display
@@ -77,6 +78,8 @@ def run(argv: Sequence[str]) -> int:
 
 def _dispatch(args: list[str]) -> Reply | int | None:
     command = typer.main.get_command(build_app(args[0]))
+    if not _asks_for_help(args):
+        terminal.get().usage_warnings.extend(check_repeats(command, args))
     try:
         with command.make_context("modelops", list(args)) as context:
             reply: Reply | None = command.invoke(context)
@@ -95,8 +98,17 @@ def _asks_for_help(args: list[str]) -> bool:
 
 def _with_store_last(args: list[str]) -> list[str]:
     """`--tracking-uri` belongs to each command, but may be typed before it."""
-    count = 2 if args[:1] == ["--tracking-uri"] else 1 if args and args[0].startswith("--tracking-uri=") else 0
-    return args[count:] + args[:count]
+    count = 0
+    while count < len(args) and _is_store_flag(args[count]):
+        count += 1 if "=" in args[count] else 2
+    early, rest = args[:count], args[count:]
+    # If the command has the flag too, that one was typed last, and must stay so.
+    end = next((index for index, arg in enumerate(rest) if _is_store_flag(arg)), len(rest))
+    return rest[:end] + early + rest[end:]
+
+
+def _is_store_flag(arg: str) -> bool:
+    return arg.partition("=")[0] == "--tracking-uri"
 
 
 def _explain(error: BaseException) -> tuple[str, str | None, int]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from modelops.core.text import without_credentials
@@ -28,17 +28,27 @@ class Reply:
 class Terminal:
     stdout: TextIO
     as_json: bool
+    usage_warnings: list[str] = field(default_factory=list)
+    """About the command line itself. They go with the reply or the error, whichever command it is."""
 
     def show(self, reply: Reply) -> None:
-        data = jsonable(reply.data)
-        for text in data.get("warnings", ()):
-            say(f"warning: {printable(text)}", sys.stderr)
+        data = self._warned(jsonable(reply.data))
         say(json.dumps(data, indent=2) if self.as_json else printable(reply.text), self.stdout)
 
     def show_error(self, message: str, hint: str | None) -> None:
+        data = self._warned({"error": message, "hint": hint})
         if self.as_json:
-            say(json.dumps({"error": message, "hint": hint}, indent=2), self.stdout)
+            say(json.dumps(data, indent=2), self.stdout)
         say(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), sys.stderr)
+
+    def _warned(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Print the warnings, and give `data` with those about the command line among its own."""
+        if self.usage_warnings:
+            data = {**data, "warnings": [*self.usage_warnings, *data.get("warnings", ())]}
+            self.usage_warnings.clear()
+        for text in data.get("warnings", ()):
+            say(f"warning: {printable(text)}", sys.stderr)
+        return data
 
 
 terminal: ContextVar[Terminal] = ContextVar("terminal")
@@ -57,7 +67,7 @@ def announce(reply: Reply) -> None:
 
 def jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {item.name: jsonable(getattr(value, item.name)) for item in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

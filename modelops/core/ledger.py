@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from modelops.core.checkpoint import Checkpoint
@@ -24,6 +24,8 @@ class Contents:
     tensors: Mapping[str, Tensor]
     values: Mapping[str, str]
     sidecars: Mapping[str, str]
+    checkpoint: Checkpoint = field(repr=False, compare=False)
+    """What the snapshot was taken of, whose nesting tells weights from other tensors."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Contents":
@@ -33,7 +35,7 @@ class Contents:
                 tensors[path] = leaf
             else:
                 values[path] = value_sha256(leaf)
-        return cls(tensors, values, sidecar_hashes(checkpoint.sidecars))
+        return cls(tensors, values, sidecar_hashes(checkpoint.sidecars), checkpoint)
 
 
 def sidecar_hashes(sidecars: Mapping[str, bytes]) -> dict[str, str]:

@@ -9,12 +9,14 @@ from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError
 from modelops.core.findings import Check, Finding, Metric, Note, warning
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
+from modelops.core.non_finite import non_finite_findings as non_finite_findings
 from modelops.core.plan import Planned, not_for_layout
 from modelops.core.step_errors import running
 from modelops.core.tensor import Tensor
-from modelops.core.tensor_stream import distinct
-from modelops.core.text import counted
-from modelops.core.tree import path_of
+from modelops.core.tree import path_of, value_sha256
+from modelops.core.weights import find_weights
+
+_EMPTIED = frozenset(map(value_sha256, (None, [], {})))
 
 
 @dataclass(frozen=True)
@@ -89,15 +91,23 @@ def apply_plan(
     else:
         findings += layout_findings(checkpoint)
 
-    findings = [finding for finding in findings if not _is_outdated(finding, contents)]
+    findings = [finding for finding in findings if not _is_outdated(finding, before, contents)]
     traced = {path: replace(tensor, origins=roots[path]) for path, tensor in contents.tensors.items()}
     return Outcome(before, replace(contents, tensors=traced), checkpoint, tuple(findings), bool(plan))
 
 
-def _is_outdated(finding: Finding, result: Contents) -> bool:
+def _is_outdated(finding: Finding, source: Contents, result: Contents) -> bool:
+    """Whether a note is about an entry that has lost its tensors or, if it never had any, all that it held."""
     if not isinstance(finding, Note) or finding.about is None:
         return False
-    return not any(f"{path}/".startswith(f"{finding.about}/") for path in result.tensors)
+
+    def is_inside(path: str) -> bool:
+        return f"{path}/".startswith(f"{finding.about}/")
+
+    if any(map(is_inside, result.tensors)):
+        return False
+    values = {sha256 for path, sha256 in result.values.items() if is_inside(path)}
+    return any(map(is_inside, source.tensors)) or values <= _EMPTIED
 
 
 def layout_findings(checkpoint: Checkpoint) -> list[Finding]:
@@ -107,19 +117,14 @@ def layout_findings(checkpoint: Checkpoint) -> list[Finding]:
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors of every state dict by path, or all tensors if the checkpoint has no state dict."""
+    usual = {() if entry is None else (entry,): state for entry, state in checkpoint.state_dicts().items()}
     found = {
-        path_of(key) if entry is None else path_of(entry, key): tensor
-        for entry, state in checkpoint.state_dicts().items()
+        path_of(*place, key): tensor
+        for place, state in (usual or find_weights(checkpoint)).items()
         for key, tensor in state.items()
         if isinstance(tensor, Tensor)
     }
     return found or checkpoint.tensors()
-
-
-def non_finite_findings(contents: Contents) -> list[Finding]:
-    count = sum(tensor.data.facts().non_finite for tensor in distinct(contents.tensors.values()))
-    warnings = [warning(f"The checkpoint holds {counted(count, 'value')} of NaN or infinity.")] if count else []
-    return [Metric("non_finite", count), *warnings]
 
 
 def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]:

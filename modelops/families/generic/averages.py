@@ -1,145 +1,155 @@
-"""Finding a checkpoint's averaged (EMA) weights, and the plain ones that they stand for."""
+"""Finding a checkpoint's averaged (EMA) weights among all that it holds."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError, listed
-from modelops.core.tensor import Tensor
-from modelops.core.text import some, suggest
-from modelops.core.tree import path_of
-from modelops.families.generic.weights import Place, State, name_of, outside_training_state, require_weights
+from modelops.core.errors import InputError
+from modelops.core.places import containers, is_within, keys_of, name_of, spellings
+from modelops.core.text import some
+from modelops.core.weights import averages_in, is_array, tensor_dicts
+from modelops.families.generic.pairing import AmbiguousError, Pair, Part, best_pair, offer, paired
+from modelops.families.generic.reach import require_weights
+from modelops.families.generic.swapped import LEAVE_OUT, find_swap
 
-RAW = ("raw_state_dict",)
-_EMA = re.compile(r"(?<![a-z0-9])ema(?![a-z0-9])", re.IGNORECASE)
-# DistributedDataParallel, torch.compile and EMA wrappers each add a prefix of their own.
-_WRAPPERS = re.compile(r"^((module|_orig_mod|ema_model)\.)+")
-_TOP_MODULE = re.compile(r"((module|_orig_mod)\.)*[^.]+\.")
-_WORD = re.compile(r"[^_\-./]+")
-_LIVE_COPY = "online_model."
-"""Where ema-pytorch keeps the plain weights a second time."""
+RAW = "raw_state_dict"
 
 
-@dataclass(frozen=True)
-class Part:
-    """A state dict or, with a `prefix`, one of the modules in it."""
+def find_pair(checkpoint: Checkpoint, ema_entry: str | None, plain_entry: str | None) -> tuple[Pair, list[str]]:
+    """The average with the weights that it replaces, and the names of any other averages, which fit nothing.
 
-    place: Place
-    state: State
-    """By key, without the prefix."""
-    prefix: str = ""
-
-    @property
-    def name(self) -> str:
-        return path_of(*self.place, f"{self.prefix}*") if self.prefix else name_of(self.place)
-
-    @property
-    def is_named_ema(self) -> bool:
-        return _EMA.search(self.prefix or path_of(*self.place)) is not None
-
-
-@dataclass(frozen=True)
-class Pair:
-    plain: Part
-    ema: Part
-    twins: Mapping[str, Tensor]
-    """The averaged tensors, by the keys of `plain.state`."""
-
-
-def find_pair(checkpoint: Checkpoint, ema_entry: str | None) -> Pair:
-    entries = [Part(place, state) for place, state in require_weights(checkpoint).items()]
-    modules = [module for entry in entries if entry.place != RAW for module in _modules(entry)]
+    Raises:
+        InputError: There is no such pair, there are several, or the average is in place already.
+    """
+    weights = require_weights(checkpoint)
+    swap = find_swap(checkpoint, weights)
+    if swap and ema_entry is None:
+        raise swap.refusal
+    # The raw weights that a trainer or --keep-original has put aside are neither an average nor the model.
+    aside = {(key,) for key in (RAW, *(swap.entries[1:] if swap else ()))}
+    entries = [Part(place, state) for place, state in weights.items() if keys_of(place) not in aside]
+    others = [Part(place, state) for place, state in tensor_dicts(checkpoint.tree).items() if place not in weights]
+    search = _Search(checkpoint, entries, [part for part in others if keys_of(part.place) not in aside], plain_entry)
     if ema_entry is None:
-        averaged = [part for part in entries if part.is_named_ema] or [part for part in modules if part.is_named_ema]
-    elif not (averaged := [part for part in entries + modules if part.name == ema_entry]):
-        names = [part.name for part in entries + modules]
-        raise InputError(f"the checkpoint has no weights at '{ema_entry}'.", suggest(ema_entry, names))
-    if not averaged:
-        raise _none_found(checkpoint, entries)
-    if len(averaged) > 1:
-        names = [part.name for part in averaged]
-        raise InputError(f"the checkpoint has several EMA entries: {some(names)}.", "pick one with --ema-entry.")
-    (ema,) = averaged
-    if ema.prefix:
-        return _beside_module(ema, next(entry for entry in entries if entry.place == ema.place))
-    plain = [entry for entry in entries if entry is not ema and not entry.is_named_ema and entry.place != RAW]
-    if not plain:
-        raise InputError(f"{ema.name} holds the checkpoint's only weights, so there are none to replace.")
-    return _paired(next((entry for entry in plain if _is_namesake(entry, ema)), plain[0]), ema)
+        return search.by_name()
+    if swap and ema_entry.strip().strip("/").partition("/")[0] in swap.entries:
+        raise swap.refusal
+    return search.pair_for(search.at(ema_entry)), []
 
 
-def _modules(entry: Part) -> list[Part]:
-    states: dict[str, dict[str, object]] = {}
-    for key, item in entry.state.items():
-        if found := _TOP_MODULE.match(key):
-            states.setdefault(found[0], {})[key[found.end() :]] = item
-    return [Part(entry.place, state, prefix) for prefix, state in states.items()]
+@dataclass(frozen=True)
+class _Search:
+    checkpoint: Checkpoint
+    entries: Sequence[Part]
+    """The weights. Only these can be replaced."""
+    others: Sequence[Part]
+    """Every other dict of tensors, such as one in a callback."""
+    plain_entry: str | None
 
-
-def _is_namesake(plain: Part, ema: Part) -> bool:
-    return _WORD.findall(plain.name) == _WORD.findall(_EMA.sub("", ema.name))
-
-
-def _beside_module(ema: Part, entry: Part) -> Pair:
-    """An EMA that is a module of the model averages another of its modules, or all the rest."""
-    rest = Part(entry.place, {key: item for key, item in entry.state.items() if not key.startswith(ema.prefix)})
-    others = [module for module in _modules(rest) if not module.is_named_ema]
-    fitting = []
-    for plain in (*others, rest):
-        with suppress(InputError):
-            fitting.append(_paired(plain, ema))
-    fitting = [pair for pair in fitting if _is_namesake(pair.plain, ema)] or fitting
-    if len(fitting) > 1:
-        raise InputError(
-            f"{ema.name} could be the average of any of {some(pair.plain.name for pair in fitting)}.",
-            "name it after the right one, as model_ema is after model, with --apply rename-keys first.",
-        )
-    return fitting[0] if fitting else _paired(next((part for part in others if _is_namesake(part, ema)), rest), ema)
-
-
-def _paired(plain: Part, ema: Part) -> Pair:
-    offered = {key: item for key, item in ema.state.items() if not key.startswith(_LIVE_COPY)}
-    unwrapped = {_WRAPPERS.sub("", key): item for key, item in offered.items()}
-    twins = {}
-    for key, item in plain.state.items():
-        bare = _WRAPPERS.sub("", key)
-        # Latent diffusion keeps its averages as buffers, whose names may have no dots.
-        twin = offered.get(key, unwrapped.get(bare, unwrapped.get(bare.replace(".", ""))))
-        if isinstance(item, Tensor) and isinstance(twin, Tensor):
-            twins[key] = twin
-    # A few shared keys are no proof: a generator and a discriminator have those.
-    if not twins or 2 * _count_arrays(twins) < _count_arrays(offered):
-        raise InputError(
-            f"{ema.name} does not have the model's keys: it has {some(offered, 3)}, "
-            f"and the model {some(plain.state, 3)}.",
-            "make them agree with --apply rename-keys first.",
-        )
-    unlike = [
-        f"{key} is {twin!r}, not {plain.state[key]!r}"
-        for key, twin in twins.items()
-        if twin.shape != plain.state[key].shape
-    ]
-    if unlike:
-        raise InputError(listed(f"{ema.name} does not have the model's shapes", unlike, 5))
-    return Pair(plain, ema, twins)
-
-
-def _count_arrays(state: State) -> int:
-    """Tensors other than single numbers, such as the decay and the step that an EMA keeps among its weights."""
-    return sum(isinstance(item, Tensor) and item.shape != () for item in state.values())
-
-
-def _none_found(checkpoint: Checkpoint, entries: list[Part]) -> InputError:
-    for path, _ in outside_training_state(checkpoint.tree):
-        holder, _, index = path.rpartition("/")
-        if index.isdecimal() and _EMA.search(holder):
-            return InputError(
-                f"{holder} lists its tensors without names, so only the model's code knows which weight each is.",
-                "save the EMA weights as a state dict, or match them in a step of your own.",
+    def by_name(self) -> tuple[Pair, list[str]]:
+        """Try everything that is named like an EMA. Exactly one must fit."""
+        named = [part for part in (*self.entries, *self.others) if part.is_named_ema and _has_arrays(part)]
+        plain = [entry for entry in self.entries if not entry.is_named_ema]
+        named += [module for entry in plain for module in entry.modules() if module.is_named_ema]
+        if not named:
+            raise self._none_found()
+        fitting: dict[Part, Pair | AmbiguousError] = {}
+        unfit: dict[Part, InputError] = {}
+        for ema in named:
+            try:
+                fitting[ema] = self.pair_for(ema)
+            except AmbiguousError as error:
+                fitting[ema] = error
+            except InputError as error:
+                unfit[ema] = error
+        if len(fitting) > 1:
+            raise InputError(
+                f"the checkpoint has several EMA entries: {some((ema.name for ema in fitting), 10)}.",
+                f"pick one with {offer('--ema-entry', fitting)}.",
             )
-    names = some(entry.name if entry.place else "one state dict" for entry in entries)
+        found = next(iter((fitting or unfit).values()))
+        if isinstance(found, InputError):
+            raise found
+        return found, [ema.name for ema in unfit]
+
+    def at(self, path: str) -> Part:
+        parts = [*self.entries, *self.others]
+        parts += [module for part in parts for module in part.modules()]
+        if found := next((part for part in parts if part.is_at(path)), None):
+            return found
+        usable, wanted = self._usable(), path.strip().strip("/")
+        for place, node in containers(self.checkpoint.tree):
+            if wanted in spellings(place):
+                if isinstance(node, list | tuple) and any(map(is_array, node)):
+                    raise _nameless(name_of(place))
+                usable = [part for part in usable if is_within(part.place, place)] or usable
+        names = some(part.name for part in usable)
+        hint = f"these could be an average: {names}." if usable else "see what it holds with `modelops inspect`."
+        raise InputError(f"the checkpoint has no weights at '{path}' that could be an average.", hint)
+
+    def pair_for(self, ema: Part) -> Pair:
+        candidates = self._replaceable(ema)
+        if not candidates:
+            raise InputError(
+                f"the checkpoint has only averaged weights already, in {ema.name}, so there are none to replace.",
+                LEAVE_OUT,
+            )
+        if self.plain_entry is None:
+            return best_pair(ema, candidates)
+        if plain := next((part for part in candidates if part.is_at(self.plain_entry)), None):
+            return paired(plain, ema)
+        raise InputError(
+            f"the checkpoint has no plain weights at '{self.plain_entry}'.",
+            f"it has {some((part.name for part in candidates), 10)}.",
+        )
+
+    def _replaceable(self, ema: Part) -> list[Part]:
+        """Each plain state dict and each of its modules, less the average itself."""
+        found = []
+        for entry in self.entries:
+            if entry.place == ema.place:
+                rest = {key: item for key, item in entry.state.items() if not key.startswith(ema.prefix)}
+                found += [Part(entry.place, rest)] if any(map(is_array, rest.values())) else []
+            elif not entry.is_named_ema:
+                found.append(entry)
+        return found + [module for entry in found for module in entry.modules() if not module.is_named_ema]
+
+    def _usable(self) -> list[Part]:
+        """What --ema-entry could name. The main weights are left out, and so is whatever is named as raw."""
+        main = self.entries[:1] if self.entries and not self.entries[0].is_named_ema else []
+        parts = [*self.entries[len(main) :], *filter(_has_arrays, self.others)]
+        parts += [module for entry in main for module in entry.modules() if _is_network(module)]
+        usable = []
+        for part in parts:
+            with suppress(InputError):
+                with suppress(AmbiguousError):
+                    self.pair_for(part)
+                usable.append(part)
+        return [part for part in usable if not part.is_named_raw]
+
+    def _none_found(self) -> InputError:
+        for place, node in averages_in(self.checkpoint).items():
+            if isinstance(node, list | tuple):
+                return _nameless(name_of(place))
+        names = some(entry.name if keys_of(entry.place) else "one state dict" for entry in self.entries) or RAW
+        usable = self._usable()
+        hint = f"if the average goes by another name, give {offer('--ema-entry', usable)}." if usable else LEAVE_OUT
+        return InputError(f"the checkpoint has no EMA weights, only {names}.", hint)
+
+
+def _has_arrays(part: Part) -> bool:
+    """An EMA's counters alone are no average."""
+    return any(map(is_array, part.state.values()))
+
+
+def _is_network(module: Part) -> bool:
+    """Single layers fit each other all the time."""
+    return any("." in key for key in module.state)
+
+
+def _nameless(name: str) -> InputError:
     return InputError(
-        f"the checkpoint has no EMA weights, only {names}.", "if they go by another name, give it with --ema-entry."
+        f"{name} lists its tensors without names, so only the model's code knows which weight each is.",
+        "save the EMA weights as a state dict, or match them in a step of your own.",
     )

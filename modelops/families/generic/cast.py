@@ -4,27 +4,21 @@ import re
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import BeforeValidator, Field
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.data import Data
-from modelops.core.dtypes import Array
 from modelops.core.errors import CheckError, InputError
 from modelops.core.findings import Metric
+from modelops.core.places import patterns_for, tensors_in, updated
 from modelops.core.plan import raise_all
 from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
 from modelops.core.text import some
-from modelops.core.tree import path_of
+from modelops.core.tree import like, path_of
+from modelops.core.weights import State, find_weights, outside_training_state, stray_state_dicts
 from modelops.families.generic.patterns import Patterns, matches_nothing
-from modelops.families.generic.weights import (
-    find_weights,
-    optimizer_warnings,
-    outside_training_state,
-    patterns_for,
-    require_weights,
-)
+from modelops.families.generic.reach import optimizer_warnings, require_weights, skipped_warnings
+from modelops.families.generic.rounding import Rounding, underflow_check
 
 _CASTABLE = ("float64", "float32", "float16", "bfloat16")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -48,16 +42,17 @@ def _effects(checkpoint: Checkpoint, params: Cast) -> Effects:
     return Effects(changes=patterns_for(*find_weights(checkpoint)))
 
 
-@step("cast", revision=1, effects=_effects)
+@step("cast", revision=2, effects=_effects)
 def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     """Convert the floating-point weights to another precision, rounding as torch does.
 
     Integer buffers and optimizer state keep their types, and tied weights stay tied. A value that overflows
-    fails the job.
+    fails the job, and a tensor that underflows to all zeros gets a warning.
     """
+    weights = require_weights(checkpoint)
     floats = [
         (path_of(*place, key), key, tensor)
-        for place, state in require_weights(checkpoint).items()
+        for place, state in weights.items()
         for key, tensor in state.items()
         if isinstance(tensor, Tensor) and tensor.dtype.is_floating
     ]
@@ -75,12 +70,20 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     if params.dtype == "bfloat16" and (arrays := [path for path, item in chosen.items() if item.form.kind == "array"]):
         raise InputError(f"NumPy has no bfloat16, and these are NumPy arrays: {some(arrays, 3)}.", "use float16.")
 
-    converted: dict[Data, Data] = {}
-    for tensor in chosen.values():
-        converted.setdefault(tensor.data, tensor.map_elements(_through_float32, params.dtype).data)
-    result = checkpoint.map_tensors(
-        lambda path, tensor: replace(tensor, data=converted[tensor.data]) if path in chosen else tensor
-    ).with_findings(Metric("cast.bytes_saved", sum(old.size - new.size for old, new in converted.items())))
+    roundings = {tensor.data: Rounding(tensor, params.dtype) for tensor in chosen.values()}
+
+    def converted(state: State) -> State:
+        due = {key: item for key, item in state.items() if isinstance(item, Tensor) and item.data in roundings}
+        return like(state, {**state, **{key: replace(old, data=roundings[old.data].data) for key, old in due.items()}})
+
+    result = checkpoint
+    for place in weights:
+        result = updated(result, place, converted)
+    result = result.with_findings(
+        Metric("cast.bytes_saved", sum(old.size - new.data.size for old, new in roundings.items())),
+        underflow_check([(path, key, roundings[tensor.data]) for path, key, tensor in floats if path in chosen]),
+        *skipped_warnings(checkpoint, "cast"),
+    )
     if skipped := [path for path in other if path not in chosen]:
         result = result.with_warning(f"The 8-bit weights were left as they are: {some(skipped, 3)}.")
     if loose := _loose(checkpoint, {path for path, _, _ in floats}, params.dtype):
@@ -90,14 +93,10 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
 
 def _loose(checkpoint: Checkpoint, weights: set[str], dtype: str) -> list[str]:
     """What a user may have counted among the weights, such as an EMA kept as a list. A single number is not."""
+    strays = stray_state_dicts(checkpoint).items()
+    known = weights | {path for place, state in strays for path in tensors_in(state, place)}
     return [
         path
         for path, tensor in outside_training_state(checkpoint.tree)
-        if path not in weights and tensor.dtype.is_floating and tensor.dtype.name != dtype and tensor.numel > 1
+        if path not in known and tensor.dtype.is_floating and tensor.dtype.name != dtype and tensor.numel > 1
     ]
-
-
-def _through_float32(values: Array) -> Array:
-    """torch takes float64 to the 16-bit types by way of float32, which now and then rounds differently."""
-    with np.errstate(over="ignore", invalid="ignore"):  # the runner reports a new infinity
-        return values.astype("<f4", copy=False)

@@ -1,30 +1,34 @@
 """The step that removes weights, or whole entries."""
 
 import re
-from collections.abc import Iterator, Mapping
-from glob import escape
+import shlex
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
+from modelops.core.places import (
+    Place,
+    children,
+    entry_at,
+    name_of,
+    opened,
+    pattern_for,
+    patterns_for,
+    spellings,
+    updated,
+    without_place,
+)
 from modelops.core.plan import raise_all
 from modelops.core.state_dicts import rename_keys
 from modelops.core.step import Effects, Params, step
 from modelops.core.text import suggest
-from modelops.core.tree import key_text, path_of
+from modelops.core.tree import holds_tensor
+from modelops.core.weights import find_weights
 from modelops.families.generic.patterns import Patterns, matches_nothing, texts
-from modelops.families.generic.weights import (
-    Place,
-    find_weights,
-    name_of,
-    optimizer_warnings,
-    patterns_for,
-    require_weights,
-    with_values,
-    without_place,
-)
+from modelops.families.generic.reach import optimizer_warnings, require_weights, skipped_warnings
 
 
 class DropKeys(Params):
@@ -44,16 +48,19 @@ class DropKeys(Params):
     def matches(self, key: str) -> bool:
         return any(re.search(pattern, key) for pattern in self.pattern)
 
+    def unless_matched(self, key: str) -> str | None:
+        return None if self.matches(key) else key
+
 
 def _effects(checkpoint: Checkpoint, params: DropKeys) -> Effects:
     entries = [_place_of(checkpoint, path) for path in params.entry]
     weights = patterns_for(*find_weights(checkpoint)) if params.pattern else ()
-    # A dict that loses its last entry becomes a value of its own.
-    emptied = tuple(escape(path_of(*place[:-1])) for place in entries)
-    return Effects(drops=(*weights, *patterns_for(*entries)), adds=emptied)
+    # A container that loses its last entry or tensor becomes one value, and a list holds None for what it lost.
+    around = tuple(pattern_for(place[:length]) for place in map(entry_at, entries) for length in range(len(place) + 1))
+    return Effects(drops=(*weights, *patterns_for(*entries)), changes=around, adds=around)
 
 
-@step("drop-keys", revision=1, effects=_effects)
+@step("drop-keys", revision=2, effects=_effects)
 def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     """Remove weights by regular expression from every state dict, or whole entries by path.
 
@@ -64,7 +71,8 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     for place in sorted(dict.fromkeys(_place_of(checkpoint, path) for path in params.entry), key=len, reverse=True):
         result = without_place(result, place)
     if params.pattern:
-        result = _without_matches(result, params)
+        skipped = skipped_warnings(result, "drop-keys", params.matches)
+        result = _without_matches(result, params).with_findings(*skipped)
 
     before, after = find_weights(checkpoint), find_weights(result)
     if before and not after:
@@ -78,32 +86,42 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
 def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     weights = require_weights(checkpoint)
     keys = [key for state in weights.values() for key in state]
-    kept = {
-        place: rename_keys(state, lambda key: None if params.matches(key) else key) for place, state in weights.items()
-    }
+    emptied = [place for place, state in weights.items() if all(map(params.matches, state))]
     problems = [
-        InputError(f"--pattern matches every key of {name_of(place)}.", "to drop a whole entry, name it with --entry.")
-        for place, state in kept.items()
-        if not state
+        InputError(
+            f"--pattern matches every key of {name_of(place)}.",
+            _as_entry(place) if len(emptied) < len(weights) else "narrow it, since no weights would be left.",
+        )
+        for place in emptied
     ]
+    top, tree = opened(checkpoint.tree)
     for pattern in params.pattern:
         if not any(re.search(pattern, key) for key in keys):
             error = matches_nothing("--pattern", pattern, keys)
-            entry = next((key for key in map(key_text, checkpoint.tree) if re.search(pattern, key)), None)
-            problems.append(InputError(error.message, f"for the entry '{entry}', use --entry.") if entry else error)
+            entries = (place for _, place, _ in children(tree, top) if re.search(pattern, name_of(place)))
+            entry = next((place for place in entries if [place] != list(weights)), None)
+            problems.append(InputError(error.message, _as_entry(entry)) if entry else error)
     raise_all("the patterns do not fit the checkpoint", problems)
-    return with_values(checkpoint, kept)
+    for place in weights:
+        checkpoint = updated(checkpoint, place, lambda state: rename_keys(state, params.unless_matched))
+    return checkpoint
+
+
+def _as_entry(place: Place) -> str:
+    return f"for the entry '{name_of(place)}', use --entry {shlex.quote(name_of(place))} in that pattern's place."
 
 
 def _place_of(checkpoint: Checkpoint, path: str) -> Place:
-    places = {path_of(*place): place for place in _places(checkpoint.tree, (), path.count("/"))}
-    if (found := places.get(path.strip().rstrip("/"))) is None:
-        raise InputError(f"the checkpoint has no entry '{path}'.", suggest(path, places))
+    top, tree = opened(checkpoint.tree)
+    places, wanted = list(_places(tree, top, path.count("/"))), path.strip().rstrip("/")
+    if (found := next((place for place in places if wanted in spellings(place)), None)) is None:
+        raise InputError(f"the checkpoint has no entry '{path}'.", suggest(path, map(name_of, places)))
     return found
 
 
 def _places(node: Any, place: Place, depth: int) -> Iterator[Place]:
-    for key, value in node.items() if isinstance(node, Mapping) else ():
-        yield (*place, key)
+    # A list without tensors is a single value, whose items have no paths.
+    for _, inner, value in children(node, place) if isinstance(node, dict) or holds_tensor(node) else ():
+        yield inner
         if depth:
-            yield from _places(value, (*place, key), depth - 1)
+            yield from _places(value, inner, depth - 1)

@@ -1,28 +1,36 @@
 """`--as safetensors`: one flat table of weights, for libraries that read nothing else."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, listed
 from modelops.core.file_formats import Writer
 from modelops.core.findings import warning
+from modelops.core.places import Place, children, is_within, keys_of, name_of, opened
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import distinct
 from modelops.core.text import counted, some
-from modelops.core.tree import leaves, path_of
-from modelops.families.generic.weights import Place, State, name_of, require_weights
+from modelops.core.tree import holds_tensor, leaves, path_of
+from modelops.core.weights import State, is_array, is_training_state, is_weight, named_weights
+from modelops.families.generic.reach import require_weights
 from modelops.formats.safetensors import write_safetensors
 
 
 def _arrange(checkpoint: Checkpoint) -> Checkpoint:
     chosen = _chosen(checkpoint)
+    if unwritable := _unwritable(checkpoint, chosen):
+        raise InputError(
+            listed("safetensors holds only plain, named tensors, and would lack these weights", unwritable),
+            "keep the checkpoint in torch's format, which holds them all.",
+        )
     tensors: dict[str, Tensor] = {}
     written = set()
     for place, state in chosen.items():
         for key, tensor in state.items():
             if isinstance(tensor, Tensor):
-                name = ".".join(map(str, (*place, key))) if len(chosen) > 1 else key
+                name = ".".join(map(str, (*keys_of(place), key))) if len(chosen) > 1 else key
                 if name in tensors:
                     raise InputError(f"two weights would both be named '{name}'.", "rename one with rename-keys.")
                 tensors[name] = tensor
@@ -37,20 +45,47 @@ def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
 
 def _chosen(checkpoint: Checkpoint) -> Mapping[Place, State]:
     """The main weights or, where none can be called that, all of them."""
-    weights = require_weights(checkpoint)
-    main = next(iter(weights))
-    return {main: weights[main]} if len(main) == 1 and main[0] in checkpoint.layout.weights else weights
+    weights, named = require_weights(checkpoint), named_weights(checkpoint)
+    if (main := next(iter(weights))) not in named:
+        return weights
+    return {place: state for place, state in named.items() if keys_of(place)[0] == keys_of(main)[0]}
+
+
+def _unwritable(checkpoint: Checkpoint, chosen: Mapping[Place, State]) -> list[str]:
+    """The weights in the chosen state dicts, or beside them in the main entry, that would not be in the file."""
+    found = [
+        name_of(inner)
+        for place, state in chosen.items()
+        for key, inner, value in children(state, place)
+        if not isinstance(value, Tensor) and _has_weights(value) and not is_training_state(key, value)
+    ]
+    top, tree = opened(checkpoint.tree)
+    entries = {key: (place, value) for key, place, value in children(tree, top) if not isinstance(value, Tensor)}
+    usual = (entries[key] for key in checkpoint.layout.weights if key in entries)
+    main = next(((place, value) for place, value in usual if _has_weights(value)), None)
+    return found if main is None or top in chosen else [*found, *_beside(*main, chosen)]
+
+
+def _beside(place: Place, node: Any, chosen: Mapping[Place, State]) -> Iterator[str]:
+    if place in chosen:
+        return
+    if any(is_within(state, place) for state in chosen):
+        for key, inner, value in children(node, place):
+            if not is_training_state(key, value):
+                yield from _beside(inner, value, chosen)
+    elif is_array(node) if isinstance(node, Tensor) else _has_weights(node):
+        yield name_of(place)
+
+
+def _has_weights(value: Any) -> bool:
+    return holds_tensor(value) or any(is_weight(leaf) for _, leaf in leaves(value))
 
 
 def _warnings(
     checkpoint: Checkpoint, chosen: Mapping[Place, State], tensors: Mapping[str, Tensor], written: set[str]
 ) -> Iterator[str]:
-    homes = {path_of(*place[:1]) for place in chosen}
-    left_out = dict.fromkeys(
-        path if (entry := path.partition("/")[0]) in homes else entry
-        for path, _ in leaves(checkpoint.tree)
-        if path not in written
-    )
+    top, tree = opened(checkpoint.tree)
+    left_out = dict.fromkeys(_left_out(top, tree, chosen, written))
     held = some(map(name_of, chosen))
     if left_out:
         yield f"The safetensors file holds only the tensors of {held}. Left out: {some(left_out, 30)}."
@@ -58,6 +93,14 @@ def _warnings(
         yield f"The weights of {held} share one safetensors file, so each key starts with its entry's name."
     if repeats := len(tensors) - len(distinct(tensors.values())):
         yield f"safetensors cannot tie weights, so {counted(repeats, 'tied tensor')} had to be written again as copies."
+
+
+def _left_out(place: Place, node: Any, chosen: Mapping[Place, State], written: set[str]) -> Iterator[str]:
+    for _, inner, value in children(node, place):
+        if any(is_within(state, inner) for state in chosen):
+            yield from _left_out(inner, value, chosen, written)
+        elif path_of(*inner) not in written:
+            yield name_of(inner)
 
 
 SAFETENSORS = Writer("safetensors", ".safetensors", _write, _arrange)

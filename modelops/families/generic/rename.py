@@ -10,18 +10,13 @@ from modelops.core import state_dicts
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
 from modelops.core.findings import Finding
+from modelops.core.places import patterns_for, updated
 from modelops.core.plan import raise_all
 from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
+from modelops.core.weights import find_weights, optimizers_in
 from modelops.families.generic.patterns import compiled, matches_nothing, texts
-from modelops.families.generic.weights import (
-    find_weights,
-    optimizer_note,
-    optimizers_in,
-    patterns_for,
-    require_weights,
-    with_values,
-)
+from modelops.families.generic.reach import optimizer_note, require_weights, skipped_warnings
 
 _ARROW = "->"
 
@@ -60,7 +55,7 @@ def _effects(checkpoint: Checkpoint, params: RenameKeys) -> Effects:
     return Effects(renames=patterns_for(*weights), changes=others, drops=others, adds=others)
 
 
-@step("rename-keys", revision=1, effects=_effects)
+@step("rename-keys", revision=2, effects=_effects)
 def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
     """Rename weights by regular expression, in every state dict.
 
@@ -84,17 +79,20 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
         problems.append(InputError(f"the rules leave '{emptied[0]}' without a name.", "to remove it, use drop-keys."))
     raise_all("the rules do not fit the checkpoint", problems)
 
-    renamed = {place: state_dicts.rename_keys(state, rename) for place, state in weights.items()}
-    return with_values(checkpoint, renamed).with_findings(*_optimizer_findings(checkpoint))
+    result = checkpoint
+    for place in weights:
+        result = updated(result, place, lambda state: state_dicts.rename_keys(state, rename))
+    skipped = skipped_warnings(checkpoint, "rename-keys", lambda key: rename(key) != key)
+    return result.with_findings(*skipped, *_optimizer_findings(checkpoint))
 
 
 def _optimizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     for place, entry in optimizers_in(checkpoint.tree):
         if any(map(_uses_names, entry if isinstance(entry, list | tuple) else [entry])):
-            yield optimizer_note(place, entry, "still uses the old names.")
+            yield optimizer_note(place, "still uses the old names.")
         else:
             text = "goes by position: it is misaligned only if the new model declares its parameters in another order."
-            yield optimizer_note(place, entry, text, warning=False)
+            yield optimizer_note(place, text, warning=False)
 
 
 def _uses_names(optimizer: object) -> bool:

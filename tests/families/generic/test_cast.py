@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.families.generic.trained import apply, refusal, training_checkpoint
+from modelops.core.limits import CHUNK_BYTES
+from tests.families.generic.trained import apply, offered, refusal, training_checkpoint
 from tests.support.checkpoints import assert_same
+from tests.support.command_line import ok
 
 TYPES = ("float32", "float16", "bfloat16")
 
@@ -67,3 +69,32 @@ def test_eight_bit_weights_are_left_and_named():
 )
 def test_a_cast_that_does_not_fit_is_refused(code, weight, flags, message):
     assert message in refusal(code, {"weight": weight}, "cast", *flags)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "tiny"),
+    [("float32", "float16", 1e-8), ("float64", "float32", 1e-60), ("float64", "bf16", 1e-42)],
+)
+def test_each_tensor_that_underflows_is_named_and_the_offered_flag_keeps_it(source, target, tiny):
+    values = {"a.eps": [tiny], "b[0]": [-tiny, 0.0], "zero": [0.0, -0.0], "partly": [tiny, -1.0], "empty": []}
+    state = {key: torch.tensor(value, dtype=getattr(torch, source)) for key, value in values.items()}
+    result, reply = apply({"model": state}, "cast", "--dtype", target)
+    assert [key for key in state if state[key].any() and not result["model"][key].any()] == ["a.eps", "b[0]"]
+    (warning,) = reply["warnings"]
+    assert "zeros: model/a.eps, model/b[0]. " in warning
+    result, reply = apply({"model": state}, "cast", "--dtype", target, *offered(warning, "--keep")[0])
+    assert [key for key, tensor in result["model"].items() if tensor.dtype == state[key].dtype] == ["a.eps", "b[0]"]
+    assert not reply["warnings"]
+
+
+def test_underflow_is_judged_over_all_of_a_tensors_chunks():
+    late, lost = torch.full((2, CHUNK_BYTES // 4 + 1), 1e-8).clone().unbind()
+    late[-1], lost[-1] = 1, 0
+    (warning,) = apply({"late": late, "lost": lost}, "cast", "--dtype", "float16")[1]["warnings"]
+    assert "zeros: lost. " in warning
+
+
+def test_a_dry_run_says_that_it_did_not_look_for_underflow():
+    torch.save({"eps": torch.tensor(1e-8)}, "in.pt")
+    reply = ok("transform", "--model", "in.pt", "--apply", "cast", "--dtype", "float16", "--dry-run")
+    assert [check["outcome"] for check in reply["checks"] if "underflow" in check["name"]] == ["not run"]
