@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from modelops.families.generic import cast
 from modelops.registry.versions import Version
 from tests.support.cases import DATA
 from tests.support.command_line import fails, ok
@@ -35,7 +36,8 @@ def test_versions_verify_replay_and_pull(old_registry):
     assert torch.load(pulled["checkpoint"], weights_only=True)["state_dict"]["0.weight"].dtype == torch.float16
 
 
-def test_old_jobs_are_still_recognised(old_registry):
+def test_old_jobs_are_still_recognised(old_registry, monkeypatch):
+    monkeypatch.setitem(vars(cast), "revision", 1)  # a later revision alone gives the job another key
     imported = ok("import", FROZEN / "v1/data/tiny.pt", "--name", "tiny", "--with", FROZEN / "v1/data/notes.txt")
     recipe = ["--recipe", FROZEN / "recipe.yaml", "--with", FROZEN / "v2/given/more.txt"]
     transformed = ok("transform", "--model", "tiny@v1", *recipe)

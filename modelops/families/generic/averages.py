@@ -118,7 +118,9 @@ class _Search:
     def _usable(self) -> list[Part]:
         """What --ema-entry could name. The main weights are left out, and so is whatever is named as raw."""
         main = self.entries[:1] if self.entries and not self.entries[0].is_named_ema else []
-        parts = [*self.entries[len(main) :], *filter(_has_arrays, self.others)]
+        # An optimizer has a dict for each parameter, and trying each in full would take long.
+        endings = {ending for entry in self.entries for ending in _endings(entry)}
+        parts = [*self.entries[len(main) :], *(part for part in self.others if endings & _endings(part))]
         parts += [module for entry in main for module in entry.modules() if _is_network(module)]
         usable = []
         for part in parts:
@@ -141,6 +143,10 @@ class _Search:
 def _has_arrays(part: Part) -> bool:
     """An EMA's counters alone are no average."""
     return any(map(is_array, part.state.values()))
+
+
+def _endings(part: Part) -> set[str]:
+    return {key.rpartition(".")[2] for key, item in part.state.items() if is_array(item)}
 
 
 def _is_network(module: Part) -> bool:

@@ -19,7 +19,8 @@ _WRAPPERS = re.compile(r"^((module|_orig_mod|ema_model)\.)+")
 _TOP_MODULE = re.compile(r"((module|_orig_mod)\.)*[^.]+\.")
 _LIVE_COPY = "online_model."
 """Where ema-pytorch keeps the plain weights a second time."""
-_RAW = re.compile(r"\b(raw|backup|original|orig|online|current|collected|(no|non|not|without|wo|pre|before) ema)\b")
+_RAW_WORDS = frozenset({"raw", "backup", "original", "online", "current", "collected"})
+_NOT_EMA = re.compile(r"\b(no|non|not|without|wo|pre|before) ema\b")
 _VAGUE_WORDS = AVERAGE_WORDS | {*words_in(*USUAL_WEIGHTS), "models", "nets", "states", "helper", "sd"}
 
 
@@ -43,7 +44,8 @@ class Part:
     @property
     def is_named_raw(self) -> bool:
         """Whether its name, such as `non_ema` or `ema/backup`, says that it is not the average."""
-        return _RAW.search(" ".join(self.words)) is not None
+        own_words = words_in(self.prefix) or words_in(*keys_of(self.place)[-1:])
+        return not _RAW_WORDS.isdisjoint(own_words) or _NOT_EMA.search(" ".join(self.words)) is not None
 
     @property
     def is_named_ema(self) -> bool:

@@ -25,11 +25,7 @@ def require_weights(checkpoint: Checkpoint) -> dict[Place, State]:
     if not checkpoint.layout.weights:
         raise InputError(f"a {checkpoint.layout.name} checkpoint has no state dict.", "convert it first, with --to.")
     strays = some(map(name_of, stray_state_dicts(checkpoint)))
-    why = (
-        f" outside its training state and objects, which hold {strays}"
-        if strays
-        else ": no entry maps names to tensors"
-    )
+    why = f" that steps act on, only {strays}" if strays else ": no entry maps names to tensors"
     raise InputError(f"the checkpoint has no state dict{why}.", "see what it holds with `modelops inspect`.")
 
 

@@ -90,4 +90,4 @@ def _lost_averages(checkpoint: Checkpoint, result: Checkpoint) -> Iterator[str]:
         if any(is_array(tensor) and tensor.data not in kept for tensor in tensors_in(node, place).values())
     }
     if lost:
-        yield f"What may be EMA weights went with the training state: {some(map(name_of, lost))}. The source still has them."
+        yield f"What may be EMA weights went with the training state: {some(map(name_of, lost))}."

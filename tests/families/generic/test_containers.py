@@ -56,6 +56,11 @@ SHAPES = {
 }
 
 
+def own_warnings(reply):
+    """Without the writer's, that these classes need `weights_only=False`."""
+    return [text for text in reply["warnings"] if "weights_only" not in text]
+
+
 def plain(node):
     """With the class of each dict, and an EasyDict's attributes, made part of what is compared."""
     if isinstance(node, dict):
@@ -77,7 +82,7 @@ def plain(node):
 def test_a_step_reaches_the_weights_and_every_container_keeps_its_class(shape, flags, expected):
     result, reply = apply(shape(weights(1)), *flags)
     assert_same(plain(result), plain(shape(expected)))
-    assert all("optimizer" in text for text in reply["warnings"])
+    assert all("optimizer" in text for text in own_warnings(reply))
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -93,7 +98,7 @@ def test_entries_of_a_dict_like_checkpoint_are_replaced_stripped_and_dropped(kin
     steps = ("--keep-original", "--apply", "strip-training-state", "--apply", "drop-keys", "--entry", "ema")
     result, reply = apply(tree, "use-ema", *steps)
     assert_same(plain(result), plain(kind({"model": kind(weights(2)), "epoch": 1, "raw_state_dict": weights(1)})))
-    assert not reply["warnings"]
+    assert not own_warnings(reply)
 
 
 def test_a_list_keeps_its_numbering_and_its_weights_when_it_loses_an_item():
@@ -115,7 +120,7 @@ def test_histories_and_settings_are_not_weights():
 def test_a_step_names_each_state_dict_that_it_skips(flags):
     scores = {"best_k_models": {"epoch=1.ckpt": torch.tensor(0.5)}}
     tree = {"model": weights(1), "callbacks": {"EMA": weights(2), "Best": scores}, "args": Namespace(init=weights(3))}
-    first, second = apply(tree, *flags)[1]["warnings"]
+    first, second = own_warnings(apply(tree, *flags)[1])
     assert "skipped callbacks/EMA," in first and "skipped args/state/init," in second
 
 

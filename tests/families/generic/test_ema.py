@@ -66,10 +66,19 @@ def test_an_ema_that_does_not_fit_is_refused(entries, message):
         ("model.", under("ema_model.", AVERAGED)),
         ("net.", under("ema.module.", AVERAGED)),
         ("module.net.", under("module.EMA.", AVERAGED)),
+        ("_orig_mod.net.", under("_orig_mod.ema.", AVERAGED)),
         ("net.", under("ema.", under("ema_model.", AVERAGED) | under("online_model.", PLAIN) | COUNTERS)),
         ("", under("ema.", AVERAGED)),
     ],
-    ids=["latent diffusion", "a copy", "AveragedModel", "DistributedDataParallel", "ema-pytorch", "of the whole model"],
+    ids=[
+        "latent diffusion",
+        "a copy",
+        "AveragedModel",
+        "DistributedDataParallel",
+        "compiled",
+        "ema-pytorch",
+        "of the whole model",
+    ],
 )
 @pytest.mark.parametrize("is_bare", [False, True])
 def test_an_ema_that_is_a_module_of_the_model_replaces_the_one_that_it_averages(plain, ema, is_bare):

@@ -1,5 +1,8 @@
 """A small network of no known family, and running steps on it from file to file."""
 
+import re
+import shlex
+
 import torch
 from torch import nn
 
@@ -31,6 +34,16 @@ def training_checkpoint():
         "scaler": torch.amp.GradScaler("cpu").state_dict(),
         "rng_state": torch.get_rng_state(),
     }
+
+
+def weights(value, prefix=""):
+    """The state dict of a `Sequential` with one `Linear(2, 2)`, filled with `value`."""
+    return {f"{prefix}0.weight": torch.full((2, 2), float(value)), f"{prefix}0.bias": torch.full((2,), float(value))}
+
+
+def offered(text, flag):
+    """Each use of `flag` that a message offers, as a shell would split it."""
+    return [shlex.split(found) for found in re.findall(rf"{flag} (?:'[^']*'|[\w/]+)", text)]
 
 
 def apply(tree, step, *flags):
