@@ -68,7 +68,8 @@ def named_weights(checkpoint: Checkpoint) -> dict[Place, State]:
             found[place] = value
         elif isinstance(value, list | tuple):
             found.update(_state_dicts(value, place, any_in_lists=True))
-    return found
+    # A bare state dict stays the model when its average has been tucked in among its keys.
+    return {} if _is_modules_state(tree) and all(is_named_average(*place) for place in found) else found
 
 
 def find_weights(checkpoint: Checkpoint) -> dict[Place, State]:
@@ -111,11 +112,15 @@ def averages_in(checkpoint: Checkpoint) -> dict[Place, Any]:
         if place in weights or place in found:
             continue
         arrays = {inner: value for _, inner, value in children(node, place) if is_array(value)}
-        if arrays and not AVERAGE_WORDS.isdisjoint(words_in(*place)):
+        if arrays and is_named_average(*place):
             found[place] = node
         else:
-            found |= {at: array for at, array in arrays.items() if not AVERAGE_WORDS.isdisjoint(words_in(at[-1]))}
+            found |= {at: array for at, array in arrays.items() if is_named_average(at[-1])}
     return found
+
+
+def is_named_average(*keys: Any) -> bool:
+    return not AVERAGE_WORDS.isdisjoint(words_in(*keys))
 
 
 def is_array(value: Any) -> bool:

@@ -13,7 +13,7 @@ from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import distinct
 from modelops.core.text import counted, some
 from modelops.core.tree import holds_tensor, leaves, path_of
-from modelops.core.weights import State, is_array, is_training_state, is_weight, named_weights
+from modelops.core.weights import State, is_array, is_named_average, is_training_state, is_weight, named_weights
 from modelops.families.generic.reach import require_weights
 from modelops.formats.safetensors import write_safetensors
 
@@ -57,7 +57,7 @@ def _unwritable(checkpoint: Checkpoint, chosen: Mapping[Place, State]) -> list[s
         name_of(inner)
         for place, state in chosen.items()
         for key, inner, value in children(state, place)
-        if not isinstance(value, Tensor) and _has_weights(value) and not is_training_state(key, value)
+        if not isinstance(value, Tensor) and _has_weights(value) and not _is_passenger(key, value)
     ]
     top, tree = opened(checkpoint.tree)
     entries = {key: (place, value) for key, place, value in children(tree, top) if not isinstance(value, Tensor)}
@@ -75,6 +75,11 @@ def _beside(place: Place, node: Any, chosen: Mapping[Place, State]) -> Iterator[
                 yield from _beside(inner, value, chosen)
     elif is_array(node) if isinstance(node, Tensor) else _has_weights(node):
         yield name_of(place)
+
+
+def _is_passenger(key: str, value: Any) -> bool:
+    """Whether an entry of a state dict is training state or an average that was saved among the model's keys."""
+    return is_training_state(key, value) or (isinstance(value, Mapping) and "." not in key and is_named_average(key))
 
 
 def _has_weights(value: Any) -> bool:

@@ -44,7 +44,7 @@ class Part:
     @property
     def is_named_raw(self) -> bool:
         """Whether its name, such as `non_ema` or `ema/backup`, says that it is not the average."""
-        own_words = words_in(self.prefix) or words_in(*keys_of(self.place)[-1:])
+        own_words = words_in(*keys_of(self.place)[-1:], self.prefix)
         return not _RAW_WORDS.isdisjoint(own_words) or _NOT_EMA.search(" ".join(self.words)) is not None
 
     @property

@@ -135,3 +135,10 @@ def test_the_entry_that_drop_keys_offers_can_be_dropped():
     (flags,) = offered(refusal(2, tree, "drop-keys", "--pattern", "head"), "--entry")
     assert_same(apply(tree, "drop-keys", *flags)[0], {"model": weights(1), "nets": [None]})
     assert "--entry" not in refusal(2, {"model": weights(1)}, "drop-keys", "--pattern", "0")
+
+
+def test_a_bare_state_dict_stays_the_model_with_an_average_among_its_keys():
+    tree = {**weights(1), "ema": weights(2)}
+    assert_same(apply(tree, "use-ema")[0], {**weights(2), "ema": weights(2)})
+    reply = ok("transform", "--model", "in.pt", "--output", "out.safetensors")
+    assert load_file("out.safetensors")["0.bias"].tolist() == [1, 1] and "Left out: ema." in reply["warnings"][0]
