@@ -50,7 +50,9 @@ class Runtime:
     prepare: Callable[[Checkpoint, Path | None, str | None], None] | None = None
     """Raises `InputError`, without reading tensors, if the part or the manifest could not be used."""
     in_use: Callable[[Checkpoint, str | None], tuple[Mapping[str, Tensor], object]] | None = None
-    """The weights and the settings that decide a part's outputs. Without it, the whole checkpoint is taken to."""
+    """The weights and the settings that decide a part's outputs. If absent, any change is assumed to matter."""
+    load_as: Callable[[Checkpoint, str | None, Callable[..., Any]], Any] | None = None
+    """Like `load_network`, but builds the caller's own class from the stored constructor arguments."""
 
 
 @dataclass(frozen=True)

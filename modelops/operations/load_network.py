@@ -1,10 +1,13 @@
 """`modelops.load_network`: a checkpoint as a `torch.nn.Module`."""
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from modelops.core.errors import CannotRunError, InputError
+from modelops.core.findings import notes_in
 from modelops.core.ledger import Contents
 from modelops.pipeline.behaviour import runnable
 from modelops.pipeline.integrity import content_problems, require_intact
@@ -18,20 +21,46 @@ def load_network(
     ref: RefLike,
     part: str | None = None,
     *,
+    network_class: Callable[..., Any] | None = None,
     sidecars: Iterable[str | os.PathLike[str]] = (),
     file: str | None = None,
     tracking_uri: str | None = None,
 ) -> Any:
     """The network of a checkpoint, with its weights loaded, on the CPU and in eval mode.
 
-    `part` names the weights: `G_ema` (the default), `G` or `D` for StyleGAN, and `state_dict` (the default) or
-    `ema_state_dict` for Jasper. `sidecars` are files such as a config, as for `--with`. A checkpoint in an older
-    layout is converted in memory.
+    Args:
+        ref: A version or a file. A checkpoint in an older layout is converted in memory.
+        part: The weights to load: `G_ema` (the default), `G`, `D` or `E` for StyleGAN, and `state_dict` (the
+            default) or `ema_state_dict` for Jasper.
+        network_class: Your own `torch.nn.Module` class, or a function that returns such a module, for a part of a
+            StyleGAN checkpoint. It is called with the stored arguments, then given the stored attributes and weights.
+        sidecars: Files such as a config, as for `--with`.
+
+    Raises:
+        InputError: There is no such part or no network for it, or `network_class` does not fit it exactly.
+        CheckError: A version's stored files do not match what was recorded.
     """
+    if network_class is not None and (not callable(network_class) or _is_built(network_class)):
+        raise InputError(f"network_class takes a class, not an instance of {type(network_class).__name__}.")
     given = read_given(sidecars)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
         checkpoint, runtime = runnable(replace(source.checkpoint, sidecars={**source.checkpoint.sidecars, **given}))
-        network = runtime.load_network(checkpoint, part)
+        if network_class is None:
+            network = runtime.load_network(checkpoint, part)
+        elif runtime.load_as is None:
+            raise CannotRunError(
+                f"a {checkpoint.layout.name} checkpoint stores no constructor arguments, so leave network_class out."
+            )
+        else:
+            # A value that reading left out, or kept only as text, may be one of the constructor's arguments.
+            for text in notes_in(source.checkpoint.findings, warnings=True):
+                warnings.warn(text, stacklevel=2)
+            network = runtime.load_as(checkpoint, part, network_class)
         if source.origin.recorded_digest:
             require_intact(source.origin, content_problems(source.origin, Contents.of(source.checkpoint)))
         return network
+
+
+def _is_built(network_class: object) -> bool:
+    """Whether it is a module, which can be called too."""
+    return not isinstance(network_class, type) and hasattr(network_class, "load_state_dict")

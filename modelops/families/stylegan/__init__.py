@@ -1,6 +1,6 @@
-"""StyleGAN2 and StyleGAN2-ADA: NVIDIA's TensorFlow and PyTorch pickles, and the plain PyTorch file that they become."""
+"""StyleGAN2, StyleGAN3 and EG3D: NVIDIA's TensorFlow and PyTorch pickles, and the plain file that they become."""
 
-from modelops.families.stylegan.export_nvidia import ADA_PYTORCH, STYLEGAN3
+from modelops.families.stylegan.export_nvidia import ADA_PYTORCH, EG3D, STYLEGAN3
 from modelops.families.stylegan.export_rosinality import ROSINALITY
 from modelops.families.stylegan.layouts import PICKLE, PYTORCH, TF
 from modelops.families.stylegan.reader import STYLEGAN_PICKLE
@@ -13,6 +13,7 @@ __all__ = [  # noqa: RUF022 (layouts go oldest first)
     "STYLEGAN_PICKLE",
     "ADA_PYTORCH",
     "STYLEGAN3",
+    "EG3D",
     "ROSINALITY",
     "tf_to_pytorch",
     "pickle_to_pytorch",

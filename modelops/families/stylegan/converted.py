@@ -3,13 +3,14 @@
 G, D, G_ema, E, augment_pipe    state dicts, for those that are there
 init_kwargs                     for each, its constructor's arguments
 init_args                       positional arguments, only where a class other than StyleGAN2's had any
+attributes                      for each extracted network that had any, the plain attributes of its root module
 kinds                           for each, "StyleGAN2 generator", "StyleGAN2 discriminator" or its class
 training_set_kwargs             or None
 format                          1
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -26,6 +27,8 @@ from modelops.families.stylegan.snapshot_file import NETWORKS
 FORMAT = 1
 GENERATOR = "StyleGAN2 generator"
 DISCRIMINATOR = "StyleGAN2 discriminator"
+STYLEGAN3_GENERATOR = "StyleGAN3 generator"
+ATTRIBUTES = "attributes"
 _USUAL_KINDS = {"G_ema": GENERATOR, "G": GENERATOR, "D": DISCRIMINATOR}
 
 
@@ -37,6 +40,9 @@ class Part:
     kind: str
     init_kwargs: Mapping[str, Any]
     state: Mapping[str, Tensor]
+    init_args: tuple[Any, ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """The root module's plain attributes, which training may have changed since the constructor set them."""
 
     @classmethod
     def of(cls, name: str, settings: AnySettings, state: Mapping[str, Tensor]) -> "Part":
@@ -46,6 +52,11 @@ class Part:
     @property
     def is_stylegan2(self) -> bool:
         return self.kind in (GENERATOR, DISCRIMINATOR)
+
+    @property
+    def short_kind(self) -> str:
+        """The kind without the module that a plain class's name starts with, since forks move their classes."""
+        return self.kind.rpartition(".")[2]
 
     def problems(self) -> list[str]:
         """Why a StyleGAN2 network could not be built from its settings and then given its tensors."""
@@ -73,12 +84,18 @@ class Part:
 
 
 def assemble(parts: list[Part], others: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The converted file's tree. An empty optional entry is left out, so that it adds nothing to the digest."""
+    optional = {
+        "init_args": {part.name: part.init_args for part in parts if part.init_args},
+        ATTRIBUTES: {part.name: part.attributes for part in parts if part.attributes},
+    }
     return {
         **{part.name: part.state for part in parts},
         "init_kwargs": {part.name: part.init_kwargs for part in parts},
         "kinds": {part.name: part.kind for part in parts},
         "training_set_kwargs": None,
         **others,
+        **{name: entry for name, entry in optional.items() if entry},
         "format": FORMAT,
     }
 
@@ -94,16 +111,26 @@ def parts_of(checkpoint: Checkpoint) -> dict[str, Part]:
     """The networks that have tensors, `G_ema` first."""
     if checkpoint.get("format", FORMAT) != FORMAT:
         raise InputError(f"this StyleGAN file has format {checkpoint.get('format')!r:.20}.", "upgrade modelops.")
-    arguments, kinds = checkpoint.get("init_kwargs"), checkpoint.get("kinds")
-    kinds = _USUAL_KINDS | (dict(kinds) if isinstance(kinds, Mapping) else {})
-    parts = {}
-    for name in dict.fromkeys((*NETWORKS, *arguments)):
-        if is_state_dict(state := checkpoint.get(name)):
-            given = arguments.get(name)
-            parts[name] = Part(
-                name, str(kinds.get(name, "unknown")), given if isinstance(given, Mapping) else {}, state
-            )
-    return parts
+    names = dict.fromkeys((*NETWORKS, *checkpoint.get("init_kwargs")))
+    return {name: stored_part(checkpoint, name) for name in names if is_state_dict(checkpoint.get(name))}
+
+
+def stored_part(checkpoint: Checkpoint, name: str) -> Part:
+    """Whatever the checkpoint has of one network. Its state is empty if its weights were removed."""
+
+    def stored(entry: str, expected: Any, default: Any) -> Any:
+        by_name = checkpoint.get(entry)
+        found = by_name.get(name) if isinstance(by_name, Mapping) else None
+        return found if isinstance(found, expected) else default
+
+    return Part(
+        name,
+        stored("kinds", str, _USUAL_KINDS.get(name, "unknown")),
+        stored("init_kwargs", Mapping, {}),
+        checkpoint.get(name) if is_state_dict(checkpoint.get(name)) else {},
+        tuple(stored("init_args", tuple | list, ())),
+        stored(ATTRIBUTES, Mapping, {}),
+    )
 
 
 def part_named(checkpoint: Checkpoint, name: str | None) -> Part:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, listed
-from modelops.core.tensor import Tensor
 from modelops.families.stylegan.converted import is_converted
+from modelops.families.stylegan.repositories import REPOSITORIES
 from modelops.families.stylegan.steps import as_pytorch
 
 
@@ -19,13 +19,20 @@ def exportable(checkpoint: Checkpoint, format_name: str) -> Checkpoint:
     return converted
 
 
-def require_fit(format_name: str, reasons: Iterable[str]) -> None:
+def require_fit(checkpoint: Checkpoint, format_name: str, reasons: Iterable[str]) -> None:
+    """Refuse with all the `reasons`, if there are any, and offer the formats that the checkpoint does fit."""
     if found := list(dict.fromkeys(reasons)):
-        raise InputError(
-            listed(f"this checkpoint does not fit {format_name}", found),
-            "without --as you get a file that torch.load opens, and modelops.load_network runs StyleGAN2's networks.",
-        )
+        raise InputError(listed(f"this checkpoint does not fit {format_name}", found), _way_out(checkpoint))
 
 
-def as_float32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype.name == "float32" else tensor.map_elements(lambda values: values, "float32")
+def _way_out(checkpoint: Checkpoint) -> str:
+    if formats := _fitting_formats(checkpoint):
+        return f"give --as a format that it fits: {formats}."
+    if formats := _fitting_formats(checkpoint.without_entries("D")):
+        return f"it fits {formats} once it is converted and the step strip-training-state has removed D."
+    return "leave --as out, and run it with modelops.load_network, which can also build a class of your own."
+
+
+def _fitting_formats(checkpoint: Checkpoint) -> str:
+    fitting = (item for item in REPOSITORIES if not item.misfits(item.networks(checkpoint)[0]))
+    return " and ".join(item.name for item in fitting)

@@ -10,27 +10,33 @@ from modelops.core.errors import CannotRunError
 from modelops.core.file_formats import Writer
 from modelops.core.findings import warning
 from modelops.core.tensor import Tensor
-from modelops.families.stylegan.converted import main_generator
-from modelops.families.stylegan.export import as_float32, exportable, require_fit
+from modelops.families.stylegan.converted import Part, main_generator
+from modelops.families.stylegan.export import exportable, require_fit
+from modelops.families.stylegan.runtime import largest_activation
 from modelops.families.stylegan.settings import GeneratorSettings
 from modelops.families.stylegan.shapes import FILTER
 from modelops.families.stylegan.tf_variables import styled_layer_number
 from modelops.formats.containers import TORCH
 
 _NAME = "rosinality"
+_CLAMP_SEEDS = 8
+_CLAMP_MARGIN = 4
+"""The clamp must be this many times the largest sampled activation, since other latents go further."""
 
 
 def _arrange(checkpoint: Checkpoint) -> Checkpoint:
+    converted = exportable(checkpoint, _NAME)
     try:
-        part, settings = main_generator(exportable(checkpoint, _NAME))
+        part, settings = main_generator(converted)
     except CannotRunError as error:
-        require_fit(_NAME, [error.message])
+        require_fit(converted, _NAME, [error.message])
         raise
-    require_fit(_NAME, _misfits(settings))
-    state = {key: as_float32(tensor) for key, tensor in part.state.items()}
+    clamp_misfits, clamp_warnings = _judge_clamp(part, settings.conv_clamp)
+    require_fit(converted, _NAME, [*_misfits(settings), *clamp_misfits])
+    state = {key: _as_float32(tensor) for key, tensor in part.state.items()}
     average = {"latent_avg": state["mapping.w_avg"]} if "mapping.w_avg" in state else {}
     tree = {"g_ema": dict(_entries(state, settings)), **average}
-    return checkpoint.with_tree(tree).with_findings(*map(warning, _advice(settings)))
+    return checkpoint.with_tree(tree).with_findings(*map(warning, [*clamp_warnings, *_advice(settings)]))
 
 
 ROSINALITY = Writer(_NAME, ".pt", TORCH.write, _arrange)
@@ -42,7 +48,6 @@ def _misfits(settings: GeneratorSettings) -> Iterator[str]:
         "architecture": (settings.architecture, "skip"),
         "number of image channels": (settings.img_channels, 3),
         "number of labels": (settings.c_dim, 0),
-        "conv_clamp": (settings.conv_clamp, None),
         "activation": (settings.activation, "lrelu"),
         "mapping activation": (mapping.activation, "lrelu"),
         "mapping lr_multiplier": (mapping.lr_multiplier, 0.01),
@@ -59,6 +64,28 @@ def _misfits(settings: GeneratorSettings) -> Iterator[str]:
     widths = [settings.width(size) for size in settings.sizes]
     if widths != [512 if size <= 32 else 16384 * _multiplier(settings) // size for size in settings.sizes]:
         yield f"its block widths are {widths}, not 512 up to size 32 and then a multiple of 16384 / size"
+
+
+def _judge_clamp(part: Part, clamp: float | None) -> tuple[list[str], list[str]]:
+    """That model has no clamp. Returns the reasons why this one cannot be left out, and the warnings if it can."""
+    if clamp is None:
+        return [], []
+    lacking = f"its conv_clamp is {clamp}, which that model lacks"
+    try:
+        largest = largest_activation(part, _CLAMP_SEEDS)
+    except CannotRunError as error:
+        return [f"{lacking}, and its activations cannot be sampled: {error.message}"], []
+    sampled = f"activations reach {largest:.3g} for seeds 0 to {_CLAMP_SEEDS - 1}"
+    if not _CLAMP_MARGIN * largest <= clamp:
+        return [f"{lacking}, and its {sampled}, where they must stay within {clamp / _CLAMP_MARGIN:g}"], []
+    return [], [
+        f"That model has no clamp, so conv_clamp {clamp} was left out: {sampled}. "
+        "A latent that drives them to the clamp gives another image there."
+    ]
+
+
+def _as_float32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype.name == "float32" else tensor.map_elements(lambda values: values, "float32")
 
 
 def _multiplier(settings: GeneratorSettings) -> int:

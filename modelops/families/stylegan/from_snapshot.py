@@ -7,13 +7,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
-from modelops.families.stylegan.converted import Part, assemble
+from modelops.families.stylegan.converted import ATTRIBUTES, STYLEGAN3_GENERATOR, Part, assemble
+from modelops.families.stylegan.ignored import ignored_notes
 from modelops.families.stylegan.snapshot_file import RECORDS
-from modelops.families.stylegan.snapshot_settings import NotStyleGan2Error, Pickled, read_settings
+from modelops.families.stylegan.snapshot_settings import NotStyleGan2Error, Pickled, ignored_options, read_settings
+
+MOVED_ATTRIBUTES = "snapshot_attributes"
 
 
 def from_snapshot(checkpoint: Checkpoint) -> Checkpoint:
-    parts, positional = [], {}
+    parts, ignored = [], {}
     for name, module in _modules(checkpoint).items():
         try:
             parts.append(_part(name, module))
@@ -22,12 +25,17 @@ def from_snapshot(checkpoint: Checkpoint) -> Checkpoint:
             checkpoint = checkpoint.with_warning(
                 f"{name} is not a StyleGAN2 network that modelops can run, so it was only extracted: {error}."
             )
-        if not parts[-1].is_stylegan2 and (arguments := module.attributes[""].get("_init_args")):
-            positional[name] = arguments
+        if parts[-1].is_stylegan2:
+            ignored[name] = ignored_options(module.given, parts[-1].init_kwargs)
     others = dict(checkpoint.without_entries(RECORDS).tree)
     if others.get("augment_pipe") is None:
         others.pop("augment_pipe", None)
-    return checkpoint.with_tree(assemble(parts, others | ({"init_args": positional} if positional else {})))
+    if ATTRIBUTES in others and any(part.attributes for part in parts):
+        if MOVED_ATTRIBUTES in others:
+            raise InputError(f"modelops needs one of the entry names {ATTRIBUTES} and {MOVED_ATTRIBUTES} for itself.")
+        others[MOVED_ATTRIBUTES] = others.pop(ATTRIBUTES)
+        checkpoint = checkpoint.with_warning(f"The snapshot's own entry {ATTRIBUTES} is now {MOVED_ATTRIBUTES}.")
+    return checkpoint.with_tree(assemble(parts, others)).with_findings(*ignored_notes(ignored))
 
 
 def _modules(checkpoint: Checkpoint) -> dict[str, Pickled]:
@@ -48,15 +56,17 @@ def _modules(checkpoint: Checkpoint) -> dict[str, Pickled]:
 def _part(name: str, module: Pickled) -> Part:
     short_name = module.class_name.rpartition(".")[2]
     if short_name == "Generator" and "synthesis.input" in module.attributes:
-        return _foreign(name, module, "StyleGAN3 generator")
+        return _foreign(name, module, STYLEGAN3_GENERATOR)
     if short_name not in ("Generator", "Discriminator"):
         return _foreign(name, module, module.class_name)
     return Part.of(name, read_settings(module, short_name == "Generator"), module.state)
 
 
 def _foreign(name: str, module: Pickled, kind: str) -> Part:
-    """With the arguments that it was given or, for a class that records none, its attributes."""
+    """An extracted network. For a class that records no arguments, its attributes stand in for them."""
     root = module.attributes[""]
     public = {key: value for key, value in root.items() if not key.startswith("_")}
     given = root.get("_init_kwargs")
-    return Part(name, kind, given if isinstance(given, Mapping) else public, module.state)
+    arguments, positional = given if isinstance(given, Mapping) else public, root.get("_init_args")
+    positional = tuple(positional) if isinstance(positional, tuple | list) else ()
+    return Part(name, kind, arguments, module.state, positional, {} if name == "augment_pipe" else dict(public))

@@ -7,6 +7,7 @@ from modelops.core.errors import InputError, listed
 from modelops.core.findings import Check
 from modelops.core.text import counted
 from modelops.families.stylegan.converted import Part, assemble
+from modelops.families.stylegan.ignored import ignored_notes
 from modelops.families.stylegan.tf_file import HEADERS, NAMES, variables_of
 from modelops.families.stylegan.tf_options import translate
 from modelops.families.stylegan.tf_variables import growth_problems, is_left_behind, state_dict, variable_problems
@@ -34,16 +35,17 @@ def from_tf(checkpoint: Checkpoint) -> Checkpoint:
             listed("this TensorFlow pickle cannot be converted", reasons),
             "modelops converts fully grown, square StyleGAN2 and StyleGAN2-ADA networks, saved as (G, D, Gs).",
         )
-    parts, total, dropped = [], 0, 0
+    parts, ignored, total, dropped = [], {}, 0, 0
     for name, new_name in _NEW_NAMES.items():
         found, variables = translate(checkpoint.get(HEADERS)[name]), variables_of(checkpoint, name)
         assert found.settings is not None and found.dialect is not None
         parts.append(Part.of(new_name, found.settings, state_dict(variables, found.settings, found.dialect)))
+        ignored[name] = found.ignored
         total += len(variables)
         dropped += sum(is_left_behind(variable, found.dialect) for variable in variables)
     detail = f"{total - dropped:,} used, and {dropped:,} dropped that only progressive growing needs"
     check = Check("every variable is accounted for", "passed", detail)
-    return checkpoint.with_tree(assemble(parts, {})).with_findings(check)
+    return checkpoint.with_tree(assemble(parts, {})).with_findings(check, *ignored_notes(ignored))
 
 
 def _problems(checkpoint: Checkpoint, name: str) -> Iterator[str]:

@@ -8,6 +8,7 @@ from modelops.core.errors import InputError
 from modelops.core.findings import Check, Finding, Metric, Note, warning
 from modelops.core.tensor import Tensor
 from modelops.families.stylegan.converted import Part, is_converted, parts_of
+from modelops.families.stylegan.extracted import lost_attributes
 from modelops.families.stylegan.from_tf import refusals
 from modelops.families.stylegan.plain import as_json
 from modelops.families.stylegan.runtime import RUNTIME
@@ -36,7 +37,11 @@ def _check_converted(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield Metric("parameters", parameter_count(ours[0].state))
     for part in parts.values():
         if not part.is_stylegan2 and part.name in NETWORKS:
-            yield Note(f"{part.name} ({part.kind}) has its tensors and settings, but modelops cannot run it.")
+            yield Note(
+                f"{part.name} ({part.kind}) has its tensors and settings, but modelops cannot run it by itself: "
+                "give its class to modelops.load_network as network_class."
+            )
+            yield from map(warning, lost_attributes(part))
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -54,6 +59,7 @@ def _facts(part: Part) -> dict[str, Any]:
         "runs": part.is_stylegan2 and not part.problems(),
         "values": sum(tensor.numel for tensor in part.state.values() if isinstance(tensor, Tensor)),
         "init_kwargs": as_json(part.init_kwargs),
+        **({"attributes": as_json(part.attributes)} if part.attributes else {}),
     }
 
 

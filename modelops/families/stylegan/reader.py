@@ -22,6 +22,7 @@ _PERSISTENT = (".persistence._reconstruct_persistent_obj",)
 _EASY_DICT = (".dnnlib.util.EasyDict", ".dnnlib.EasyDict")
 _TELLING_CLASSES = (".SynthesisNetwork", ".SynthesisBlock", ".DiscriminatorEpilogue")
 
+_EXPORTED_CLASSES = ("training.networks", "training.triplane.TriPlaneGenerator")
 _PROJECT_PACKAGES = ("training.", "nsr.")
 _RECORD_PACKAGES = (*_PROJECT_PACKAGES, "torch.nn.modules.")
 
@@ -34,7 +35,7 @@ def _read(source: ByteSource, drop_unknown: bool) -> Checkpoint | None:
     except InputError:
         return None  # the ordinary reader meets the same fault, and reports it
     names = mentions.names()
-    if "functools.partial(...)" in names and any(name.startswith("training.networks") for name in names):
+    if "functools.partial(...)" in names and any(name.startswith(_EXPORTED_CLASSES) for name in names):
         raise UnsupportedError(
             f"{source.name} is a program that builds its networks through functools.partial, which modelops will "
             "not run. Files exported with --as are like that.",

@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,18 @@ _BUNDLED = ("layers.py", "generator.py", "discriminator.py", "serving.py")
 
 
 def load_network(checkpoint: Checkpoint, part: str | None) -> Any:
-    return _built(part_named(checkpoint, part))
+    chosen = part_named(checkpoint, part)
+    if not chosen.is_stylegan2:
+        raise CannotRunError(
+            f"modelops has no network for {chosen.name} ({chosen.kind}), so pass its class as network_class."
+        )
+    return _built(chosen)
+
+
+def load_as(checkpoint: Checkpoint, part: str | None, network_class: Callable[..., Any]) -> Any:
+    from modelops.families.stylegan.own_class import build_as
+
+    return build_as(part_named(checkpoint, part), network_class)
 
 
 def probe(checkpoint: Checkpoint, part: str | None) -> Array:
@@ -67,6 +78,21 @@ def sample(checkpoint: Checkpoint, count: int) -> Iterator[Finding]:
     yield Picture("samples.png", _grid(tiles), f"{part.name} on {seeds}{labels}")
 
 
+def largest_activation(part: Part, seeds: int) -> float:
+    """The largest magnitude that a generator's clamped layers give for that many seeds, or NaN if one gives NaN."""
+    _within_limits(part.settings())
+
+    from modelops.families.stylegan.network.generator import StyledConv, ToRgb
+
+    generator, peaks = _built(part), []
+    for layer in generator.modules():
+        if isinstance(layer, StyledConv | ToRgb):
+            layer.register_forward_hook(lambda layer, inputs, output: peaks.append(float(output.abs().max())))
+    for _ in _images(generator, seeds):
+        pass
+    return float(np.max(peaks))
+
+
 def bundle(checkpoint: Checkpoint) -> Bundle:
     part, settings = main_generator(checkpoint)
     folder = resources.files(__package__) / "network"
@@ -81,10 +107,12 @@ def prepare(checkpoint: Checkpoint, manifest: Path | None, part: str | None) -> 
 
 def in_use(checkpoint: Checkpoint, part: str | None) -> tuple[Mapping[str, Tensor], object]:
     chosen = part_named(checkpoint, part)
-    return chosen.state, (chosen.kind, chosen.init_kwargs)
+    return chosen.state, (chosen.kind, chosen.init_args, chosen.init_kwargs, chosen.attributes)
 
 
-RUNTIME = Runtime(load_network, probe=probe, sample=sample, bundle=bundle, prepare=prepare, in_use=in_use)
+RUNTIME = Runtime(
+    load_network, probe=probe, sample=sample, bundle=bundle, prepare=prepare, in_use=in_use, load_as=load_as
+)
 
 
 def _built(part: Part) -> Any:

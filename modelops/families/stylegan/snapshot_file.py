@@ -4,7 +4,7 @@
     modules                         for each: a list of (path, class name, attributes), from the root down
     training_set_kwargs, ...        the file's other entries, in built-in types
 
-Imported versions are verified against this tree's digest, so it must not change.
+An imported version's digest is that of this tree, so a change to it gives the same file another digest.
 """
 
 from collections.abc import Iterator, Mapping
@@ -35,14 +35,19 @@ def snapshot_checkpoint(top: Any, file: str) -> Checkpoint:
         raise InputError(f"{file} has entries whose names modelops needs for itself: {some(taken)}.", hint)
 
     described: set[str] = set()
-    tree, records = {}, {}
+    tree, records, left_out = {}, {}, []
     for raw_name, entry in top.items():
         name = plain(raw_name, described)
         if isinstance(entry, Module):
             records[name] = list(_records(entry, "", described))
+            left_out += [f"{name}.{key}" for key, value in _public(entry).items() if not _is_setting(value)]
         as_weights = replace_values(entry, lambda value: value.state_dict() if isinstance(value, Module) else value)
         tree[name] = (literal if name == "training_set_kwargs" else plain)(as_weights, described)
     checkpoint = Checkpoint({**tree, RECORDS: records})
+    if left_out:
+        checkpoint = checkpoint.with_warning(
+            f"These attributes are neither weights nor plain values, so they are left out: {some(left_out, 20)}."
+        )
     if described:
         return checkpoint.with_warning(f"These values are kept only as text: {some(sorted(described))}.")
     return checkpoint
@@ -58,9 +63,7 @@ def is_snapshot(checkpoint: Checkpoint) -> bool:
 def _records(module: Module, path: str, described: set[str]) -> Iterator[tuple[str, str, dict[str, Any]]]:
     state = module.attributes
     attributes = {
-        name: plain(value, set())
-        for name, value in state.items()
-        if isinstance(name, str) and not name.startswith("_") and name != "training" and _is_setting(value)
+        name: plain(value, set()) for name, value in _public(module).items() if _is_setting(value, is_root=not path)
     }
     attributes["_buffers"] = [str(name) for name in state["_buffers"]]
     if not path:
@@ -72,9 +75,19 @@ def _records(module: Module, path: str, described: set[str]) -> Iterator[tuple[s
         yield from _records(child, f"{path}.{name}" if path else str(name), described)
 
 
-def _is_setting(value: Any) -> bool:
+def _public(module: Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in module.attributes.items()
+        if isinstance(name, str) and not name.startswith("_") and name != "training"
+    }
+
+
+def _is_setting(value: Any, is_root: bool = True) -> bool:
+    """Whether `value` is plain. Below the root, where no attribute is set again, a dict's keys must be text."""
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_setting(item) for key, item in value.items())
+        has_plain_keys = all(_is_setting(key) if is_root else isinstance(key, str) for key in value)
+        return has_plain_keys and all(_is_setting(item, is_root) for item in value.values())
     if isinstance(value, list | tuple):
-        return all(map(_is_setting, value))
+        return all(_is_setting(item, is_root) for item in value)
     return isinstance(value, str | int | float | np.generic | None)

@@ -29,6 +29,8 @@ from modelops.families.stylegan.shapes import FILTER, low_pass, misfits, shapes
 
 _NESTED = ("mapping_kwargs", "block_kwargs", "epilogue_kwargs")
 _HARMLESS = {"fp16_channels_last", "channels_last", "kernel_size"}
+_OPTIONAL_WIDTHS = ("cmap_dim", "embed_features", "layer_features")
+"""For these, None is another spelling of the usual width."""
 
 
 class NotStyleGan2Error(Exception):
@@ -76,6 +78,24 @@ def read_settings(module: Pickled, is_generator: bool) -> AnySettings:
     if problems:
         raise NotStyleGan2Error(some(problems, 3))
     return settings
+
+
+def ignored_options(given: Mapping[str, Any], init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The given arguments that `init_kwargs` lacks, or in which the module's attributes overruled them."""
+    ignored: dict[str, Any] = {}
+    for name, value in given.items():
+        kept = init_kwargs.get(name)
+        if name in _NESTED and isinstance(kept, Mapping):
+            ignored |= {f"{name}.{inner}": item for inner, item in ignored_options(value, kept).items()}
+        elif name in _HARMLESS or not _says_the_same(name, value, kept):
+            ignored[name] = value
+    return ignored
+
+
+def _says_the_same(name: str, given: Any, kept: Any) -> bool:
+    if name in _OPTIONAL_WIDTHS and None in (given, kept):
+        return True
+    return bool(kept == (list(given) if isinstance(given, tuple) else given))
 
 
 def _generator(module: Pickled) -> GeneratorSettings:

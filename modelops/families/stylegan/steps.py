@@ -1,20 +1,22 @@
 """The two conversions, and `force-fp16`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import Field
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError
+from modelops.core.findings import warning
 from modelops.core.step import Effects, Params, step
-from modelops.families.stylegan.from_snapshot import from_snapshot
+from modelops.core.text import some
+from modelops.families.stylegan.converted import ATTRIBUTES, Part, stored_part
+from modelops.families.stylegan.extracted import FP16, is_nvidias
+from modelops.families.stylegan.from_snapshot import MOVED_ATTRIBUTES, from_snapshot
 from modelops.families.stylegan.from_tf import from_tf
-from modelops.families.stylegan.snapshot_file import RECORDS, is_snapshot
+from modelops.families.stylegan.snapshot_file import NETWORKS, RECORDS, is_snapshot
 from modelops.families.stylegan.tf_file import HEADERS, is_tf
 
-_FP16 = {"num_fp16_res": 4, "conv_clamp": 256}
-_TRAINED = ("G", "D", "G_ema")
 _SETTINGS = ("init_kwargs/*", "init_args/*", "kinds/*", "training_set_kwargs", "format")
 _VARIABLES = ("G/*", "D/*", "Gs/*")
 
@@ -24,9 +26,20 @@ _TF_EFFECTS = Effects(
     drops=(f"{HEADERS}/*", "*/lod", "G*/synthesis/ToRGB_lod[1-9]*", "D/FromRGB_lod[1-9]*"),
     adds=(*_SETTINGS, "*.resample_filter"),
 )
-_SNAPSHOT_EFFECTS = Effects(drops=(f"{RECORDS}/*", "augment_pipe"), adds=_SETTINGS)
-_FP16_PATHS = tuple(f"init_kwargs/*/{name}" for name in _FP16)
-_FP16_EFFECTS = Effects(changes=_FP16_PATHS, adds=_FP16_PATHS)
+_ATTRIBUTES = (ATTRIBUTES, f"{ATTRIBUTES}/*")
+_SNAPSHOT_EFFECTS = Effects(
+    renames=_ATTRIBUTES,  # a snapshot's own entry of that name makes way
+    changes=_ATTRIBUTES,
+    drops=(f"{RECORDS}/*", "augment_pipe", *_ATTRIBUTES),
+    adds=(*_SETTINGS, *_ATTRIBUTES, MOVED_ATTRIBUTES, f"{MOVED_ATTRIBUTES}/*"),
+)
+_FP16_PATHS = tuple(f"{entry}/*/{name}" for entry in ("init_kwargs", ATTRIBUTES) for name in FP16)
+_FP16_EFFECTS = Effects(
+    changes=_FP16_PATHS,
+    adds=_FP16_PATHS,
+    # An empty dict is a value of its own, which goes when it gains entries.
+    drops=tuple(f"init_kwargs/{name}{nested}" for name in NETWORKS for nested in ("", "/synthesis_kwargs")),
+)
 
 
 class ToPytorch(Params):
@@ -44,7 +57,7 @@ def tf_to_pytorch(checkpoint: Checkpoint, params: ToPytorch) -> Checkpoint:
 
 @step(
     "stylegan-pickle-to-pytorch",
-    revision=1,
+    revision=2,
     effects=_SNAPSHOT_EFFECTS,
     accepts="stylegan:pickle",
     to="stylegan:pytorch",
@@ -52,14 +65,14 @@ def tf_to_pytorch(checkpoint: Checkpoint, params: ToPytorch) -> Checkpoint:
 def pickle_to_pytorch(checkpoint: Checkpoint, params: ToPytorch) -> Checkpoint:
     """Turn a StyleGAN snapshot's pickled modules into state dicts with their settings.
 
-    No tensor changes. Networks other than StyleGAN2's are extracted too, but cannot be run.
+    No tensor changes. Networks other than StyleGAN2's are extracted, with their arguments and plain attributes.
     """
     return _finished(from_snapshot(checkpoint), params)
 
 
-@step("force-fp16", revision=1, effects=_FP16_EFFECTS, accepts="stylegan:pytorch")
+@step("force-fp16", revision=2, effects=_FP16_EFFECTS, accepts="stylegan:pytorch")
 def force_fp16(checkpoint: Checkpoint) -> Checkpoint:
-    """Make StyleGAN's G, D and G_ema compute their four largest sizes in half precision on a GPU.
+    """Make StyleGAN's G, D, G_ema and E compute their four largest sizes in half precision on a GPU.
 
     It sets num_fp16_res to 4 and conv_clamp to 256. The tensors stay as they are.
     """
@@ -82,18 +95,38 @@ def _finished(converted: Checkpoint, params: ToPytorch) -> Checkpoint:
 
 def _trained(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
     arguments = checkpoint.get("init_kwargs")
-    return {name: arguments[name] for name in _TRAINED if isinstance(arguments.get(name), Mapping)}
+    return {name: arguments[name] for name in NETWORKS if isinstance(arguments.get(name), Mapping)}
 
 
 def _with_fp16(checkpoint: Checkpoint) -> Checkpoint:
-    halved = {name: _halved(arguments) for name, arguments in _trained(checkpoint).items()}
-    if not halved:
-        return checkpoint.with_warning("There is no G, D or G_ema, so force-fp16 has nothing to set.")
-    return checkpoint.with_entries({"init_kwargs": {**checkpoint.get("init_kwargs"), **halved}})
+    parts = [stored_part(checkpoint, name) for name in _trained(checkpoint)]
+    if not parts:
+        return checkpoint.with_warning("There is no G, D, G_ema or E, so force-fp16 has nothing to set.")
+    changes = {
+        "init_kwargs": {part.name: _halved(part.init_kwargs) for part in parts},
+        # Attributes are set after construction, so old values among them would undo the new arguments.
+        ATTRIBUTES: {
+            part.name: {name: FP16.get(name, value) for name, value in part.attributes.items()}
+            for part in parts
+            if part.attributes
+        },
+    }
+    entries = {entry: {**checkpoint.get(entry), **changed} for entry, changed in changes.items() if changed}
+    return checkpoint.with_entries(entries).with_findings(*(warning(text) for part in parts for text in _doubts(part)))
 
 
 def _halved(arguments: Mapping[str, Any]) -> dict[str, Any]:
     # Only an extracted fork of stylegan2-ada-pytorch still has that repository's nesting.
     if isinstance(nested := arguments.get("synthesis_kwargs"), Mapping):
-        return {**arguments, "synthesis_kwargs": {**nested, **_FP16}}
-    return {**arguments, **_FP16}
+        return {**arguments, "synthesis_kwargs": {**nested, **FP16}}
+    return {**arguments, **FP16}
+
+
+def _doubts(part: Part) -> Iterator[str]:
+    """Why the new arguments might not take effect in a class that modelops does not know."""
+    if is_nvidias(part):
+        return
+    if not {*FP16, "synthesis_kwargs"} & set(part.init_kwargs):
+        yield f"{part.name} was built without num_fp16_res and conv_clamp, so check that {part.kind} takes them."
+    if derived := [name for name in map(str, part.attributes) if "fp16" in name and name not in FP16]:
+        yield f"These attributes of {part.name} keep their values, which may overrule num_fp16_res: {some(derived)}."

@@ -43,6 +43,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "normalize_latents": (True,),
     "dtype": ("float32",),
 }
+_FORK_SIZES = ("min_h", "min_w", "resolution_h", "resolution_w")
 _ADA_ONLY = {
     "G": ("num_fp16_res", "conv_clamp", "use_noise", "label_fmaps"),
     "D": ("num_fp16_res", "conv_clamp", "freeze_layers", "mapping_layers", "mapping_fmaps", "mapping_lrmul"),
@@ -81,6 +82,8 @@ class Translation:
     problems: list[str] = field(default_factory=list)
     dialect: Dialect | None = None
     settings: AnySettings | None = None
+    ignored: dict[str, Any] = field(default_factory=dict)
+    """The options that were given and have no bearing on the settings."""
 
 
 class _Common(Options):
@@ -183,7 +186,7 @@ def translate(raw_header: Any) -> Translation:
             result.problems.append(f"its pickle version is {header.version}, and StyleGAN2's start at version 4")
         result.dialect = _dialect(header, result.problems)
         if result.dialect is not None:
-            result.settings = _settings(header, result.dialect, result.problems)
+            result.settings = _settings(header, result.dialect, result.problems, result.ignored)
     except ValidationError as error:
         result.problems += problems_in(error)
     return result
@@ -199,11 +202,14 @@ def _dialect(header: Header, problems: list[str]) -> Dialect | None:
     return _DIALECTS.get(functions)
 
 
-def _settings(header: Header, dialect: Dialect, problems: list[str]) -> AnySettings | None:
+def _settings(header: Header, dialect: Dialect, problems: list[str], ignored: dict[str, Any]) -> AnySettings | None:
     # A network hands its options down at every call, so they win over a component's own.
     given = {name: value for part in header.components.values() for name, value in part.static_kwargs.items()}
     given |= header.static_kwargs
-    for name in (*_HARMLESS, *(() if dialect.is_ada else _ADA_ONLY[dialect.role])):
+    without_effect = (*_HARMLESS, *(() if dialect.is_ada else _ADA_ONLY[dialect.role]))
+    unused = (*without_effect, *_NEUTRAL, *_FORK_SIZES, *(("architecture",) if dialect.is_progressive else ()))
+    ignored.update((name, given[name]) for name in unused if name in given)
+    for name in without_effect:
         given.pop(name, None)
     for name, neutral in _NEUTRAL.items():
         if (value := given.pop(name, neutral[0])) not in neutral:

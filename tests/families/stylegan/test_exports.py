@@ -151,3 +151,33 @@ def test_rosinality_gets_its_keys_and_shapes_with_our_values():
     assert theirs["convs.0.conv.blur.kernel"].sum() == theirs["to_rgbs.0.upsample.kernel"].sum() == 4
     assert torch.equal(found["latent_avg"], ours["mapping.w_avg"])
     assert pulled["warnings"] == []
+
+
+def test_a_generator_alone_gets_an_untrained_d_of_its_size():
+    reply = export(save({"G_ema": load("pt_ada")["G_ema"]}), "stylegan3")
+    critic = unpickled("export.pkl", "stylegan3")["D"]
+    assert (critic.c_dim, critic.img_resolution, critic.img_channels) == (4, 16, 3)
+    assert "untrained D" in reply["warnings"][1]
+
+
+@pytest.mark.parametrize(
+    ("variable", "bias", "fits"),
+    [
+        ("4x4/Conv/bias", 0, True),
+        ("4x4/Conv/bias", 100, False),  # under the clamp, but not well under it
+        ("8x8/ToRGB/bias", -1000, False),
+        ("8x8/Conv1/bias", np.nan, False),
+    ],
+)
+def test_rosinality_takes_a_clamp_only_if_sampled_activations_stay_well_below_it(variable, bias, fits):
+    networks = make_stylegan.networks(**make_stylegan.CONFIG_F | {"resolution": 8, "latent": 8})
+    dict(networks[2].components["synthesis"].variables)[variable][0] = bias
+    convert(save(networks), "--force-fp16")
+    command = ("pull", "converted.pt", "--output", "out", "--as", "rosinality")
+    if not fits:
+        assert "where they must stay within 64" in fails(2, *command)
+        return
+    clamped = ok(*command)
+    assert "conv_clamp 256 was left out" in clamped["warnings"][0]
+    unclamped = ok("pull", "input.pkl", "--output", "plain", "--as", "rosinality")
+    torch.testing.assert_close(*(torch.load(reply["checkpoint"]) for reply in (clamped, unclamped)), rtol=0, atol=0)

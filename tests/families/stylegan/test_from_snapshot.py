@@ -6,8 +6,10 @@ import torch
 import modelops
 from modelops.core.errors import CannotRunError
 from modelops.testing import check_step
+from tests.families.stylegan.checkout import Encoder, built, persistent, trained_eg3d
 from tests.families.stylegan.pickles import convert, load, outcomes, save
 from tests.support.cases import case
+from tests.support.command_line import ok
 
 
 def test_the_steps_keep_their_contract():
@@ -84,6 +86,62 @@ def test_a_generator_around_a_stylegan2_backbone_is_extracted_with_its_attribute
     assert (outcomes(reply)["the networks load strictly"], outcomes(reply)["the network runs"]) == ("passed", "not run")
 
 
-def test_force_fp16_says_so_when_there_is_nothing_to_set():
-    reply, _ = convert(case("stylegan", "pt_encoder") / "input.pkl", "--force-fp16")
-    assert "nothing to set" in reply["warnings"][0]
+def test_an_extracted_network_keeps_its_plain_attributes_and_no_other_does():
+    snapshot = load("pt_ada") | {"G_ema": persistent(trained_eg3d()), "E": load("pt_encoder")["E"]}
+    sizes = {"c_dim": 2, "img_resolution": 8, "img_channels": 3}
+    wanted = sizes | {"neural_rendering_resolution": 128, "rendering_kwargs": {"ray_end": 3.3}}
+    found = convert(save(snapshot))[1]
+    assert found["attributes"] == {"G_ema": wanted}
+    assert found["init_kwargs"]["G_ema"]["rendering_kwargs"] == {"ray_end": 1.0}
+    assert ok("inspect", "converted.pt")["details"]["networks"]["G_ema"]["attributes"] == wanted
+
+
+def test_attributes_are_kept_whatever_their_keys_and_the_others_are_named():
+    encoder = built(Encoder, 4)
+    encoder.widths, encoder.latent_avg = {4: (512, None)}, torch.ones(2)
+    reply, found = convert(save({"E": persistent(encoder)}))
+    assert found["attributes"]["E"]["widths"] == {4: (512, None)}
+    assert reply["warnings"][0].endswith("left out: E.latent_avg.")
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("pt_ada", "8318941d38d0d6458f11c63b27e5e84a09054b7f56a5fb80a42d5addeb090b6c"),
+        ("pt_encoder", "d76a3ca5b0528a111208760916a5beebc1c2461ffe683dc1f3c56d448f0a5889"),
+    ],
+)
+def test_a_conversion_without_attributes_has_the_digest_that_release_1_gave(name, digest):
+    assert convert(case("stylegan", name) / "input.pkl")[0]["digest"] == digest
+
+
+@pytest.mark.parametrize("own", [["smile", "age"], {"G_ema": {"c_dim": 9}, "mean": torch.ones(2)}])
+def test_a_snapshots_own_attributes_entry_makes_way(own):
+    reply, found = convert(save({"G_ema": persistent(trained_eg3d()), "attributes": own}))
+    assert repr(found["snapshot_attributes"]) == repr(own) and found["attributes"]["G_ema"]["c_dim"] == 2
+    assert "is now snapshot_attributes" in reply["warnings"][0]
+
+
+def test_options_that_were_dropped_or_overruled_are_recorded():
+    generator = load("pt_ada")["G"]
+    assert not any("ignored" in note for note in convert(save({"G": generator}))[0]["notes"])
+    generator.state()["_init_kwargs"]["synthesis_kwargs"].update(fp16_channels_last=True, conv_clamp=7)
+    generator.state()["_init_kwargs"]["mapping_kwargs"].update(lr_multiplier=0.5, layer_features=None)
+    ignored = "conv_clamp=7, fp16_channels_last=True, mapping_kwargs.lr_multiplier=0.5"
+    assert f"These options of G were ignored: {ignored}." in convert(save({"G": generator}))[0]["notes"]
+
+
+def test_force_fp16_covers_e_and_the_attributes_that_would_undo_it():
+    source = save({"E": persistent(built(Encoder, 4, num_fp16_res=0))})
+    direct, found = convert(source, "--force-fp16", output="direct.pt")
+    assert found["init_kwargs"]["E"] == {"num_fp16_res": 4, "conv_clamp": 256} and direct["warnings"] == []
+    assert modelops.load_network("direct.pt", network_class=Encoder).conv_clamp == 256
+    assert convert(source, "--to", "pytorch", "--apply", "force-fp16")[0]["digest"] == direct["digest"]
+
+
+def test_force_fp16_warns_where_an_unknown_class_may_not_follow():
+    encoder = built(Encoder, 4)
+    encoder.use_fp16 = False
+    reply, found = convert(save({"E": persistent(encoder)}), "--to", "pytorch", "--apply", "force-fp16")
+    assert found["init_kwargs"]["E"] == {"num_fp16_res": 4, "conv_clamp": 256}
+    assert "check that Encoder takes them" in reply["warnings"][0] and "use_fp16" in reply["warnings"][1]

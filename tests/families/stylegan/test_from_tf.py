@@ -58,7 +58,12 @@ def test_options_that_change_nothing_give_the_same_result():
     networks = with_options(tiny(), both | ignored_by_sg2 | generator, both | ignored_by_sg2 | discriminator)
     for network in networks:
         network.version = 5  # as ADA saves a network that it loaded
-    assert convert(save(list(networks)))[0]["digest"] == plain
+    reply = convert(save(list(networks)))[0]
+    assert reply["digest"] == plain
+    of_g, of_d = (note for note in reply["notes"] if "were ignored" in note)
+    assert all(text in of_g for text in ("G and Gs", "conv_clamp=0.1", "truncation_psi_val=0.7", "use_noise=False"))
+    assert all(text in of_d for text in ("of D", "freeze_layers=2", "structure='auto'", "use_spectral_norm=False"))
+    assert "resolution" not in of_g and "resample_kernel" not in of_d
 
 
 def test_an_option_known_only_to_a_component_counts():

@@ -1,5 +1,6 @@
 """The networks' behaviour beyond the cases' fixed inputs."""
 
+import copy
 from typing import get_args
 
 import pytest
@@ -10,6 +11,7 @@ from modelops.core.errors import InputError
 from modelops.families.stylegan import settings
 from modelops.families.stylegan.network import discriminator, generator, layers
 from modelops.families.stylegan.shapes import shapes
+from tests.families.stylegan.pickles import convert
 from tests.support.cases import case
 
 SIZES = {"img_channels": 2, "channel_base": 64, "channel_max": 12}
@@ -95,6 +97,20 @@ def test_half_precision_blocks_survive_styles_that_would_overflow(monkeypatch):
     for half, full in ((maker(z), images), (critic(images), logits)):
         assert not torch.equal(half, full)
         torch.testing.assert_close(half, full, rtol=0, atol=0.03)
+    assert torch.equal(maker(z, force_fp32=True), images)
+    assert torch.equal(maker.synthesis(maker.mapping(z), force_fp32=True), images)
+    assert torch.equal(critic(images, force_fp32=True), logits)
+
+
+@pytest.mark.parametrize("part", ["G_ema", "D"])
+def test_init_kwargs_are_the_stored_ones_and_build_the_network_again(part):
+    stored = convert(case("stylegan", "tf_ada_options") / "input.pkl")[1]["init_kwargs"][part]
+    loaded = copy.deepcopy(network(part))
+    arguments = loaded.init_kwargs
+    assert arguments == stored and arguments.mapping_kwargs.num_layers == stored["mapping_kwargs"]["num_layers"]
+    arguments.conv_clamp = arguments.mapping_kwargs.lr_multiplier = 9
+    assert arguments["conv_clamp"] == 9 and loaded.init_kwargs == stored
+    type(loaded)(*loaded.init_args, **loaded.init_kwargs).load_state_dict(loaded.state_dict())
 
 
 def test_inputs_that_do_not_fit_are_refused():

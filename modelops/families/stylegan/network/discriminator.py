@@ -13,6 +13,7 @@ from .layers import (
     Conv,
     Dense,
     DenseStack,
+    Rebuildable,
     Resampling,
     checked_rows,
     is_half_precision,
@@ -21,7 +22,7 @@ from .layers import (
 )
 
 
-class Discriminator(nn.Module):
+class Discriminator(Rebuildable):
     """Images to logits of shape [batch, 1]. Build one with `Discriminator(**checkpoint["init_kwargs"]["D"])`."""
 
     def __init__(
@@ -60,11 +61,11 @@ class Discriminator(nn.Module):
         self.mapping = LabelMapping(c_dim, outputs, **(mapping_kwargs or {})) if c_dim and not sg2_labels else None
         self.b4 = Epilogue(reads(4), width(4), outputs if c_dim else 1, conv_clamp, **(epilogue_kwargs or {}))
 
-    def forward(self, img: Tensor, c: Tensor | None = None) -> Tensor:
+    def forward(self, img: Tensor, c: Tensor | None = None, force_fp32: bool = False) -> Tensor:
         checked_rows("img", img, self.img_channels, self.img_resolution, self.img_resolution)
         x = None
         for size in self.sizes:
-            x, img = getattr(self, f"b{size}")(x, img)
+            x, img = getattr(self, f"b{size}")(x, img, force_fp32)
         scores: Tensor = self.b4(x, img)
         if not self.c_dim:
             return scores
@@ -108,8 +109,8 @@ class Block(Resampling):
         self.conv1 = Conv(inputs, outputs, 3, **layer, **halving)
         self.skip = Conv(inputs, outputs, 1, bias=False, **halving) if architecture == "resnet" else None
 
-    def forward(self, x: Tensor | None, img: Tensor) -> tuple[Tensor, Tensor]:
-        x = _joined(x, img, self.fromrgb, working_dtype(self.use_fp16, self.conv0.weight))
+    def forward(self, x: Tensor | None, img: Tensor, force_fp32: bool) -> tuple[Tensor, Tensor]:
+        x = _joined(x, img, self.fromrgb, working_dtype(self.use_fp16 and not force_fp32, self.conv0.weight))
         y = self.conv1(self.conv0(x))
         if self.skip is not None:
             y = (y + self.skip(x)) / math.sqrt(2)

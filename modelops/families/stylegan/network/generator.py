@@ -15,6 +15,7 @@ from .layers import (
     Conv,
     Dense,
     DenseStack,
+    Rebuildable,
     Resampling,
     at_unit_gain,
     checked_rows,
@@ -27,7 +28,7 @@ from .layers import (
 NOISE_MODES = ("const", "random", "none")
 
 
-class Generator(nn.Module):
+class Generator(Rebuildable):
     """Latents to images, nominally in -1 to 1. Build one with `Generator(**checkpoint["init_kwargs"]["G_ema"])`."""
 
     def __init__(
@@ -56,8 +57,9 @@ class Generator(nn.Module):
         truncation_psi: float = 1,
         truncation_cutoff: int | None = None,
         noise_mode: str = "const",
+        force_fp32: bool = False,
     ) -> Tensor:
-        image: Tensor = self.synthesis(self.mapping(z, c, truncation_psi, truncation_cutoff), noise_mode)
+        image: Tensor = self.synthesis(self.mapping(z, c, truncation_psi, truncation_cutoff), noise_mode, force_fp32)
         return image
 
 
@@ -139,14 +141,14 @@ class Synthesis(nn.Module):
             self.add_module(f"b{size}", block)
             inputs = outputs
 
-    def forward(self, ws: Tensor, noise_mode: str = "const") -> Tensor:
+    def forward(self, ws: Tensor, noise_mode: str = "const", force_fp32: bool = False) -> Tensor:
         if noise_mode not in NOISE_MODES:
             raise ValueError(f"noise_mode is one of {', '.join(NOISE_MODES)}, not {noise_mode!r}")
         rows = checked_rows("ws", ws, self.num_ws, self.w_dim).unbind(1)
         x = image = None
         for index, block in enumerate(self.children()):
             # A block's last row, which styles its image, is also the next block's first.
-            x, image = block(x, image, rows[max(2 * index - 1, 0) : 2 * index + 2], noise_mode)
+            x, image = block(x, image, rows[max(2 * index - 1, 0) : 2 * index + 2], noise_mode, force_fp32)
         assert isinstance(image, Tensor)
         return image.contiguous()
 
@@ -176,13 +178,14 @@ class Block(Resampling):
         self.skip = Conv(inputs, outputs, 1, bias=False, resize="up", taps=taps) if inputs and is_residual else None
 
     def forward(
-        self, x: Tensor | None, image: Tensor | None, rows: Sequence[Tensor], noise_mode: str
+        self, x: Tensor | None, image: Tensor | None, rows: Sequence[Tensor], noise_mode: str, force_fp32: bool
     ) -> tuple[Tensor, Tensor | None]:
         if x is None:
             y = self.conv1(self.const.expand(len(rows[0]), -1, -1, -1), rows[0], noise_mode)
         else:
+            dtype = working_dtype(self.use_fp16 and not force_fp32, self.conv1.weight)
             # With the channels last, large convolutions need no reordered copies of their inputs.
-            x = x.to(working_dtype(self.use_fp16, self.conv1.weight)).contiguous(memory_format=torch.channels_last)
+            x = x.to(dtype).contiguous(memory_format=torch.channels_last)
             y = self.conv1(self.conv0(x, rows[0], noise_mode), rows[1], noise_mode)
             if self.skip is not None:
                 y = (y + self.skip(x)) / math.sqrt(2)

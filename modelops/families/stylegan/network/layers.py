@@ -1,8 +1,10 @@
 """What the generator and the discriminator are both built from. Images are NCHW."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +46,39 @@ def is_half_precision(size: int, img_resolution: int, num_fp16_res: int) -> bool
 
 def working_dtype(use_fp16: bool, weight: Tensor) -> torch.dtype:
     return torch.float16 if use_fp16 and weight.is_cuda else weight.dtype
+
+
+class Arguments(dict[str, Any]):
+    """A dict whose entries are also attributes, which is how NVIDIA's scripts use `init_kwargs`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+class Rebuildable(nn.Module):
+    """A module that remembers its arguments: `type(net)(*net.init_args, **net.init_kwargs)` builds another."""
+
+    _given: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__new__(cls)
+        vars(module)["_given"] = copy.deepcopy((args, kwargs))
+        return module
+
+    @property
+    def init_args(self) -> tuple[Any, ...]:
+        return copy.deepcopy(self._given[0])
+
+    @property
+    def init_kwargs(self) -> Arguments:
+        """A copy, free to change."""
+        given = copy.deepcopy(self._given[1])
+        return Arguments({name: Arguments(item) if isinstance(item, dict) else item for name, item in given.items()})
 
 
 class Resampling(nn.Module):
