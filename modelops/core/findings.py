@@ -53,7 +53,7 @@ class Watcher(Protocol):
     def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
         """Called for each chunk of each distinct output tensor, one tensor after another."""
 
-    def verdict(self) -> Check: ...
+    def verdict(self) -> Check | Note: ...
 
 
 @dataclass(frozen=True)

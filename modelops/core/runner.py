@@ -9,7 +9,7 @@ from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError
 from modelops.core.findings import Check, Finding, Metric, Note, warning
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
-from modelops.core.non_finite import non_finite_findings as non_finite_findings
+from modelops.core.non_finite import non_finite_findings
 from modelops.core.plan import Planned, not_for_layout
 from modelops.core.step_errors import running
 from modelops.core.tensor import Tensor

@@ -11,7 +11,8 @@ from modelops.core.file_table import StoredFile
 from modelops.core.findings import Check, Finding, Metric, StreamCheck, failures_in, metrics_in, warning
 from modelops.core.ledger import Contents, sidecar_hashes
 from modelops.core.manifest import Manifest
-from modelops.core.runner import Outcome, layout_findings, measure, non_finite_findings
+from modelops.core.non_finite import non_finite_findings
+from modelops.core.runner import Outcome, layout_findings, measure
 from modelops.core.written import Written
 from modelops.formats.containers import Container, Packing
 from modelops.pipeline.behaviour import Validation, behaviour, bundle_of, parent_for, sample

@@ -56,4 +56,4 @@ class _Underflows:
 
 def underflow_check(weights: Sequence[tuple[str, str, Rounding]]) -> StreamCheck:
     """Warns of each of the `weights`, given by path and key, that had values and is written as zeros."""
-    return StreamCheck(_NO_UNDERFLOW, lambda _: _Underflows(weights))  # type: ignore[arg-type,return-value]
+    return StreamCheck(_NO_UNDERFLOW, lambda _: _Underflows(weights))
