@@ -1,6 +1,5 @@
 """A checkpoint's config, from its sidecars: the settings that its weights cannot show."""
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
 from modelops.core.errors import CheckError, InputError, listed
-from modelops.core.text import counted
+from modelops.core.text import counted, decode_text
 from modelops.families.jasper.architecture import Architecture, Block, read_architecture
 from modelops.families.jasper.v1_config import feature_type, lower_case, read_toml, translate
 from modelops.formats.yaml_text import load_yaml
@@ -18,7 +17,7 @@ from modelops.formats.yaml_text import load_yaml
 SUFFIXES = (".yaml", ".yml", ".toml")
 SIDECARS = tuple(f"*{suffix}" for suffix in SUFFIXES)
 _NETWORK_SECTION = re.compile(
-    r"""^[ \t]*(\[\[[ \t]*)?["']?jasper["']?[ \t]*(\]\]|[:=])|[{,][ \t]*["']?jasper["']?[ \t]*:""", re.I | re.M
+    rb"""^[ \t]*(\[\[[ \t]*)?["']?jasper["']?[ \t]*(\]\]|[:=])|[{,][ \t]*["']?jasper["']?[ \t]*:""", re.I | re.M
 )
 
 
@@ -46,9 +45,14 @@ class Config:
 def config_files(sidecars: Mapping[str, bytes], suffixes: tuple[str, ...] = SUFFIXES) -> list[str]:
     """The sidecars that describe a Jasper network. A folder may bring along YAML files of other kinds."""
     named = [name for suffix in suffixes for name in sorted(sidecars) if name.lower().endswith(suffix)]
-    # Another kind of file may be in any encoding. One that has the section is decoded strictly when it is read.
-    texts = {name: sidecars[name].decode(json.detect_encoding(sidecars[name]), "replace") for name in named}
-    return [name for name in named if _NETWORK_SECTION.search(texts[name].replace("\r", "\n"))]
+    return [name for name in named if _has_network_section(sidecars[name], name)]
+
+
+def _has_network_section(raw: bytes, name: str) -> bool:
+    # Another kind of file may be in any encoding. One that has the section is refused for that when it is read.
+    with suppress(InputError):
+        raw = decode_text(raw, name).encode()
+    return bool(_NETWORK_SECTION.search(raw.replace(b"\0", b"").replace(b"\r", b"\n")))
 
 
 def read_config(sidecars: Mapping[str, bytes]) -> Config | None:

@@ -15,21 +15,22 @@ from modelops.core.tensor import Tensor
 from modelops.families.jasper.architecture import read_architecture
 from modelops.families.jasper.config import config_files, read_config
 from modelops.families.jasper.keys import FRONT_END, RENAMES, TWIN, unwrapped, v2_name, weight_dicts
-from modelops.families.jasper.v1_config import read_toml, translate
-from modelops.formats.yaml_text import dump_yaml
+from modelops.families.jasper.v1_config import lower_case, read_toml, translate
+from modelops.formats.yaml_text import dump_yaml, load_yaml
 
 _EFFECTS = Effects(
     renames=("*module.*", *(f"*{prefix}*" for prefix in RENAMES)),
     drops=(f"*{FRONT_END}*", f"*{TWIN}*", "amp", "amp/*", "ema_state_dict", "scaler"),
     adds=("ema_state_dict/*", "scaler/*", "sidecar:*.yaml"),
 )
+_IGNORES_SPEEDS = "ignore_offline_speed_perturbation"
 
 
 class ToV2(Params):
     init_ema: bool = Field(True, description="Fill missing EMA weights from the plain ones.")
 
 
-@step("jasper-v1-to-v2", revision=1, effects=_EFFECTS, accepts="jasper:v1", to="jasper:v2")
+@step("jasper-v1-to-v2", revision=2, effects=_EFFECTS, accepts="jasper:v1", to="jasper:v2")
 def jasper_v1_to_v2(checkpoint: Checkpoint, params: ToV2) -> Checkpoint:
     """Give Jasper's weights their v2 names, ready to resume training in v2.
 
@@ -44,7 +45,8 @@ def jasper_v1_to_v2(checkpoint: Checkpoint, params: ToV2) -> Checkpoint:
         )
     if None not in states:
         result = _with_scaler(result)
-    return _with_yaml_config(result).with_findings(*_front_end_warnings(checkpoint))
+    result = _with_yaml_config(result)
+    return result.with_findings(*_front_end_warnings(checkpoint), *_training_warnings(result))
 
 
 def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +81,25 @@ def _front_end_warnings(checkpoint: Checkpoint) -> Iterator[Note]:
                 f"{key} has shape {list(buffer.shape)}, where the config implies a length of {size}. v2 rebuilds it "
                 "from the config, so check that its audio settings are those of the training."
             )
+
+
+def _training_warnings(result: Checkpoint) -> Iterator[Note]:
+    """The two settings that v1 trained with, and that stop v2's training script."""
+    if (config := read_config(result.sidecars)) is None:
+        return
+    for name in config_files(result.sidecars, (".yaml", ".yml")):
+        body = lower_case(load_yaml(result.sidecars[name], name), name)
+        datasets = ((body.get(section) or {}).get("audio_dataset") for section in ("input_train", "input_val"))
+        if any(isinstance(item, dict) and item.get(_IGNORES_SPEEDS) is False for item in datasets):
+            yield warning(
+                f"{name} has {_IGNORES_SPEEDS}: false, which is v1's speed_perturbation = true. v2's default DALI "
+                "loader rejects that, so train with --dali_device none."
+            )
+    if not config.masking:
+        yield warning(
+            "This model is unmasked (convmask in v1, use_conv_masks in v2). v2 loads and runs it, but its train.py "
+            "cannot train it. Turning masking on would change the model's outputs."
+        )
 
 
 def _with_scaler(checkpoint: Checkpoint) -> Checkpoint:

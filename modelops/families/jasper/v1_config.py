@@ -26,10 +26,16 @@ _FEATURES = {"features": "n_filt", "pad_to": "pad_align"} | {
         "frame_splicing",
     )
 }
-_CUTOUTS = tuple(
-    f"cutout_{key}"
-    for key in ("x_regions", "y_regions", "x_width", "y_width", "rect_regions", "rect_freq", "rect_time")
-)
+# With the value that v1 takes for each that is left out.
+_CUTOUTS = {
+    "cutout_x_regions": 0,
+    "cutout_y_regions": 0,
+    "cutout_x_width": 10,
+    "cutout_y_width": 10,
+    "cutout_rect_regions": 0,
+    "cutout_rect_freq": 20,
+    "cutout_rect_time": 5,
+}
 _LISTS = ("kernel_size", "stride", "dilation")
 _WORDS = ("activation", "init_mode", "normalize", "window", "feat_type")
 _V1_ALWAYS = {"normalize_transcripts": True, "trim_silence": False}
@@ -112,7 +118,7 @@ def _input(section: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         dataset["ignore_offline_speed_perturbation"] = not section["speed_perturbation"]
 
     def cutout(key: str) -> int:
-        return int(section.get(f"cutout_{key}", 0))
+        return int(section.get(f"cutout_{key}", _CUTOUTS[f"cutout_{key}"]))
 
     # v1's masks have fixed sizes, where v2 draws each from a range.
     if cutout("x_regions") or cutout("y_regions"):

@@ -96,7 +96,30 @@ def test_augmentation_settings_carry_over_to_training_only():
     }
     assert features["cutout_augment"] == {"masks": 5, "min_freq": 25, "max_freq": 25, "min_time": 60, "max_time": 60}
     assert found["input_train"]["audio_dataset"]["ignore_offline_speed_perturbation"] is False
-    assert found["input_val"] == yaml.safe_load(YAML)["input_val"] and warnings == []
+    assert found["input_val"] == yaml.safe_load(YAML)["input_val"]
+    assert len(warnings) == 1 and "--dali_device none" in warnings[0]
+
+
+def test_omitted_cutout_widths_take_v1s_defaults():
+    regions = "speed_perturbation = false\ncutout_x_regions = 2\ncutout_y_regions = 1\ncutout_rect_regions = 3"
+    features = written(("speed_perturbation = false", regions))[0]["input_train"]["filterbank_features"]
+    sizes = ("min_freq", "max_freq", "min_time", "max_time")
+    assert [features["spec_augment"][key] for key in sizes] == [10, 10, 10, 10]
+    assert [features["cutout_augment"][key] for key in sizes] == [20, 20, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "text"),
+    [
+        ("v1.toml", ("convmask = true", "convmask = false"), "cannot train"),
+        ("v1.toml", ("convmask = true", ""), "cannot train"),
+        ("v2.yaml", ("use_conv_masks: true", "use_conv_masks: false"), "cannot train"),
+        ("v2.yaml", ("speed_perturbation: true", "speed_perturbation: false"), "--dali_device none"),
+    ],
+)
+def test_a_config_that_v2_cannot_train_with_is_warned_of(source, change, text):
+    (warning,) = converted(tones(), "--with", config(change, source=source))[0]["warnings"]
+    assert text in warning
 
 
 @pytest.mark.parametrize(
