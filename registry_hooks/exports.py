@@ -2,17 +2,15 @@
 
 import inspect
 import logging
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import StringConstraints, TypeAdapter, ValidationError
 
 from modelops.core.errors import InputError
 from modelops.pipeline.for_hooks import (
     Batching,
     Chunking,
     Destination,
-    Exported,
     HookOutcome,
     Store,
     Version,
@@ -20,14 +18,13 @@ from modelops.pipeline.for_hooks import (
     run_feature_export,
     run_pose_export,
     suggest,
+    widened_to_results,
 )
 from registry_hooks.rules import ExportAction
 
 # Each export with the class of its settings. Only those can be given, so a rule cannot name a place to write to.
-_KINDS: dict[str, tuple[Callable[..., Exported], type[Any]]] = {
-    "features": (run_feature_export, Batching),
-    "poses": (run_pose_export, Chunking),
-}
+_KINDS: dict[str, type[Any]] = {"features": Batching, "poses": Chunking}
+_REFERENCE = "reference"
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +34,17 @@ def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> E
     kind = kind.strip().lower()
     if kind not in _KINDS:
         raise InputError(f"there is no export named '{kind}'.", suggest(kind, _KINDS))
-    settings = _KINDS[kind][1]
+    settings = _KINDS[kind]
     declared = inspect.signature(settings).parameters
+    types = {name: parameter.annotation for name, parameter in declared.items()}
+    if kind == "poses":
+        types[_REFERENCE] = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
     known, params = len(problems), {}
     if given is not None:
-        given = given.with_known_keys(declared, problems)
+        given = given.with_known_keys(types, problems)
         for name, value in given.items():
             try:
-                params[name] = TypeAdapter(declared[name].annotation).validate_python(value, strict=True)
+                params[name] = TypeAdapter(types[name]).validate_python(value, strict=True)
             except ValidationError as error:
                 problems.append(InputError(f"{given.where(name)}: {name}: {error.errors()[0]['msg'].lower()}."))
     if len(problems) == known:
@@ -56,8 +56,13 @@ def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> E
 
 
 def run_export(store: Store, export: ExportAction, version: Version, file: str | None) -> HookOutcome:
-    run, settings = _KINDS[export.kind]
-    done = run(store, version, file, settings(**export.params), Destination())
+    """`store` is fenced to what the job may read. Only the result is given a wider fence."""
+    params, writing = dict(export.params), widened_to_results(store, ())
+    if export.kind == "poses":
+        reference = params.pop(_REFERENCE, None)
+        done = run_pose_export(writing, version, file, Chunking(**params), Destination(), reference, reading=store)
+    else:
+        done = run_feature_export(writing, version, file, Batching(**params), Destination())
     for text in done.warnings:
         log.warning("the %s export of %s: %s", export.kind, version.ref, text)
     return HookOutcome("created" if done.status == "created" else "reused", run_id=done.run_id)

@@ -69,6 +69,9 @@ def features(
 @app.command(epilog=options.EPILOG)
 def poses(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=options.REF_HELP)],
+    reference: Annotated[
+        str | None, typer.Option("--reference", metavar="REF", help="A second file with the references, by clip id.")
+    ] = None,
     chunk_frames: Annotated[int, typer.Option("--chunk-frames", metavar="N", help="Frames in each chunk.")] = 64,
     pck_threshold: Annotated[
         float, typer.Option("--pck-threshold", metavar="X", help="A joint nearer than this counts as correct.")
@@ -90,6 +93,7 @@ def poses(
     return _reply(
         export_poses(
             source,
+            reference=reference,
             chunk_frames=chunk_frames,
             pck_threshold=pck_threshold,
             coords=coords,

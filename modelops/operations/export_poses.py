@@ -11,6 +11,7 @@ from modelops.registry.store import Store
 def export_poses(
     source: RefLike,
     *,
+    reference: RefLike | None = None,
     chunk_frames: int = 64,
     pck_threshold: float = 0.1,
     coords: int = 2,
@@ -27,8 +28,9 @@ def export_poses(
     """Write `generated/` and `reference/` chunks and a manifest, as the artifacts of a run or to the folder `output`.
 
     `source` is the file that `torch.save` wrote, or a folder or version from which `file` picks it.
+    `reference` is a second file that holds the true sequences, keyed by clip id. It may be any ref.
     """
     chunking = Chunking(chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown)
     store = Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)
-    return run_pose_export(store, source, file, chunking, destination)
+    return run_pose_export(store, source, file, chunking, destination, reference)

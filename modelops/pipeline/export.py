@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,8 +19,8 @@ from modelops.exports.features.batches import Batching, FeatureExporter
 from modelops.exports.features.config import parse_config
 from modelops.exports.features.recipe import KaldiRecipe
 from modelops.exports.folder import write_folder
-from modelops.exports.poses.chunks import Chunking, PoseExporter
-from modelops.pipeline.export_inputs import InputFile, RecipeRoot, find_config, find_poses
+from modelops.exports.poses.chunks import Chunking, PoseExporter, PoseFile
+from modelops.pipeline.export_inputs import InputFile, RecipeRoot, find_config, find_poses, find_reference
 from modelops.pipeline.output import local_output
 from modelops.pipeline.resolve import RefLike, resolve_version
 from modelops.registry import tags
@@ -86,11 +86,25 @@ def run_feature_export(
 
 
 def run_pose_export(
-    store: Store, source: RefLike | Version, file: str | None, chunking: Chunking, to: Destination
+    store: Store,
+    source: RefLike | Version,
+    file: str | None,
+    chunking: Chunking,
+    to: Destination,
+    reference: RefLike | None = None,
+    reading: Store | None = None,
 ) -> Exported:
-    found = find_poses(store, source, file)
-    with closing(found.location.open()) as opened:
-        return _deliver(store, PoseExporter(opened, found.name, found.location.uri, chunking), found, to)
+    """`reading` is the store to find the inputs in, where their fence is narrower than that of the result."""
+    found = find_poses(reading or store, source, file)
+    inputs = [found]
+    if reference is not None:
+        inputs.append(find_reference(reading or store, reference, found, own_files_first=isinstance(source, Version)))
+    with ExitStack() as opened:
+        poses, *references = (
+            PoseFile(opened.enter_context(closing(item.location.open())), item.name, item.location.uri)
+            for item in inputs
+        )
+        return _deliver(store, PoseExporter(poses, chunking, *references), found, to)
 
 
 def _deliver(store: Store, exporter: Exporter, source: InputFile, to: Destination) -> Exported:

@@ -20,6 +20,7 @@ from modelops.storage.location import Location
 
 _CONFIG_NAMES = r"(?!conda\.|python_env\.|\.).*\.ya?ml"
 _POSE_NAMES = r"(?!python_model\.|\.).*\.(pt|pth|pkl|pickle|safetensors)"
+_NAME_THE_REFERENCE = "name the file itself, by its whole path or URL. `modelops pull` fetches a version's files."
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.\-]+:/")
 
 
@@ -39,6 +40,27 @@ class InputFile:
 
 def find_poses(store: Store, source: RefLike | Version, file: str | None) -> InputFile:
     return _pick(resolve(store, source), file, _POSE_NAMES, "pose file")
+
+
+def find_reference(store: Store, reference: RefLike, source: InputFile, own_files_first: bool) -> InputFile:
+    """The second file of a pose export. A relative path may name another file of the source's folder or version.
+
+    The working folder is tried first, unless `own_files_first` is set: a hook's worker may run anywhere.
+    """
+    path = os.fspath(reference)
+    is_own = isinstance(parse_ref(reference), FileRef) and _is_relative(path) and source.origin.files.is_folder
+    is_own = is_own and (own_files_first or not os.path.lexists(path))
+    ending = f"/{posixpath.normpath(path)}"
+    is_there = is_own and any(f"/{own}".endswith(ending) for own in source.origin.files.paths)
+    try:
+        if is_there:
+            return _pick(source.origin, path, _POSE_NAMES, "pose file")
+        return find_poses(store, reference, None)
+    except InputError as error:
+        missing = f"{source.origin.label} has no file '{path}', and " if is_own and not is_there else ""
+        # --file picks the source, so it is no way out here.
+        hint = _NAME_THE_REFERENCE if "--file" in (error.hint or "") else error.hint
+        raise type(error)(f"the reference: {missing}{error.message}", hint) from None
 
 
 def find_config(store: Store, conf: RefLike | Version, file: str | None, root: RefLike | None) -> InputFile:

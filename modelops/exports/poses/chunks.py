@@ -4,7 +4,7 @@ import hashlib
 import io
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -47,33 +47,48 @@ class Chunking:
             raise InputError(f"--pck-threshold must be a number above 0, not {self.pck_threshold!r}.")
 
 
+@dataclass(frozen=True)
+class PoseFile:
+    """An open input, with the name and the URI that the manifest records for it."""
+
+    file: OpenFile
+    name: str
+    uri: str
+
+    def as_input(self, role: str) -> ExportInput:
+        if self.file.identity is not None:
+            return ExportInput(role, self.name, self.uri, self.file.identity)
+        sha256 = hashlib.sha256()
+        for chunk in read_chunks(self.file):
+            sha256.update(chunk)
+        return ExportInput(role, self.name, self.uri, f"sha256:{sha256.hexdigest()}")
+
+
 class PoseExporter:
     kind = "poses"
     revision = 1
 
-    def __init__(self, file: OpenFile, name: str, uri: str, chunking: Chunking) -> None:
-        self._file, self._name, self._uri, self._chunking = file, name, uri, chunking
+    def __init__(self, source: PoseFile, chunking: Chunking, reference: PoseFile | None = None) -> None:
+        self._source, self._reference, self._chunking = source, reference, chunking
 
     @property
     def settings(self) -> dict[str, Any]:
         return asdict(self._chunking) | {"pck_threshold": float(self._chunking.pck_threshold)}
 
     def inputs(self) -> Sequence[ExportInput]:
-        return [ExportInput("poses", self._name, self._uri, self._identity)]
+        return self._inputs
 
     @cached_property
-    def _identity(self) -> str:
-        if self._file.identity is not None:
-            return self._file.identity
-        sha256 = hashlib.sha256()
-        for chunk in read_chunks(self._file):
-            sha256.update(chunk)
-        return f"sha256:{sha256.hexdigest()}"
+    def _inputs(self) -> list[ExportInput]:
+        files = {"poses": self._source, "reference": self._reference}
+        return [file.as_input(role) for role, file in files.items() if file is not None]
 
     def write(self, files: FileWriter) -> Account:
         # The matrices are too small to gain from threads, which on a busy machine make them ten times slower.
-        with _on_disk(self._file) as file, threadpool_limits(1, "blas"):
-            return self._write(Clips(file, self._name, self._chunking.drop_unknown), files)
+        with ExitStack() as copies, threadpool_limits(1, "blas"):
+            file, other = copies.enter_context(_on_disk(self._source.file)), self._reference
+            reference = None if other is None else (copies.enter_context(_on_disk(other.file)), other.name)
+            return self._write(Clips(file, self._source.name, self._chunking.drop_unknown, reference), files)
 
     def _write(self, clips: Clips, files: FileWriter) -> Account:
         chunking, length, width = self._chunking, self._chunking.chunk_frames, clips.all[0].width
@@ -136,6 +151,9 @@ class PoseExporter:
             **{f"frames.discarded.{side}": lost[side] for side in _SIDES},
         }
         discarded = {"clips": [clip.index for clip in short], **{f"{side}_frames": lost[side] for side in _SIDES}}
+        if self._reference is not None:
+            counts["references.unused"] = len(clips.unused_references)
+            details = details | {"unused_references": list(clips.unused_references)}
         return Account(
             f"{counts['clips.exported']:,} of {counted(len(sequences), 'clip')} "
             f"in {counted(count, 'chunk')} of {counted(length, 'frame')}.",

@@ -1,7 +1,7 @@
-"""The pairs of pose sequences in a file, in whichever containers they were saved."""
+"""The pairs of pose sequences, in whichever containers they were saved."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,19 +14,17 @@ from modelops.core.errors import InputError, listed
 from modelops.core.findings import notes_in
 from modelops.core.streams import ByteSource
 from modelops.core.tensor import Tensor
-from modelops.core.text import counted, some
+from modelops.exports.poses.pairing import Name, Side, pair_across, pair_within
 from modelops.formats.detection import read_checkpoint
 
-MAX_CLIPS = 1_000_000
-_KEYS = ("outputs", "reference")
 _NUMBERS = (int, float, np.integer, np.floating)
 
 
 @dataclass(frozen=True)
 class Clip:
     index: int
-    id: str | int | None
-    text: str | int | None
+    id: Name
+    text: Name
     generated_shape: tuple[int, ...]
     reference_shape: tuple[int, ...]
 
@@ -48,109 +46,72 @@ class Clip:
 
 
 class Clips:
-    """Every shape is checked when this is made, and values are read one pair at a time."""
+    """Every shape is checked when this is made, and values are read one pair at a time.
 
-    def __init__(self, file: ByteSource, name: str, drop_unknown: bool) -> None:
-        self.name = name
-        checkpoint = read_checkpoint(file, drop_unknown=drop_unknown)[0].without_unknown()
-        self.warnings = notes_in(checkpoint.findings, warnings=True)
-        self._sides, keys = self._paired(checkpoint.tree)
-        count = _length(self._sides[0])
-        ids = keys or self._names(checkpoint.tree, "ids", count)
-        texts = self._names(checkpoint.tree, "texts", count)
-        shapes = [self._shapes(side, key, ids) for side, key in zip(self._sides, _KEYS, strict=True)]
+    `reference` is a second file, with its name, that the references are taken from.
+    """
+
+    def __init__(
+        self, file: ByteSource, name: str, drop_unknown: bool, reference: tuple[ByteSource, str] | None = None
+    ) -> None:
+        self.name = name if reference is None else f"{name} and {reference[1]}"
+        self.warnings: list[str] = []
+        tree = self._read(file, drop_unknown)
+        if reference is None:
+            pairs = pair_within(tree, name)
+        else:
+            pairs = pair_across(tree, name, self._read(reference[0], drop_unknown), reference[1])
+        self.warnings += pairs.warnings
+        self.unused_references = pairs.unused_references
+        self._sides = sides = (pairs.generated, pairs.reference)
+        ids = pairs.generated.ids
+        texts = [other if own is None else own for own, other in zip(*(side.texts for side in sides), strict=True)]
+        shapes = [_shapes(side, ids) for side in sides]
         self.all = [Clip(index, *facts) for index, facts in enumerate(zip(ids, texts, *shapes, strict=True))]
-        if problems := [problem for clip in self.all if (problem := _mismatch(clip, self.all[0]))]:
-            raise InputError(listed(f"the shapes in {name} do not fit", problems))
+        places = [side.label if reference is None else side.file for side in sides]
+        if problems := [problem for clip in self.all if (problem := _mismatch(clip, self.all[0], places))]:
+            raise InputError(listed(f"the shapes in {self.name} do not fit", problems))
         # One tensor can stand at any number of places in a list.
-        if 4 * sum(map(math.prod, chain(*shapes))) > limits.expanded_bytes(file.size):
-            raise InputError(f"the sequences in {name} expand past the limit for a file of its size.")
+        size = file.size + (0 if reference is None else reference[0].size)
+        if 4 * sum(map(math.prod, chain(*shapes))) > limits.expanded_bytes(size):
+            raise InputError(f"the sequences in {self.name} expand past the limit for a file of its size.")
 
     def __iter__(self) -> Iterator[tuple[Clip, Array, Array]]:
         """Each clip with its generated and its reference frames, flat and float32."""
-        for clip, generated, reference in zip(self.all, *map(_arrays, self._sides), strict=True):
+        arrays = (_arrays(side.sequences) for side in self._sides)
+        for clip, generated, reference in zip(self.all, *arrays, strict=True):
             yield clip, generated.reshape(-1, clip.width), reference.reshape(-1, clip.width)
 
-    def _paired(self, tree: Any) -> tuple[list[Any], list[Any] | None]:
-        """The two sides, and the clips' ids if they are keyed by those."""
-        hint = "it must be a dict with the generated sequences under 'outputs' and the true ones under 'reference'."
-        if not isinstance(tree, Mapping):
-            raise InputError(f"{self.name} does not hold a dict.", hint)
-        if missing := [repr(key) for key in _KEYS if key not in tree]:
-            present = some(map(repr, tree), 12) or "none"
-            raise InputError(f"{self.name} has no {' and no '.join(missing)}; its keys are {present}.", hint)
-        sides, ids = [tree[key] for key in _KEYS], None
-        if all(isinstance(side, Mapping) for side in sides):
-            if lone := [repr(key) for key in chain(*sides) if not all(key in side for side in sides)]:
-                raise InputError(f"{self.name} has only one side, 'outputs' or 'reference', of clip {some(lone)}.")
-            ids = [_plain_name(key) for key in sides[0]]
-            sides = [[side[key] for key in sides[0]] for side in sides]
-        for key, side in zip(_KEYS, sides, strict=True):
-            if not (side.shape if isinstance(side, Tensor) else isinstance(side, list | tuple)):
-                raise InputError(f"'{key}' in {self.name} is not a list of sequences or one stacked tensor.")
-        generated, reference = map(_length, sides)
-        if generated != reference:
+    def _read(self, file: ByteSource, drop_unknown: bool) -> Any:
+        checkpoint = read_checkpoint(file, drop_unknown=drop_unknown)[0].without_unknown()
+        self.warnings += notes_in(checkpoint.findings, warnings=True)
+        return checkpoint.tree
+
+
+def _shapes(side: Side, ids: Sequence[Name]) -> list[tuple[int, ...]]:
+    shapes, held = [], side.sequences
+    for index, clip_id in enumerate(ids):
+        try:
+            shape = _unnested(held)[0][1:] if isinstance(held, Tensor) else _unnested(held[index])[0]
+            if len(shape) < 2 or 0 in shape[1:] or 4 * math.prod(shape[1:]) > limits.GIB:
+                raise ValueError(f"has the shape {list(shape)}")
+        except ValueError as error:
             raise InputError(
-                f"{self.name} has {counted(generated, 'generated sequence')} ('outputs') but "
-                f"{counted(reference, 'reference')}, so clip {min(generated, reference)} has no partner.",
-                "the two lists must be parallel.",
-            )
-        if not generated:
-            raise InputError(f"{self.name} holds no sequences, so the export would be empty.")
-        if generated > MAX_CLIPS:
-            raise InputError(f"{self.name} holds {generated:,} sequences, and the limit is {MAX_CLIPS:,}.")
-        return sides, ids
-
-    def _names(self, tree: Mapping[Any, Any], key: str, count: int) -> Sequence[Any]:
-        names = tree.get(key)
-        if isinstance(names, Tensor) and names.shape == (count,):
-            names = names.numpy().tolist()
-        if isinstance(names, list | tuple) and len(names) == count:
-            return [_plain_name(name) for name in names]
-        if names is not None:
-            self.warnings.append(f"'{key}' in {self.name} is not a list with one item per clip, so it was ignored.")
-        return [None] * count
-
-    def _shapes(self, side: Any, key: str, ids: Sequence[Any]) -> list[tuple[int, ...]]:
-        shapes = []
-        for index, clip_id in enumerate(ids):
-            try:
-                shape = _unnested(side)[0][1:] if isinstance(side, Tensor) else _unnested(side[index])[0]
-                if len(shape) < 2 or 0 in shape[1:] or 4 * math.prod(shape[1:]) > limits.GIB:
-                    raise ValueError(f"has the shape {list(shape)}")
-            except ValueError as error:
-                raise InputError(
-                    f"{self.name}: {_clip_name(index, clip_id)} of '{key}' {error}.",
-                    "a sequence is numbers of shape [frames, joints, coords] or [frames, width].",
-                ) from None
-            shapes.append(shape)
-        return shapes
+                f"{side.file}: {_clip_name(index, clip_id)} of {side.label} {error}.",
+                "a sequence is numbers of shape [frames, joints, coords] or [frames, width].",
+            ) from None
+        shapes.append(shape)
+    return shapes
 
 
 def _clip_name(index: int, clip_id: object) -> str:
     return f"clip {index}" if clip_id is None else f"clip {index} ({clip_id!r:.100})"
 
 
-def _plain_name(name: Any) -> str | int | None:
-    if isinstance(name, Tensor) and name.numel == 1:
-        name = name.numpy().item()
-    if isinstance(name, bytes):
-        return name.decode(errors="backslashreplace")
-    if isinstance(name, int | np.integer):
-        return int(name) if abs(int(name)) < 1 << 63 else hex(name)
-    if isinstance(name, list | tuple) and all(isinstance(word, str) for word in name):
-        return " ".join(name)
-    return name if isinstance(name, str) else None
-
-
-def _length(side: Any) -> int:
-    return side.shape[0] if isinstance(side, Tensor) else len(side)
-
-
-def _mismatch(clip: Clip, first: Clip) -> str | None:
+def _mismatch(clip: Clip, first: Clip, places: Sequence[str]) -> str | None:
     if not _agree(clip.generated_shape[1:], clip.reference_shape[1:]):
         generated, reference = list(clip.generated_shape), list(clip.reference_shape)
-        return f"{clip} has the shape {generated} in 'outputs' but {reference} in 'reference'."
+        return f"{clip} has the shape {generated} in {places[0]} but {reference} in {places[1]}."
     if not _agree(clip.frame_shape, first.frame_shape):
         return f"{clip} has frames of shape {list(clip.frame_shape)}, but {first} has {list(first.frame_shape)}."
     return None
