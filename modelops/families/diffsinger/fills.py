@@ -13,9 +13,8 @@ from modelops.families.diffsinger.tables import Table
 Fill: TypeAlias = Literal["zeros", "random", "mean", "mean-kept", "cyclic"]
 
 
-def filled(table: Table, dropped: list[int], fill: Fill, seed: int) -> Table:
-    """The table with new values in the rows `dropped`, which are in ascending order."""
-    kept = sorted(set(range(len(table))) - set(dropped))
+def filled(table: Table, dropped: list[int], kept: list[int], fill: Fill, seed: int) -> Table:
+    """The table with new values in the rows `dropped`, made from the rows `kept`. Both are in ascending order."""
     if fill == "zeros":
         return table.with_rows(dropped, 0)
     if fill == "cyclic":

@@ -6,6 +6,7 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.findings import Finding, Metric, Note
+from modelops.families.diffsinger.roster import Drop
 from modelops.families.diffsinger.sidecars import read_names
 from modelops.families.diffsinger.tables import Table, speaker_tables, table_keys
 
@@ -34,14 +35,24 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"speaker_table": key, "hidden_size": tensor.shape[1], "speakers": speakers}
 
 
-def speaker_findings(count: int, dropped: Sequence[int], names: Mapping[str, int], fill: str) -> Iterator[Finding]:
-    by_row, kept = _names_by_row(names), sorted(set(range(count)) - set(dropped))
+def speaker_findings(drop: Drop, fill: str) -> Iterator[Finding]:
+    roster, dropped, kept = drop.roster, drop.dropped, drop.kept
+    by_row = _names_by_row(roster.names or {})
+    for speaker, rows in roster.shifting.rows.items():
+        for turn, row in enumerate(rows, 1):
+            by_row.setdefault(row, f"{by_row.get(speaker, f'row {speaker}')} shifted {turn}")
 
     def text(rows: Iterable[int]) -> str:
         return ", ".join(f"{row} ({by_row[row]})" if row in by_row else str(row) for row in rows)
 
     yield Note(f"Dropped rows: {text(dropped)}. They were filled with: {fill}.")
     yield Note(f"Kept rows: {text(kept)}.")
+    if earlier := sorted(roster.vacant.rows - set(dropped)):
+        yield Note(f"Rows dropped earlier: {text(earlier)}.")
+    yield Note(
+        "To train on, binarize the data again first. The trainer copies spk_map.json from binary_data_dir at each "
+        "start, so the old data would bring the dropped speakers back."
+    )
     yield Note(
         "This is not unlearning: the other weights were trained on the dropped voices, and are unchanged. "
         "The parent version still holds the dropped speakers, as does every other checkpoint of that training run."

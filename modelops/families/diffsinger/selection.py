@@ -28,8 +28,8 @@ def parse_speakers(value: object) -> tuple[Speaker, ...]:
     return (*sorted(numbers.values()), *sorted(words - numbers.keys()))
 
 
-def dropped_rows(flag: str, speakers: Iterable[Speaker], count: int, names: Mapping[str, int] | None) -> list[int]:
-    """The rows that `--drop` or `--retain` removes from a table of `count`: at least one, and not all."""
+def listed_rows(flag: str, speakers: Iterable[Speaker], count: int, names: Mapping[str, int] | None) -> set[int]:
+    """The rows that the list names in a table of `count`. Every word that names none is reported at once."""
     listed, problems = set(), []
     for speaker in speakers:
         try:
@@ -37,6 +37,12 @@ def dropped_rows(flag: str, speakers: Iterable[Speaker], count: int, names: Mapp
         except InputError as error:
             problems.append(error)
     raise_all(f"{flag} does not fit the checkpoint", problems)
+    return listed
+
+
+def dropped_rows(flag: str, speakers: Iterable[Speaker], count: int, names: Mapping[str, int] | None) -> list[int]:
+    """The rows that `--drop` or `--retain` removes from a table of `count`: at least one, and not all."""
+    listed = listed_rows(flag, speakers, count, names)
     dropped = listed if flag == "--drop" else set(range(count)) - listed
     if not dropped:
         raise InputError(f"{flag} names every speaker, so there is none to drop.", "leave at least one out of it.")

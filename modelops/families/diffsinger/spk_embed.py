@@ -18,8 +18,9 @@ from modelops.core.text import some
 from modelops.families.diffsinger import optimizer
 from modelops.families.diffsinger.fills import Fill, filled
 from modelops.families.diffsinger.report import speaker_findings
+from modelops.families.diffsinger.roster import Drop, Roster
 from modelops.families.diffsinger.selection import Speaker, dropped_rows, misleading_numbers, parse_speakers
-from modelops.families.diffsinger.sidecars import CONFIG, MAP, named, read_names, without_speakers
+from modelops.families.diffsinger.sidecars import MAP
 from modelops.families.diffsinger.tables import Table, find_copies, main_weights, speaker_tables
 from modelops.families.diffsinger.traces import Removal, trace_checks
 
@@ -55,57 +56,60 @@ class SpkEmbed(Params):
 class _Targets:
     """Everything that holds something of the speakers."""
 
-    count: int
+    drop: Drop
     """Of the rows in the model's own table."""
-    names: Mapping[str, int] | None
-    dropped: Mapping[int, list[int]]
-    """By a table's number of rows. A file with both keys may have two such numbers."""
+    rows: Mapping[int, tuple[list[int], list[int]]]
+    """The rows to overwrite and those to keep, by a table's number of rows. A file with both keys may have two."""
     tables: Mapping[str, Tensor]
     moments: Mapping[str, Tensor]
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, params: SpkEmbed) -> "_Targets":
         own = list(speaker_tables(checkpoint).values())
-        counts = [table.shape[0] for table in own]
-        names = read_names(checkpoint.sidecars, counts[0])
-        dropped = {count: dropped_rows(params.flag, params.speakers, count, names) for count in counts}
+        roster = Roster.of(checkpoint, Table.of(own[0]), params.seed)
+        drop = roster.drop(params.flag, params.speakers)
+        rows = {len(roster.table): (sorted([*drop.dropped, *drop.refilled]), drop.kept)}
+        for count in {table.shape[0] for table in own} - rows.keys():
+            dropped = dropped_rows(params.flag, params.speakers, count, roster.names)
+            rows[count] = (dropped, sorted(set(range(count)) - set(dropped)))
         tables = find_copies(checkpoint.tensors(), own)
-        return cls(counts[0], names, dropped, tables, optimizer.moments_of(checkpoint, own))
+        return cls(drop, rows, tables, optimizer.moments_of(checkpoint, own))
 
 
 def _effects(checkpoint: Checkpoint, params: SpkEmbed) -> Effects:
     targets = _Targets.of(checkpoint, params)
-    sidecars = [f"sidecar:{name}" for file in (MAP, CONFIG) if (name := named(checkpoint.sidecars, file))]
-    return Effects(changes=(*map(escape, [*targets.tables, *targets.moments]), *sidecars))
+    sidecars = [f"sidecar:{name}" for name in targets.drop.sidecars()]
+    return Effects(changes=tuple(map(escape, [*targets.tables, *targets.moments, *sidecars])))
 
 
-@step("spk-embed", revision=1, effects=_effects, accepts="diffsinger:*")
+@step("spk-embed", revision=2, effects=_effects, accepts="diffsinger:*")
 def spk_embed(checkpoint: Checkpoint, params: SpkEmbed) -> Checkpoint:
     """Drop speakers from a DiffSinger model, without renumbering the others.
 
     Their rows are overwritten in the table and in every copy of it, their optimizer moments are zeroed, and
-    their names leave spk_map.json and config.yaml. The output is searched for the old rows as it is written.
-    This is not unlearning.
+    their names leave spk_map.json and the config. Rows of fixed pitch shifting go with their speaker. The output
+    is searched for the old rows as it is written. This is not unlearning.
     """
     targets, tensors = _Targets.of(checkpoint, params), checkpoint.tensors()
     edited: dict[str, Tensor] = {}
     for path, moment in targets.moments.items():
-        edited[path] = Table.of(moment).with_rows(targets.dropped[moment.shape[0]], 0).in_place_of(moment)
+        edited[path] = Table.of(moment).with_rows(targets.rows[moment.shape[0]][0], 0).in_place_of(moment)
 
     removals, done = [], dict[Data, Tensor]()
     for path, model in targets.tables.items():
         tensor = tensors[path]
         if tensor.data not in done:
             table = Table.of(model)
-            new = filled(table, targets.dropped[len(table)], params.fill, params.seed)
-            removals.append(_removal(table, new, targets.dropped[len(table)], params.fill))
+            dropped, kept = targets.rows[len(table)]
+            new = filled(table, dropped, kept, params.fill, params.seed)
+            removals.append(_removal(table, new, dropped, params.fill))
             done[tensor.data] = new.in_place_of(tensor)
         edited[path] = replace(tensor, data=done[tensor.data].data)
 
-    sidecars = without_speakers(checkpoint.sidecars, targets.names or {}, set(targets.dropped[targets.count]))
+    sidecars = targets.drop.sidecars()
     if not sidecars and all(tensor.equals(tensors[path]) for path, tensor in edited.items()):
         raise InputError(
-            f"rows {some(targets.dropped[targets.count], 20)} already hold what --fill {params.fill} would write.",
+            f"rows {some(targets.drop.dropped, 20)} already hold what --fill {params.fill} would write.",
             "these speakers have been dropped before; list the rest with `modelops inspect`.",
         )
     result = checkpoint.map_tensors(lambda path, tensor: edited.get(path, tensor))
@@ -126,12 +130,13 @@ def _removal(old: Table, new: Table, dropped: list[int], fill: Fill) -> Removal:
 
 
 def _findings(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> Iterator[Finding]:
-    dropped, names = targets.dropped[targets.count], targets.names or {}
+    roster, dropped = targets.drop.roster, targets.drop.dropped
+    names = roster.names or {}
     fill = f"random, from seed {params.seed}" if params.fill == "random" else params.fill
-    yield from speaker_findings(targets.count, dropped, names, fill)
+    yield from speaker_findings(targets.drop, fill)
     moments = f" The same rows were zeroed in {some(targets.moments)}." if targets.moments else ""
     yield Note(f"The rows were replaced in {some(targets.tables, 20)}.{moments}")
-    if targets.names is None:
+    if roster.names is None:
         yield Note(f"There was no {MAP} among the sidecars. A map kept elsewhere still names the dropped speakers.")
     elif names and set(names.values()) <= set(dropped):
         yield warning(f"No kept row has a name, so {MAP} is now empty. DiffSinger's exporter rejects an empty map.")
@@ -140,13 +145,14 @@ def _findings(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> It
             "--fill mean averages all rows, so the dropped rows can be solved from the result: a single one exactly, "
             "and of several, their sum. Use --fill mean-kept to leave nothing of them."
         )
-    for row in misleading_numbers(params.speakers, targets.count, names):
+    for row in misleading_numbers(params.speakers, len(roster.table), names):
         yield warning(f"{params.flag} {row} means row {row}, not the speaker named '{row}' in row {names[str(row)]}.")
     if suspects := _unnamed_lookalikes(checkpoint, targets):
         yield warning(
             f"These have the table's shape but no name to know them by, and were not edited: {some(suspects)}. "
             "If one is an averaged copy of the table, remove it with drop-keys."
         )
+    yield from targets.drop.warnings()
 
 
 def _unnamed_lookalikes(checkpoint: Checkpoint, targets: _Targets) -> list[str]:

@@ -4,22 +4,26 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import modelops
 from modelops import InputError
+from modelops.families.diffsinger import config_edits
+from modelops.families.diffsinger.configs import read_configs
 from modelops.families.diffsinger.selection import dropped_rows, parse_speakers
-from modelops.families.diffsinger.sidecars import read_names, without_speakers
+from modelops.families.diffsinger.sidecars import read_names
 from tests.families.diffsinger.singers import edit, release
+from tests.support.command_line import ok
 
 NAMES = {"alto": 0, "bass": 1, "mezzo": 2}
 
 
 def edited(config, dropped, names=NAMES):
-    return yaml.safe_load(
-        without_speakers({"config.yaml": yaml.safe_dump(config).encode()}, names, dropped)["config.yaml"]
-    )
+    (found,) = read_configs({"config.yaml": yaml.safe_dump(config).encode()}, names)
+    return config_edits.without_speakers(found, dropped).settings
 
 
 @pytest.mark.parametrize("names", [NAMES, {}])
@@ -57,8 +61,12 @@ def test_old_parallel_lists_stay_in_step():
 
 
 def test_files_that_name_no_dropped_speaker_are_left_alone():
-    sidecars = {"spk_map.json": b'{"alto": 0}', "config.yaml": b"# mine\ndatasets: [{speaker: alto}]"}
-    assert without_speakers(sidecars, {"alto": 0}, {3}) == {}
+    Path("singer").mkdir()
+    torch.save(release(), "singer/in.ckpt")
+    Path("singer/spk_map.json").write_text('{"alto":  0}')
+    Path("singer/config.yaml").write_text("# mine\ndatasets: [{speaker: alto}]")
+    ok("transform", "--model", "singer", "--apply", "spk-embed", "--drop", 3, "--output", "out.ckpt")
+    assert not Path("out.ckpt.sidecars").exists()
 
 
 def test_a_config_that_contradicts_the_map_is_refused():
@@ -104,10 +112,6 @@ def test_a_number_is_a_row_even_if_it_is_also_a_name_and_an_emptied_map_is_point
 
 
 def test_odd_names_become_metric_keys_that_mlflow_takes(store):
-    import torch
-
-    import modelops
-
     torch.save(release(), "in.ckpt")
     Path("spk_map.json").write_text(json.dumps({"../a b": 0, "<小雨>": 1, "x y": 2, "X/Y": 3}))
     result = modelops.transform(
@@ -133,4 +137,5 @@ def test_damaged_sidecars_end_in_our_own_errors(raw):
     with suppress(InputError):
         assert all(0 <= row < 5 for row in read_names({"spk_map.json": raw}, 5).values())
     with suppress(InputError):
-        assert without_speakers({"config.yaml": raw}, NAMES, {0}).keys() <= {"config.yaml"}
+        (config,) = read_configs({"config.yaml": raw}, NAMES)
+        assert len(config_edits.without_speakers(config, {0}).rows()) <= len(config.rows())

@@ -1,0 +1,185 @@
+"""Who is in which row of a model's table, and what a drop does to each row and to the files that name them."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import InputError
+from modelops.core.findings import Note, warning
+from modelops.core.text import some
+from modelops.families.diffsinger.config_edits import edit_warnings, without_speakers
+from modelops.families.diffsinger.configs import Config, read_configs
+from modelops.families.diffsinger.selection import Speaker, dropped_rows, listed_rows
+from modelops.families.diffsinger.shifts import RECORD, Shifted, Shifting, implied_rows, read_shifting, with_record
+from modelops.families.diffsinger.sidecars import CONFIG, MAP, named, read_names
+from modelops.families.diffsinger.tables import Table, category_of
+from modelops.families.diffsinger.vacant import Vacant, vacant_rows, zero_rows
+from modelops.formats.yaml_text import dump_yaml
+
+
+@dataclass(frozen=True)
+class Roster:
+    """A model's own table, with all that its sidecars say of the rows."""
+
+    checkpoint: Checkpoint
+    table: Table
+    names: Mapping[str, int] | None
+    configs: Sequence[Config]
+    other_configs: Sequence[Config]
+    """Those of the voice's other model, which has a table of its own."""
+    shifting: Shifting
+    vacant: Vacant
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, table: Table, seed: int) -> "Roster":
+        names, category = read_names(checkpoint.sidecars, len(table)), category_of(checkpoint)
+        found = read_configs(checkpoint.sidecars, names or {})
+        own = [config for config in found if config.category in (None, category)] or found
+        shifting = Shifting({})
+        if category == "acoustic":
+            shifting = read_shifting(own, len(table), checkpoint.get("global_step"), zero_rows(table))
+        speakers = {*(names or {}).values(), *(row for config in own for row in config.rows())}
+        vacant = vacant_rows(table, speakers | shifting.of_speakers(speakers) if speakers else None, seed)
+        return cls(checkpoint, table, names, own, [config for config in found if config not in own], shifting, vacant)
+
+    def drop(self, flag: str, speakers: Sequence[Speaker]) -> "Drop":
+        """Shifted rows share their speaker's fate, unless they are listed themselves."""
+        count, shifting = len(self.table), self.shifting
+        listed = listed_rows(flag, speakers, count, self.names)
+        rows = listed | shifting.of_speakers(listed)
+        if flag == "--retain":  # a row that a dropped speaker shares must go
+            rows -= shifting.of_speakers(shifting.rows.keys() - listed) - listed
+        dropped = dropped_rows(flag, sorted(rows), count, None)
+        if not (kept := sorted(set(range(count)) - set(dropped) - self.vacant.rows)):
+            raise InputError(
+                f"{flag} leaves only rows that were dropped earlier, so no speaker would be kept.",
+                "list the speakers with `modelops inspect`.",
+            )
+        return Drop(self, dropped, kept)
+
+
+@dataclass(frozen=True)
+class Drop:
+    """The fate of each row. Those that are neither dropped nor kept were dropped earlier."""
+
+    roster: Roster
+    dropped: list[int]
+    kept: list[int]
+
+    @cached_property
+    def refilled(self) -> list[int]:
+        """The rows dropped earlier whose fill would give away a speaker who goes now."""
+        vacant = self.roster.vacant
+        if vacant.rows.issuperset(self.dropped):
+            return []
+        return sorted({*self._copies_among(vacant.rows), *vacant.means} - set(self.dropped))
+
+    def sidecars(self) -> dict[str, bytes]:
+        """The map and the configs, where they change."""
+        roster, changed = self.roster, {}
+        kept = {name: row for name, row in (roster.names or {}).items() if row not in self.dropped}
+        if (file := named(roster.checkpoint.sidecars, MAP)) is not None and kept != roster.names:
+            changed[file] = json.dumps(kept, ensure_ascii=False).encode()
+        for old, new in zip(roster.configs, self._configs, strict=True):
+            if self._needs_record and RECORD not in new.settings:
+                new = with_record(new, roster.shifting.rows, roster.checkpoint.get("global_step"))
+            if new.settings != old.settings:
+                changed[new.file] = dump_yaml(new.settings)
+        return changed
+
+    def warnings(self) -> Iterator[Note]:
+        roster = self.roster
+        for old, new in zip(roster.configs, self._configs, strict=True):
+            yield from edit_warnings(old, new)
+        for other in roster.other_configs:
+            yield warning(f"{other.file} is for the {other.category} model, so it was not edited. Edit that model too.")
+        yield from self._shift_warnings() if roster.shifting.rows else self._unknown_shift_warnings()
+        if refilled := self.refilled:
+            yield warning(
+                f"Rows {some(refilled, 20)} were filled again: an earlier drop filled them from a row that goes now."
+            )
+        idle = roster.vacant.rows - set(self.dropped)
+        if stale := [name for name, row in (roster.names or {}).items() if row in idle]:
+            yield warning(f"{MAP} still names {some(stale)}, whose rows are zero. Drop them too, to remove the names.")
+        if twins := self._copies_among(self.kept):
+            yield warning(
+                f"Kept rows {some(twins, 20)} are identical to dropped ones, so they still give those voices."
+            )
+
+    def _copies_among(self, rows: Iterable[int]) -> list[int]:
+        """Those of `rows` that are identical to the row of a speaker who goes now."""
+        table = self.roster.table
+        leaving = {table.rows[row].tobytes() for row in self.dropped if row not in self.roster.vacant.rows}
+        return [row for row in rows if table.rows[row].tobytes() in leaving]
+
+    @cached_property
+    def _configs(self) -> list[Config]:
+        return [without_speakers(config, set(self.dropped)) for config in self.roster.configs]
+
+    @cached_property
+    def _moved(self) -> Shifted:
+        """The new shifted rows of each kept speaker whose rows change when the data is binarized again."""
+        shifting = self.roster.shifting
+        config = next((config for config in self._configs if config.file == shifting.file), None)
+        if config is None or not shifting.rows or not (config.names or any(item.rows() for item in self._configs)):
+            return {}
+        rows = implied_rows(config, self._configs, len(self.roster.table)) or {}
+        return {row: new for row, new in rows.items() if row in self.kept and new != shifting.rows.get(row)}
+
+    @cached_property
+    def _parted(self) -> list[int]:
+        """The shifted rows that do not share the fate of a speaker of theirs."""
+        kept, shifted = set(self.kept), self.roster.shifting.rows
+        return sorted({row for speaker, own in shifted.items() for row in own if (row in kept) != (speaker in kept)})
+
+    @property
+    def _needs_record(self) -> bool:
+        return bool(self._moved or self._parted)
+
+    def _shift_warnings(self) -> Iterator[Note]:
+        shifting = self.roster.shifting
+        if self._moved:
+            moves = (f"{list(shifting.rows.get(row, ()))} to {new} for row {row}" for row, new in self._moved.items())
+            yield warning(
+                f"Binarizing again will move the kept speakers' pitch-shifted audio to other rows: {some(moves)}. "
+                f"This checkpoint's rows are recorded in {shifting.file}, under {RECORD}."
+            )
+        if gone := [row for row in self._parted if row in self.dropped]:
+            yield warning(f"Rows {some(gone, 20)} are dropped, though a kept speaker's shifted audio trained them.")
+        if left := [row for row in self._parted if row in self.kept]:
+            yield warning(
+                f"Rows {some(left, 20)} are kept, though they are the pitch-shifted rows of a speaker who is not. "
+                "They still give that voice."
+            )
+        if not shifting.is_recorded:
+            yield from self._assumptions()
+
+    def _assumptions(self) -> Iterator[Note]:
+        """Where the configs leave room for the shifted rows to lie elsewhere."""
+        shifting, count = self.roster.shifting, len(self.roster.table)
+        if any((rows := config.parallel_rows()) != list(range(len(rows))) for config in self.roster.configs):
+            yield warning(
+                "The pitch-shifted rows were found by each data set's position, as DiffSinger v2.0.0 assigns them. "
+                "Here positions differ from the speakers' ids, so a trainer that goes by id used other rows."
+            )
+        size = min(shifting.all_rows)
+        if count >= (size + 1) * (max(shifting.all_rows) // size + 1):
+            yield warning(
+                f"The pitch-shifted rows were taken to start at row {size}, as {shifting.file} implies. The table has "
+                "room for more speakers: if one with a higher id has left the config since, they lie elsewhere."
+            )
+
+    def _unknown_shift_warnings(self) -> Iterator[Note]:
+        roster = self.roster
+        if roster.shifting.file is not None or category_of(roster.checkpoint) != "acoustic":
+            return
+        speakers = [*(roster.names or {}).values(), *(row for config in roster.configs for row in config.rows())]
+        size = max(speakers, default=len(roster.table)) + 1
+        spare = [row for row in self.kept if row >= size]
+        if spare and 2 * size <= len(roster.table):
+            yield warning(
+                f"Rows {some(spare, 12)} have no name and were left alone. No config says whether fixed pitch shifting "
+                f"was on; if it was, some hold the dropped voices. The {CONFIG} that the trainer saved would say."
+            )
