@@ -1,6 +1,7 @@
 """DiffSinger's configs among the sidecars, and the data sets that each one lists."""
 
 import itertools
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,13 +12,13 @@ from modelops.core.errors import InputError
 from modelops.core.text import counted
 from modelops.families.diffsinger.selection import row_named
 from modelops.families.diffsinger.sidecars import CONFIG, MAP, RIGHT_FILES, as_row, named
-from modelops.formats.yaml_text import load_yaml, plain
+from modelops.formats.yaml_text import dump_yaml, load_yaml, plain
 
 _OWN_KEYS = ("num_spk", "use_spk_id", "spk_ids", "raw_data_dir", "binary_data_dir", "base_config", "augmentation_args")
 _KEYS = {*_OWN_KEYS, "datasets", "speakers", "speaker", "spk_id", "test_prefixes", "task_cls", "binarizer_cls"}
 _KEYS |= {"fixed_pitch_shifting", "enabled", "targets"}
-_HAS_OWN_KEY = re.compile(rf"""\b({"|".join(_OWN_KEYS)}|spk_id)["']?[ \t]*:""".encode(), re.I)
-_HAS_SPEAKER = re.compile(rb"""\bspeakers?["']?[ \t]*:""", re.I)
+_TELLING_KEY = re.compile(rf"""\b({"|".join(_OWN_KEYS)}|speakers?)["']?[ \t]*:""".encode(), re.I)
+_SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class Config:
         """In DiffSinger 1.6 and 1.7, `datasets` is a list of names."""
         datasets = self.listed("datasets")
         return bool(datasets) and all(isinstance(item, str | int) for item in datasets)
+
+    def to_bytes(self) -> bytes:
+        """The settings as YAML, or as JSON if that is what the file's name promises."""
+        if self.file.lower().endswith(".json"):
+            return json.dumps(self.settings, ensure_ascii=False, default=str, indent=2).encode()
+        return dump_yaml(self.settings)
 
     def listed(self, key: str) -> list[Any]:
         """A setting as a list, where a lone value stands for a list of one."""
@@ -104,13 +111,12 @@ def configs_in_folder(files: Sequence[str], read: Callable[[str], bytes]) -> lis
     """The YAML files to bring along from a folder that lacks the `config.yaml` which the trainer saves."""
     if any(file.lower() == CONFIG and _is_config(file, read(file)) for file in files):
         return []
-    return [file for file in files if file.lower().endswith((".yaml", ".yml")) and _is_config(file, read(file))]
+    return [file for file in files if file.lower().endswith(_SUFFIXES) and _is_config(file, read(file))]
 
 
 def _is_config(file: str, raw: bytes) -> bool:
     letters = raw.replace(b"\0", b"")  # so that keys show in UTF-16 too
-    has_own_key = bool(_HAS_OWN_KEY.search(letters))
-    if file.lower() in (MAP, "lang_map.json") or not (has_own_key or _HAS_SPEAKER.search(letters)):
+    if file.lower() in (MAP, "lang_map.json") or not _TELLING_KEY.search(letters):
         return False
     with suppress(InputError):
         if not isinstance(settings := _load(file, raw), dict):
@@ -120,8 +126,8 @@ def _is_config(file: str, raw: bytes) -> bool:
             "speakers" in settings or (isinstance(item, dict) and "speaker" in item) for item in datasets
         )
         return has_speakers or any(key in settings for key in _OWN_KEYS)
-    # A config that cannot be read is refused when it is needed, and not passed over.
-    return has_own_key or file.lower().endswith((".yaml", ".yml"))
+    # A YAML file with such a key that cannot be read is refused when it is needed, and not passed over.
+    return file.lower().endswith(_SUFFIXES)
 
 
 def _load(file: str, raw: bytes) -> Any:

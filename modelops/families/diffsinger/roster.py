@@ -16,7 +16,6 @@ from modelops.families.diffsinger.shifts import RECORD, Shifted, Shifting, impli
 from modelops.families.diffsinger.sidecars import CONFIG, MAP, named, read_names
 from modelops.families.diffsinger.tables import Table, category_of
 from modelops.families.diffsinger.vacant import Vacant, vacant_rows, zero_rows
-from modelops.formats.yaml_text import dump_yaml
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class Drop:
             if self._needs_record and RECORD not in new.settings:
                 new = with_record(new, roster.shifting.rows, roster.checkpoint.get("global_step"))
             if new.settings != old.settings:
-                changed[new.file] = dump_yaml(new.settings)
+                changed[new.file] = new.to_bytes()
         return changed
 
     def warnings(self) -> Iterator[Note]:

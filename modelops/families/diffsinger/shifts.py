@@ -14,7 +14,7 @@ from modelops.families.diffsinger.configs import Config
 from modelops.families.diffsinger.sidecars import MAP, RIGHT_FILES, as_row
 
 RECORD = "modelops_shifted_rows"
-_AS_SAVED = "give the config.yaml and spk_map.json that the trainer saved, with --with if they are elsewhere."
+_AS_SAVED = "give the config.yaml and spk_map.json that the trainer saved beside this checkpoint."
 
 Shifted: TypeAlias = Mapping[int, Sequence[int]]
 """From a speaker's own row to its shifted rows."""

@@ -1,5 +1,6 @@
 """Finding the configs, and what is said of them."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,14 @@ def test_a_config_that_cannot_be_read_is_not_passed_over(raw, cause):
     experiment(release(), NAMES, {})
     Path("mine.yaml").write_bytes(raw)
     assert cause in fails(2, *in_folder("--drop", "bass", "--with", "mine.yaml"))
+
+
+def test_a_json_config_stays_json_and_a_log_is_no_config():
+    experiment(release(), NAMES, {})
+    Path("singer/hparams.json").write_text(json.dumps(CONFIG))
+    Path("singer/train.log").write_text("| Hparams: num_spk: 5, use_spk_id: True")
+    drop_in_folder("--drop", "bass", given=["hparams.json", "train.log"])
+    assert json.loads(Path("singer/hparams.json").read_text()) == {"datasets": [ALTO]}
 
 
 def test_the_1x_form_keeps_its_names_of_data_sets():
