@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,10 @@ class Layout:
     strip: Callable[[Checkpoint], Checkpoint] | None = field(default=None, repr=False)
     """Removes training state, leaving what the family's loaders need."""
     runtime: Runtime | None = field(default=None, repr=False)
+    find_sidecars: Callable[[Sequence[str], Callable[[str], bytes]], Iterable[str]] | None = field(
+        default=None, repr=False
+    )
+    """Picks further sidecars by their contents, given the names of a folder's small files and a way to read one."""
 
     @property
     def family(self) -> str:

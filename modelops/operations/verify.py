@@ -74,6 +74,9 @@ def _replay(store: Store, folder: ModelFolder) -> tuple[list[str], list[str]]:
 
 def _derive(parent: Source, record: Record, folder: ModelFolder) -> list[str]:
     checkpoint, given = parent.checkpoint, folder.given_sidecars()
+    # Release 1 took a folder's sidecars by name alone, so its jobs never saw these.
+    unseen = parent.found_by_contents.keys() - folder.manifest.sidecars.keys()
+    checkpoint = replace(checkpoint, sidecars={k: v for k, v in checkpoint.sidecars.items() if k not in unseen})
     if record.operation == "import":
         before = Contents.of(checkpoint)
         after = Contents.of(replace(checkpoint, sidecars={**checkpoint.sidecars, **given}))

@@ -65,7 +65,18 @@ class Source:
         else:
             nearby, patterns = neighbours(files.paths, self.entry), self._read[0].layout.sidecars
             paths = {name: path for name, path in nearby.items() if matches_any(name, patterns)}
+            paths |= self.found_by_contents
         return {name: files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
+
+    @cached_property
+    def found_by_contents(self) -> dict[str, str]:
+        """The paths, by name, of the sidecars that a plain folder brings for what they hold, whatever their names."""
+        files, layout, most = self.origin.files, self._read[0].layout, limits.MAX_SIDECAR_BYTES
+        if self.origin.folder is not None or layout.find_sidecars is None:
+            return {}
+        small = {name: path for name, path in neighbours(files.paths, self.entry).items() if files.sizes[path] <= most}
+        found = layout.find_sidecars(list(small), lambda name: files.location(small[name]).read_bytes(most))
+        return {name: small[name] for name in found if not matches_any(name, layout.sidecars)}
 
     @cached_property
     def _read(self) -> tuple[Checkpoint, Packing]:

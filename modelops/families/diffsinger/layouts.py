@@ -1,6 +1,7 @@
 """DiffSinger's two models. A voice usually has one of each."""
 
 from modelops.core.checkpoint import Checkpoint, Layout
+from modelops.families.diffsinger.configs import configs_in_folder
 from modelops.families.diffsinger.report import describe
 from modelops.families.diffsinger.sidecars import SIDECARS
 from modelops.families.diffsinger.tables import category_of
@@ -20,6 +21,7 @@ def _layout(category: str) -> Layout:
         describe=describe,
         sidecars=SIDECARS,
         strip=_strip,
+        find_sidecars=configs_in_folder,
     )
 
 
