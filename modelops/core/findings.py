@@ -38,6 +38,8 @@ class Note:
     warning: bool = False
     about: str | None = None
     """The path of an entry. The note is left out if a later step removes that entry's tensors."""
+    lacks: str | None = None
+    """The name, in lower case, of a sidecar that the step would have edited. One beside the output is warned of."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from modelops.core.written import Written
 from modelops.formats.containers import TORCH
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.plugins import catalogue, container
+from modelops.pipeline.sidecars import stale_neighbours
 from modelops.pipeline.source import Source
 from modelops.pipeline.write import write_checked
 from modelops.storage.atomic import move_into_place, refuse_existing, turn_at
@@ -46,10 +47,10 @@ class Output:
             if not failures_in(written.findings):
                 with self._replacing_sidecars(beside, changed, source) if changed or earlier else nullcontext():
                     move_into_place(scratch / written.entry, target, self.overwrite)
+        notes = list(stale_neighbours(self.path, changed, outcome.findings))
         if gone := [name for name in earlier if name not in changed]:
-            removed = warning(f"The earlier output's sidecars went with it: {some(gone, 20)}.")
-            return replace(written, findings=[*written.findings, removed])
-        return written
+            notes.insert(0, warning(f"The earlier output's sidecars went with it: {some(gone, 20)}."))
+        return replace(written, findings=[*written.findings, *notes])
 
     def _earlier_sidecars(self, folder: Path, source: Source) -> list[str]:
         """The names in the sidecars' folder, which would pass for the new output's own if they stayed."""

@@ -2,12 +2,14 @@
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from modelops.core import limits
 from modelops.core.errors import InputError
+from modelops.core.findings import Finding, Note, warning
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 
@@ -40,6 +42,29 @@ def read_given(files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
         if given.setdefault(location.name, content) != content:
             raise InputError(f"two different sidecars are named {location.name}.", "rename one, or leave it out.")
     return given
+
+
+def stale_neighbours(output: Path, changed: Mapping[str, bytes], findings: Iterable[Finding]) -> Iterator[Note]:
+    """Warn of files beside an output that its loaders would take for its sidecars, though the job left them behind."""
+    new = {name.lower(): content for name, content in changed.items()}
+    lacking = {finding.lacks for finding in findings if isinstance(finding, Note)}
+    with suppress(OSError):  # the output is in place, and a folder may be writable without being readable
+        for path in sorted(output.parent.iterdir()):
+            content = new.get(path.name.lower())
+            if content is not None and not _holds(path, content):
+                yield warning(
+                    f"{path} is stale: it lies beside the output, but was not edited. "
+                    f"Replace it with the one in {output}.sidecars."
+                )
+            elif content is None and path.name.lower() in lacking:
+                yield warning(
+                    f"{path} is stale: it lies beside the output, but was not among the sidecars, so it was not "
+                    f"edited. Run the job again with --with {path}, or edit it yourself."
+                )
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
 
 
 def is_support(path: str) -> bool:

@@ -20,7 +20,7 @@ from modelops.families.diffsinger.fills import Fill, filled
 from modelops.families.diffsinger.report import speaker_findings
 from modelops.families.diffsinger.roster import Drop, Roster
 from modelops.families.diffsinger.selection import Speaker, dropped_rows, misleading_numbers, parse_speakers
-from modelops.families.diffsinger.sidecars import MAP
+from modelops.families.diffsinger.sidecars import CONFIG, MAP
 from modelops.families.diffsinger.tables import Table, find_copies, main_weights, speaker_tables
 from modelops.families.diffsinger.traces import Removal, trace_checks
 
@@ -137,9 +137,12 @@ def _findings(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> It
     moments = f" The same rows were zeroed in {some(targets.moments)}." if targets.moments else ""
     yield Note(f"The rows were replaced in {some(targets.tables, 20)}.{moments}")
     if roster.names is None:
-        yield Note(f"There was no {MAP} among the sidecars. A map kept elsewhere still names the dropped speakers.")
+        text = f"There was no {MAP} among the sidecars. A map kept elsewhere still names the dropped speakers."
+        yield Note(text, lacks=MAP)
     elif names and set(names.values()) <= set(dropped):
         yield warning(f"No kept row has a name, so {MAP} is now empty. DiffSinger's exporter rejects an empty map.")
+    if not roster.configs:
+        yield Note("There was no config among the sidecars, so none was edited.", lacks=CONFIG)
     if params.fill == "mean":
         yield warning(
             "--fill mean averages all rows, so the dropped rows can be solved from the result: a single one exactly, "

@@ -10,6 +10,7 @@ from tests.support.command_line import ok
 
 NAMES = {"alto": 0, "bass": 1, "mezzo": 2, "tenor": 3, "treble": 4}
 CONFIG = {"datasets": [{"speaker": "alto", "spk_id": 0}, {"speaker": "bass", "spk_id": 1}]}
+IN_PLACE = ("--output", "singer/model.ckpt", "--overwrite", "--apply", "spk-embed")
 
 
 def test_a_folder_brings_a_config_for_what_it_holds():
@@ -34,3 +35,23 @@ def test_a_folder_with_the_trainers_config_brings_no_other(store):
     ok("import", "singer", "--name", "singer")
     shutil.copy("singer/config.yaml", "singer/config_acoustic.yaml")
     assert ok("import", "singer", "--name", "singer")["status"] == "reused"
+
+
+def stale(reply):
+    return [text.split()[0] for text in reply["warnings"] if "is stale" in text]
+
+
+def test_an_edit_in_place_names_the_files_that_it_leaves_stale():
+    experiment(release(), NAMES, {"config.yaml": CONFIG})
+    first = ok("transform", "--model", "singer", *IN_PLACE, "--drop", "bass")
+    assert stale(first) == ["singer/config.yaml", "singer/spk_map.json"]
+    second = ok("transform", "--model", "singer", *IN_PLACE, "--drop", "tenor")
+    assert stale(second) == ["singer/spk_map.json"] and "still names bass" in second["warnings"][0]
+
+
+def test_a_map_that_the_job_never_saw_is_stale_too_and_the_advice_works():
+    experiment(release(), NAMES, {})
+    command = ("transform", "--model", "singer/model.ckpt", *IN_PLACE, "--drop", 1)
+    assert "--with singer/spk_map.json" in ok(*command)["warnings"][0]
+    ok(*command, "--with", "singer/spk_map.json")
+    assert "bass" not in Path("singer/model.ckpt.sidecars/spk_map.json").read_text()
