@@ -105,7 +105,7 @@ def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, versio
         return HookOutcome("skipped", reason=reason)
     reading = fenced_to_source(store, version, rules.allow_sources)
     resolve(reading, version)  # the wider fence is for the result alone
-    return run_export(widened_to_results(reading, ()), export, version, rule.file)
+    return run_export(reading, export, version, rule.file)
 
 
 def _transform(
