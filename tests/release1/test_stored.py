@@ -8,7 +8,7 @@ import mlflow.pyfunc
 import pytest
 import torch
 
-from modelops.families.generic import cast, strip_training_state
+from modelops.pipeline.plugins import catalogue
 from tests.release1.conftest import frozen
 from tests.support.checkpoints import stored_file
 from tests.support.command_line import cli, fails, ok
@@ -33,8 +33,8 @@ def test_version_of_each_family_verifies_replays_pulls_and_can_be_promoted(relea
 
 
 def test_every_job_is_recognised_as_done(released, monkeypatch):
-    # These steps have been revised since, which alone gives their jobs other keys.
-    for step in (cast, strip_training_state):
+    # A step that has been revised since gives its jobs other keys. Nothing else may.
+    for step in catalogue().steps.values():
         monkeypatch.setitem(vars(step), "revision", 1)
     for line, made in MADE.items():
         reply = ok(*line.split())
