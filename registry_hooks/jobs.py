@@ -87,7 +87,8 @@ def wrong_layout(store: Store, rules: Rules, rule: Rule, version: Version) -> st
         return None
     # An export's `file` is its data, and not the checkpoint.
     file = None if isinstance(rule.action, ExportAction) else rule.file
-    with open_source(fenced_to_source(store, version, rules.allow_sources), version, file, rule.drop_unknown) as source:
+    reading = fenced_to_source(store, version, rules.allow_sources)
+    with open_source(reading, version, file, rule.drop_unknown, rule.keep_classes) as source:
         return _mismatch(rule, source)
 
 
@@ -113,7 +114,7 @@ def _transform(
 ) -> HookOutcome:
     reading = fenced_to_source(store, version, rules.allow_sources)
     name, tags = rule.destination_for(version.name), output_tags(version, rule.name)
-    with open_source(reading, version, rule.file, rule.drop_unknown) as source:
+    with open_source(reading, version, rule.file, rule.drop_unknown, rule.keep_classes, "use") as source:
         if reason := _mismatch(rule, source):
             return HookOutcome("skipped", reason=reason)
         request = Request(recipe, name=name, alias=rule.alias, offers_alias=True, validation=rule.validation, tags=tags)

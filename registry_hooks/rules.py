@@ -40,6 +40,7 @@ class Rule:
     action: Recipe | ExportAction
     file: str | None = None
     drop_unknown: bool = False
+    keep_classes: tuple[str, ...] = ()
     destination: str = "{model}"
     alias: str | None = None
     validation: Validation = field(default_factory=Validation)
@@ -74,7 +75,7 @@ class Rule:
         if isinstance(self.action, ExportAction):
             return _key(self.action.kind, self.action.params, self.file)
         calls = [(call.step, call.params) for call in self.action.calls]
-        return _key(self.action.to, calls, self.file, self.destination)
+        return _key(self.action.to, calls, self.file, self.destination, *sorted(self.keep_classes))
 
     @cached_property
     def key(self) -> str:

@@ -20,6 +20,7 @@ from modelops.pipeline.for_hooks import (
     catalogue,
     check_alias,
     check_model_name,
+    class_patterns,
     load_yaml,
     make_plan,
     parse_params,
@@ -37,7 +38,7 @@ _EXAMPLE = 'write it as `rules: [{name: migrate, model: "jasper*", layout: "jasp
 _EVENT_HINT = "write `event: version`, `event: {alias: champion}` or `event: {tag: reviewed}`."
 _SHARED_KEYS = ("name", "model", "layout", "tags", "event", "file")
 _EXPORT_KEYS = ("export", "with")
-_TRANSFORM_KEYS = ("to", "steps", "recipe", "destination", "alias", "drop_unknown")
+_TRANSFORM_KEYS = ("to", "steps", "recipe", "destination", "alias", "drop_unknown", "keep_classes")
 _CHECK_KEYS = ("require", "eval", "eval_part", "drift", "samples")
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", YamlMap: "a mapping"}
 
@@ -132,10 +133,18 @@ def _rule(entry: _Reader) -> Rule:
         action=action,
         file=entry.get("file", str),
         drop_unknown=bool(entry.get("drop_unknown", bool)),
+        keep_classes=_keep_classes(entry),
         destination=entry.get("destination", str, _check_destination) or "{model}",
         alias=entry.get("alias", str, check_alias),
         validation=_validation(entry, action, layout) if isinstance(action, Recipe) else Validation(),
     )
+
+
+def _keep_classes(entry: _Reader) -> tuple[str, ...]:
+    given = entry.values.get("keep_classes", [])
+    with entry.about("keep_classes"):
+        return class_patterns(given if isinstance(given, list) else [given])
+    return ()
 
 
 def _check_name(name: str) -> None:

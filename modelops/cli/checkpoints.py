@@ -20,6 +20,7 @@ def import_(
     file: options.File = None,
     force: options.Force = False,
     drop_unknown: options.DropUnknown = False,
+    keep_classes: options.KeepClasses = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Register a checkpoint, with its bytes unchanged."""
@@ -33,6 +34,7 @@ def import_(
         file=file,
         force=force,
         drop_unknown=drop_unknown,
+        keep_classes=keep_classes or (),
         tracking_uri=tracking_uri,
     )
     return Reply(result, result_text(result))

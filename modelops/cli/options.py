@@ -25,6 +25,10 @@ Force = Annotated[bool, typer.Option("--force", help="Make a new version even if
 DropUnknown = Annotated[
     bool, typer.Option("--drop-unknown", help="Leave out values of Python classes that modelops will not load.")
 ]
+KeepClasses = Annotated[
+    list[str] | None,
+    typer.Option("--keep-class", metavar="NAME", help="Carry values of this class through, unrun. A glob. Repeatable."),
+]
 
 
 def command_group(summary: str) -> typer.Typer:

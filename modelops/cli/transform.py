@@ -36,6 +36,7 @@ def transform(
     ] = False,
     force: options.Force = False,
     drop_unknown: options.DropUnknown = False,
+    keep_classes: options.KeepClasses = None,
     evaluate: Annotated[
         str | None, typer.Option("--eval", metavar="MANIFEST", help="Measure the result on this data.")
     ] = None,
@@ -74,6 +75,7 @@ def transform(
         dry_run=dry_run,
         force=force,
         drop_unknown=drop_unknown,
+        keep_classes=keep_classes or (),
         evaluate=evaluate,
         eval_part=eval_part,
         drift=drift,

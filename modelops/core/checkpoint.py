@@ -13,6 +13,7 @@ from modelops.core.dtypes import Array
 from modelops.core.errors import InputError
 from modelops.core.findings import Finding, warning
 from modelops.core.inert import Dropped
+from modelops.core.reading import Reading
 from modelops.core.state_dicts import is_state_dict
 from modelops.core.tensor import Tensor
 
@@ -100,6 +101,8 @@ class Checkpoint:
     findings: tuple[Finding, ...] = ()
     has_unknown: bool = field(default=False, repr=False)
     """Whether the tree still marks the places where `--drop-unknown` left values out. Steps never see them."""
+    reading: Reading = field(default=Reading(), repr=False)
+    """What its reader kept, left out and corrected."""
 
     def get(self, key: str, default: Any = None) -> Any:
         """A top-level entry, or `default` if there is none or the file is not a dict."""

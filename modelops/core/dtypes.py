@@ -23,13 +23,17 @@ class DType:
     safetensors: str | None = None
     exponent: int = 0
     """Bits that are all set in an infinity or a NaN, and only then."""
+    packed_bits: int = 0
+    """For floats narrower than a byte, the width of one. The last axis then counts bytes, as in torch."""
+    is_in_torch: bool = True
 
     def __str__(self) -> str:
         return self.name
 
     @property
     def is_floating(self) -> bool:
-        return "float" in self.name
+        """Whether each element is one floating-point number."""
+        return "float" in self.name and not self.packed_bits
 
     def decode(self, raw: Chunk) -> Array:
         """The values in `raw`. NumPy has no bfloat16, so that is widened to float32, exactly."""
@@ -47,6 +51,8 @@ class DType:
         return converted.reshape(-1).view("u1").data
 
     def count_non_finite(self, raw: Chunk) -> int:
+        if self.name.endswith("fnuz"):  # these have one NaN, in the place of negative zero
+            return int(np.count_nonzero(np.frombuffer(raw, "u1") == 0x80))
         if not self.exponent or not len(raw):
             return 0
         width = self.size // 2 if self.name.startswith("complex") else self.size
@@ -79,8 +85,11 @@ DTYPES = {
         DType("float8_e4m3fn", 1, None, None, "F8_E4M3", 0x7F),
         DType("float8_e5m2", 1, None, None, "F8_E5M2", 0x7C),
         DType("float8_e8m0fnu", 1, None, None, "F8_E8M0", 0xFF),
-        DType("float8_e4m3fnuz", 1),
-        DType("float8_e5m2fnuz", 1),
+        DType("float8_e4m3fnuz", 1, None, None, "F8_E4M3FNUZ"),
+        DType("float8_e5m2fnuz", 1, None, None, "F8_E5M2FNUZ"),
+        DType("float6_e2m3fn", 1, None, None, "F6_E2M3", packed_bits=6, is_in_torch=False),
+        DType("float6_e3m2fn", 1, None, None, "F6_E3M2", packed_bits=6, is_in_torch=False),
+        DType("float4_e2m1fn_x2", 1, None, None, "F4", packed_bits=4),
         DType("complex128", 16, "<c16", "ComplexDoubleStorage", None, 0x7FF << 52),
         DType("complex64", 8, "<c8", "ComplexFloatStorage", "C64", 0xFF << 23),
         DType("complex32", 4, None, None, None, 0x7C00),
@@ -96,6 +105,11 @@ DTYPES = {
         DType("qint32", 4, None, "QInt32Storage"),
         DType("qint8", 1, None, "QInt8Storage"),
         DType("quint8", 1, None, "QUInt8Storage"),
+        DType("quint4x2", 1, None, "QUInt4x2Storage"),
+        DType("quint2x4", 1, None, "QUInt2x4Storage"),
+        DType("bits16", 2),
+        *(DType(name, 1) for name in ("bits8", "bits4x2", "bits2x4", "bits1x8")),
+        *(DType(f"{kind}{bits}", 1) for kind in ("int", "uint") for bits in range(1, 8)),
     )
 }
 BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype.numpy}

@@ -1,6 +1,7 @@
 """Stand-ins for the Python objects in a pickle. They describe a call and never make it."""
 
 from dataclasses import dataclass, field
+from reprlib import recursive_repr
 from typing import Any
 
 
@@ -29,12 +30,27 @@ class Object:
     pairs: dict[Any, Any] = field(default_factory=dict)
     via_new: bool = False
     """Made by `maker.__new__` rather than by calling `maker`."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments, which only `__new__` can be given."""
 
     def __repr__(self) -> str:
         return f"<{self.maker}>"
 
     def parts(self) -> dict[str, Any]:
-        return {"args": self.args, "items": self.items, "pairs": self.pairs, "state": self.state}
+        parts = {"args": self.args, "items": self.items, "pairs": self.pairs, "state": self.state}
+        # Stored digests cover these four, so the fifth is there only when it is used.
+        return parts | {"kwargs": self.kwargs} if self.kwargs else parts
+
+
+class Kept(Object):
+    """An object of a class that the user named with `--keep-class`."""
+
+    __slots__ = ()
+
+    @recursive_repr()
+    def __repr__(self) -> str:
+        # As a dict key it is part of a path, so two members of one enum must not look alike.
+        return f"<{' '.join([str(self.maker), *(repr(part) for part in self.parts().values() if part)])}>"
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ class Record:
     warnings: tuple[str, ...] = ()
     provenance: Mapping[str, str] = field(default_factory=dict)
     """Who ran what command, when, and with which library versions."""
+    kept_classes: tuple[str, ...] = ()
+    """The classes and functions that the stored file names by the user's word. Reading it needs no flag for them."""
+    parent_kept_classes: tuple[str, ...] = ()
+    """Those that were kept in reading the parent, for replay. A step may have removed their values since."""
 
     @property
     def parent(self) -> Ancestor:

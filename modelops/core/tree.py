@@ -6,24 +6,26 @@ only if it holds a tensor, and is one value otherwise.
 
 import hashlib
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from modelops.core.errors import CheckError
+from modelops.core.errors import CheckError, UnsupportedError
 from modelops.core.inert import Dropped, Global, Object
 from modelops.core.tensor import Tensor
 
 _READS_AS_ANOTHER_KEY = re.compile(r"-?\d+|")
 REMOVE = object()
 _SCALARS = (str, int, float, bool, type(None), bytes)
+Trail: TypeAlias = tuple[Any, ...]
+"""The way to a value: the keys and indices that lead there, with each object that is entered on the way."""
 
 
 def key_text(key: object) -> str:
-    """One part of a path. Different keys never give the same text."""
+    """One part of a path. Different keys never give the same text, unless they are objects."""
     if not isinstance(key, str):
         return str(key) if type(key) is int else f"<{_escape(repr(key))}>"
     return f"'{key}'" if _READS_AS_ANOTHER_KEY.fullmatch(key) else _escape(key)
@@ -82,6 +84,16 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, prefix + key_text(key))
 
 
+def require_distinct_paths(tree: Any, label: str) -> None:
+    """Keys that are objects, such as two `Path`s, can read alike. Their tensors would be taken for each other."""
+    counts = Counter(path for path, leaf in leaves(tree) if isinstance(leaf, Tensor))
+    if shared := next((path for path, count in counts.items() if count > 1), None):
+        raise UnsupportedError(
+            f"{label} keeps tensors under keys that modelops cannot tell apart, at '{shared}'.",
+            "save it with text or numbers as those keys.",
+        )
+
+
 def map_tensors(tree: Any, function: Callable[[str, Tensor], Any], path: str = "") -> Any:
     """A tree of the same shape, with `function(path, tensor)` in each tensor's place."""
     if isinstance(tree, Tensor):
@@ -102,29 +114,36 @@ def replace_values(tree: Any, function: Callable[[Any], Any]) -> Any:
 
     Where it gives `REMOVE`, a dict or set loses the entry, and a list or tuple holds None to keep its numbering.
     """
+    return replace_along(tree, lambda trail, value: function(value))
+
+
+def replace_along(tree: Any, function: Callable[[Trail, Any], Any], start: Trail = ()) -> Any:
+    """Like `replace_values`, with `function(trail, value)`. An object at several places is visited at the first."""
     copies: dict[int, Object] = {}
 
-    def visit(node: Any) -> Any:
+    def visit(node: Any, trail: Trail) -> Any:
         if isinstance(node, dict):
-            result = like(node, {key: new for key, item in node.items() if (new := visit(item)) is not REMOVE})
+            entries = ((key, visit(item, (*trail, key))) for key, item in node.items())
+            result = like(node, {key: new for key, new in entries if new is not REMOVE})
             if isinstance(result, OrderedDict):
-                vars(result).update({name: in_place(item) for name, item in vars(result).items()})
+                vars(result).update({name: in_place(item, (*trail, name)) for name, item in vars(result).items()})
             return result
         if isinstance(node, list | tuple):
-            return type(node)(map(in_place, node))
+            return type(node)(in_place(item, (*trail, index)) for index, item in enumerate(node))
         if isinstance(node, set | frozenset):
-            return type(node)(item for item in node if function(item) is not REMOVE)
+            return type(node)(item for item in node if function(trail, item) is not REMOVE)
         if not isinstance(node, Object):
-            return function(node)
+            return function(trail, node)
         if id(node) not in copies:
             copy = copies[id(node)] = replace(node)
-            copy.args, copy.items, copy.pairs, copy.state = map(in_place, node.parts().values())
+            for name, part in node.parts().items():
+                setattr(copy, name, in_place(part, (*trail, node)))
         return copies[id(node)]
 
-    def in_place(node: Any) -> Any:
-        return None if (new := visit(node)) is REMOVE else new
+    def in_place(node: Any, trail: Trail) -> Any:
+        return None if (new := visit(node, trail)) is REMOVE else new
 
-    return in_place(tree)
+    return in_place(tree, start)
 
 
 def like(model: Mapping[Any, Any], entries: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -156,7 +175,9 @@ def _canonical(value: Any, met: dict[int, int]) -> str:
         inside = ",".join([_canonical(item, met) for item in value])
         return f"[{inside}]" if isinstance(value, list) else f"({inside})"
     if isinstance(value, set | frozenset):
-        return f"set({','.join(sorted(_canonical(item, met) for item in value))})"
+        # Objects are numbered as they are met, and a set holds them in the order of their addresses.
+        members = sorted(value, key=repr)
+        return f"set({','.join(sorted(_canonical(item, met) for item in members))})"
     if isinstance(value, dict):
         pairs = sorted(((_canonical(key, met), item) for key, item in value.items()), key=lambda pair: pair[0])
         return "{" + ",".join([f"{key}:{_canonical(item, met)}" for key, item in pairs]) + "}"

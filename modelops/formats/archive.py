@@ -9,11 +9,14 @@ from typing import Any
 
 from modelops.core import limits
 from modelops.core.dtypes import Chunk
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.streams import ByteSource, read_chunks, require_range
-from modelops.formats.blocks import Block, damaged
+from modelops.formats.blocks import Block, damaged, end_to_end, starts_a_checkpoint
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_RECORD = struct.Struct("<4s16xH")
+_END_MAGIC = b"PK\x05\x06"
+_MAX_COMMENT_BYTES = 0xFFFF
 
 
 def read_archive(source: ByteSource) -> dict[str, Block]:
@@ -21,8 +24,13 @@ def read_archive(source: ByteSource) -> dict[str, Block]:
     try:
         with zipfile.ZipFile(_SourceFile(source)) as archive:
             infos = [info for info in archive.infolist() if not info.filename.endswith("/")]
+            start = min((info.header_offset for info in archive.infolist()), default=0)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error) as error:
         raise damaged(source, f"its zip directory cannot be read ({error})") from None
+    # zipfile reads the last whole archive, and passes over whatever comes before or after it.
+    has_earlier = 0 < start <= source.size and _after_last_archive(source, start) is not None
+    if has_earlier or starts_a_checkpoint(_after_last_archive(source, source.size) or b""):
+        raise end_to_end(source)
     if sum(info.file_size for info in infos) > limits.expanded_bytes(source.size):
         raise InputError(f"{source.name} unpacks to more than the limit for a file of its size.")
     # torch can be told to skip CRCs, and then writes 0 for all of them.
@@ -32,12 +40,25 @@ def read_archive(source: ByteSource) -> dict[str, Block]:
         if info.filename in entries:
             raise damaged(source, f"it has two entries named {info.filename}")
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise damaged(source, f"{info.filename} is encrypted, or compressed in a way that torch does not read")
+            raise UnsupportedError(
+                f"{info.filename} in {source.name} is encrypted, or compressed in a way that torch does not read.",
+                "if the checkpoint is inside it, unpack it first.",
+            )
         if info.compress_type == zipfile.ZIP_STORED and info.compress_size != info.file_size:
             raise damaged(source, f"the two sizes of {info.filename} disagree")
         require_range(source, info.header_offset, info.compress_size)
         entries[info.filename] = _Entry(source, info, info.CRC if has_crcs else None)
     return entries
+
+
+def _after_last_archive(source: ByteSource, stop: int) -> bytes | None:
+    """The bytes between the end of an archive and `stop`, or None if no archive ends shortly before `stop`."""
+    for reach in (_END_RECORD.size, _END_RECORD.size + _MAX_COMMENT_BYTES):
+        tail = bytes(source.read(max(stop - reach, 0), min(reach, stop)))
+        if 0 <= (at := tail.rfind(_END_MAGIC)) <= len(tail) - _END_RECORD.size:
+            _, comment_size = _END_RECORD.unpack_from(tail, at)
+            return tail[at + _END_RECORD.size + comment_size :]
+    return None
 
 
 class _Entry(Block):

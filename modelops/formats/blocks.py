@@ -9,13 +9,26 @@ from zlib_ng import zlib_ng
 from modelops.core import limits
 from modelops.core.data import Data
 from modelops.core.dtypes import Chunk, DType
-from modelops.core.errors import CheckError, InputError
+from modelops.core.errors import CheckError, InputError, UnsupportedError
 from modelops.core.streams import ByteSource, read_chunks, require_range
 from modelops.core.tensor import PLAIN, Form, Tensor
 
 
 def damaged(source: ByteSource, reason: str) -> InputError:
     return InputError(f"{source.name} is truncated or damaged: {reason}.", "copy or download the file again.")
+
+
+def starts_a_checkpoint(head: bytes) -> bool:
+    """Whether these are the first bytes of a zip file or of a pickle."""
+    return head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"L119"))
+
+
+def end_to_end(source: ByteSource) -> UnsupportedError:
+    return UnsupportedError(
+        f"{source.name} is not one checkpoint, but several archives or pickles end to end.",
+        "save their contents as one dict. If it is a .distcp file of a distributed checkpoint, join its folder with "
+        "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`.",
+    )
 
 
 class Block:
@@ -149,10 +162,10 @@ class Views:
         return Tensor(shape, self._made[key], form)
 
     def _counts(self, values: object) -> tuple[int, ...]:
-        if (
-            not isinstance(values, tuple | list)
-            or len(values) > limits.MAX_DIMENSIONS
-            or not all(type(value) is int and 0 <= value < 1 << 62 for value in values)
-        ):
+        if not isinstance(values, tuple | list) or not all(type(n) is int and 0 <= n < 1 << 62 for n in values):
             raise damaged(self._source, "a tensor has an impossible shape, stride or offset")
+        if len(values) > limits.MAX_DIMENSIONS:
+            raise UnsupportedError(
+                f"a tensor in {self._source.name} has more than {limits.MAX_DIMENSIONS} dimensions, which is the limit."
+            )
         return tuple(values)

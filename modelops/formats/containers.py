@@ -9,13 +9,16 @@ from modelops.core.checkpoint import Checkpoint
 from modelops.core.file_formats import Reader, Writer
 from modelops.core.file_table import StoredFile
 from modelops.core.findings import notes_in
+from modelops.core.reading import ClassPolicy
 from modelops.core.tensor_stream import Observer, scan
-from modelops.formats.detection import read_checkpoint
+from modelops.formats.detection import read_file
 from modelops.formats.torch_write import write_torch
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 
-TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink)[1])
+TORCH = Writer(
+    "torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink, (), checkpoint.reading.numpy_core)[1]
+)
 _NOT_TORCH_SUFFIXES = (".safetensors", ".pt2", ".pkl", ".pickle")
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", *_NOT_TORCH_SUFFIXES)
 
@@ -50,7 +53,7 @@ class Container(Protocol):
     def find(self, files: Files) -> list[Packing]:
         """The checkpoints that the files' names suggest. Nothing is opened."""
 
-    def read(self, files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
+    def read(self, files: Files, packing: Packing, policy: ClassPolicy) -> tuple[Checkpoint, Packing]:
         """The checkpoint, with its tensors left unread, and the packing with all that reading has shown."""
 
     def entry_for(self, like: Packing) -> str:
@@ -70,8 +73,8 @@ class OneFile:
     def find(self, files: Files) -> list[Packing]:
         return [Packing(path) for path in files.paths if path.lower().endswith(_SUFFIXES)]
 
-    def read(self, files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
-        checkpoint, found = read_checkpoint(files.open(packing.entry), self.readers, drop_unknown)
+    def read(self, files: Files, packing: Packing, policy: ClassPolicy) -> tuple[Checkpoint, Packing]:
+        checkpoint, found = read_file(files.open(packing.entry), self.readers, policy)
         return checkpoint, replace(packing, format=found)
 
     def entry_for(self, like: Packing) -> str:
@@ -100,5 +103,5 @@ class TorchZip(OneFile):
     def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
         packing = Packing(self.entry_for(like))
         with folder.child(packing.entry).create() as sink:
-            stored, warnings = write_torch(checkpoint.tree, sink, observers)
+            stored, warnings = write_torch(checkpoint.tree, sink, observers, checkpoint.reading.numpy_core)
         return Packed(packing, warnings, checkpoint, {packing.entry: stored})

@@ -1,55 +1,65 @@
 """Telling from a file's first bytes what it is, and reading it."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, ModelopsError, UnsupportedError
 from modelops.core.file_formats import Reader
 from modelops.core.findings import warning
+from modelops.core.reading import ClassPolicy, class_patterns
 from modelops.core.streams import ByteSource
 from modelops.core.text import some
 from modelops.formats import pt2, safetensors, torch_read
 from modelops.formats.archive import read_archive
 from modelops.formats.blocks import Block
 
+# Protocols 0 and 1 do not announce themselves. They start with a dict, a list or a global, which they then memoise.
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]")
+
 
 def read_checkpoint(
-    source: ByteSource, readers: Iterable[Reader] = (), drop_unknown: bool = False
+    source: ByteSource, readers: Iterable[Reader] = (), drop_unknown: bool = False, keep_classes: Iterable[str] = ()
 ) -> tuple[Checkpoint, str]:
     """The checkpoint in a file, with its tensors left unread, and the name of its format."""
+    return read_file(source, readers, ClassPolicy(drop_unknown, class_patterns(keep_classes)))
+
+
+def read_file(source: ByteSource, readers: Iterable[Reader], policy: ClassPolicy) -> tuple[Checkpoint, str]:
+    """As `read_checkpoint`. The `readers` of families and plug-ins can drop unknown values, but not keep them."""
     head = bytes(source.read(0, min(source.size, 512)))
     if safetensors.is_safetensors(head):
         return safetensors.read_safetensors(source), "safetensors"
     if head.startswith(b"PK"):
-        return _read_zip(source, drop_unknown)
+        return _read_zip(source, policy)
     if torch_read.is_legacy(head):
-        return torch_read.read_legacy(source, drop_unknown), "torch legacy"
+        return torch_read.read_legacy(source, policy), "torch legacy"
     faults = []
     for reader in readers:
         try:
-            if (checkpoint := reader.read(source, drop_unknown)) is not None:
+            if (checkpoint := reader.read(source, policy.drop_unknown)) is not None:
                 return checkpoint, reader.name
         except ModelopsError:
             raise
         except Exception as error:  # one plug-in's fault must not keep the other readers from their turn
             faults.append(f"The reader '{reader.name}' failed: {error!r}.")
-    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
-        return torch_read.read_pickle(source, drop_unknown).with_findings(*map(warning, faults)), "pickle"
+    if _PICKLE.match(head):
+        return torch_read.read_pickle(source, policy).with_findings(*map(warning, faults)), "pickle"
     refusal = _not_a_checkpoint(source.name, head)
     raise type(refusal)(" ".join([refusal.message, *faults]), refusal.hint)
 
 
-def _read_zip(source: ByteSource, drop_unknown: bool) -> tuple[Checkpoint, str]:
+def _read_zip(source: ByteSource, policy: ClassPolicy) -> tuple[Checkpoint, str]:
     entries = read_archive(source)
     if pt2.is_pt2(entries):
-        return pt2.read_pt2(source, entries, lambda file: _read_saved(file, read_archive(file), drop_unknown)), "pt2"
-    return _read_saved(source, entries, drop_unknown), "torch zip"
+        return pt2.read_pt2(source, entries, lambda file: _read_saved(file, read_archive(file), policy)), "pt2"
+    return _read_saved(source, entries, policy), "torch zip"
 
 
-def _read_saved(source: ByteSource, entries: Mapping[str, Block], drop_unknown: bool) -> Checkpoint:
+def _read_saved(source: ByteSource, entries: Mapping[str, Block], policy: ClassPolicy) -> Checkpoint:
     roots = [name.removesuffix("data.pkl") for name in entries if name.endswith("/data.pkl") and name.count("/") == 1]
     if len(roots) == 1:
-        return torch_read.read_zip(source, entries, roots[0], drop_unknown)
+        return torch_read.read_zip(source, entries, roots[0], policy)
     raise UnsupportedError(
         f"{source.name} is a zip file, but not one that torch saved: it holds {some(entries, 3) or 'nothing'}.",
         "if the checkpoint is inside it, unpack it first.",
@@ -71,5 +81,5 @@ def _not_a_checkpoint(name: str, head: bytes) -> InputError:
         return UnsupportedError(f"{name} is a compressed file or a tar archive.", "unpack it first.")
     return UnsupportedError(
         f"{name} is not a checkpoint: it starts with {head[:8]!r}.",
-        "modelops reads files written by torch.save, torch.export.save, safetensors and pickle (protocol 2 or later).",
+        "modelops reads files written by torch.save, torch.export.save, safetensors and pickle.",
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.dtypes import DTYPES, Chunk
-from modelops.core.errors import InputError
+from modelops.core.errors import UnsupportedError
 from modelops.core.streams import ByteSource, require_range
 from modelops.core.tensor import PLAIN, Tensor
 from modelops.core.text import some
@@ -56,11 +56,13 @@ def read_pt2(
     found = [name for name in entries if _CONFIG.fullmatch(name) or _SAVED_WHOLE.fullmatch(name)]
     if len(found) != 1:
         held = f"the weights of {len(found)} programs" if found else "no exported program's weights"
-        raise InputError(f"{source.name} is a pt2 archive with {held}.", "modelops reads an archive of one program.")
+        raise UnsupportedError(
+            f"{source.name} is a pt2 archive with {held}.", "modelops reads an archive of one program."
+        )
     (name,) = found
     byte_order = entries.get(f"{name.partition('/')[0]}/byteorder")
     if byte_order is not None and byte_order.content() != b"little":
-        raise InputError(f"{source.name} is not marked as little-endian.", _RESAVE)
+        raise UnsupportedError(f"{source.name} is not marked as little-endian.", _RESAVE)
     if _SAVED_WHOLE.fullmatch(name):
         entries[name].verify()
         checkpoint = read_nested(_Inner(f"{name} in {source.name}", entries[name]))
@@ -80,7 +82,7 @@ def _state_dict(source: ByteSource, entries: Mapping[str, Block], config_name: s
         try:
             meta = payload["tensor_meta"]
             if payload["use_pickle"] or meta["layout"] != _STRIDED or meta["dtype"] not in _SCALAR_TYPES:
-                raise InputError(
+                raise UnsupportedError(
                     f"{key} in {source.name} is a tensor subclass, is sparse, or has an unknown type.",
                     "modelops reads only plain tensors from a pt2 archive.",
                 )

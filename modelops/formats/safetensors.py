@@ -1,13 +1,14 @@
 """The safetensors container. Its library needs a local file, so it cannot stream from or to S3."""
 
 import json
+import operator
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.dtypes import DTYPES, Chunk
-from modelops.core.errors import InputError, listed
+from modelops.core.dtypes import DTYPES, Chunk, DType
+from modelops.core.errors import InputError, UnsupportedError, listed
 from modelops.core.streams import ByteSource, Sink
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import stream_tensors
@@ -27,28 +28,62 @@ def read_safetensors(source: ByteSource) -> Checkpoint:
     start, views, tensors = 8 + header_size, Views(source), {}
     try:
         header = json.loads(bytes(source.read(8, header_size)), object_pairs_hook=_without_repeats)
-        metadata = [key for key in header.pop("__metadata__", None) or () if key != "format"]
+        metadata = {key: text for key, text in dict(header.pop("__metadata__", None) or ()).items() if key != "format"}
+        _require_whole_tensors(source, metadata)
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             first, last = entry["data_offsets"]
             if type(first) is not int or type(last) is not int or first != end:
                 raise ValueError(f"{name} overlaps another tensor or leaves a gap")
             if entry["dtype"] not in _BY_CODE:
-                raise InputError(f"{name} in {source.name} has the type {entry['dtype']}, which modelops cannot read.")
-            tensors[name] = views.tensor(
-                block_at(source, start + first, last - first), _BY_CODE[entry["dtype"]], entry["shape"]
+                raise UnsupportedError(f"{name} in {source.name} has the unsupported type {entry['dtype']}.")
+            dtype = _BY_CODE[entry["dtype"]]
+            shape = (
+                _in_bytes(entry["shape"], dtype, f"{name} in {source.name}") if dtype.packed_bits else entry["shape"]
             )
+            tensors[name] = views.tensor(block_at(source, start + first, last - first), dtype, shape)
             if tensors[name].nbytes != last - first:
                 raise ValueError(f"the shape and size of {name} disagree")
             end = last
         if start + end != source.size:
             raise ValueError("there are bytes after the last tensor")
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError) as error:
         raise damaged(source, f"its safetensors header is wrong ({error})") from None
     checkpoint = Checkpoint({name: tensors[name] for name in header})
     if not metadata:
         return checkpoint
     return checkpoint.with_warning(f"Only an unchanged copy keeps this file's safetensors metadata: {some(metadata)}.")
+
+
+def _in_bytes(shape: list[int], dtype: DType, label: str) -> list[int]:
+    """safetensors counts the values of a packed type, where torch counts the bytes of each row."""
+    row, spare_bits = divmod(operator.index(shape[-1]) * dtype.packed_bits, 8)
+    if spare_bits:
+        raise UnsupportedError(
+            f"{label} is {dtype.safetensors} with rows that end within a byte, which is unsupported."
+        )
+    return [*shape[:-1], row]
+
+
+def _in_values(tensor: Tensor) -> tuple[int, ...]:
+    bits = tensor.dtype.packed_bits
+    return (*tensor.shape[:-1], tensor.shape[-1] * 8 // bits) if bits else tensor.shape
+
+
+def _fits(tensor: Tensor) -> bool:
+    bits = tensor.dtype.packed_bits
+    return bool(tensor.dtype.safetensors) and (not bits or (bool(tensor.shape) and tensor.shape[-1] * 8 % bits == 0))
+
+
+def _require_whole_tensors(source: ByteSource, metadata: Mapping[str, str]) -> None:
+    """torch's distributed writer for Hugging Face cuts tensors up, and notes where each piece belongs."""
+    pieces = json.loads(metadata.get("DCP_SHARDING_INFO", "{}")).values()
+    is_of_one_rank = source.name.rpartition("/")[2].startswith("shard-")
+    if any(is_of_one_rank or any(piece.get("saved_offsets") or ()) for piece in pieces):
+        raise UnsupportedError(
+            f"{source.name} is one shard of a distributed checkpoint, and holds only pieces of its tensors.",
+            "save it again with HuggingFaceStorageWriter(enable_consolidation=True), which joins them.",
+        )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -59,7 +94,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:
     """The format has no tying, so a tied tensor is written under each of its names."""
-    unfit = [f"{name} is {tensor.dtype}" for name, tensor in tensors.items() if not tensor.dtype.safetensors]
+    unfit = [f"{name} is {tensor!r}" for name, tensor in tensors.items() if not _fits(tensor)]
     if "__metadata__" in tensors:
         unfit.append("the name __metadata__ is reserved")
     if unfit:
@@ -70,7 +105,7 @@ def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:
     for name in order:
         tensor = tensors[name]
         offsets = [offset, offset := offset + tensor.nbytes]
-        entries[name] = {"dtype": tensor.dtype.safetensors, "shape": tensor.shape, "data_offsets": offsets}
+        entries[name] = {"dtype": tensor.dtype.safetensors, "shape": _in_values(tensor), "data_offsets": offsets}
     header = json.dumps({"__metadata__": {"format": "pt"}, **{name: entries[name] for name in tensors}}).encode()
     header += b" " * (-len(header) % 8)
     sink.write(struct.pack("<Q", len(header)) + header)

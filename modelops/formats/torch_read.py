@@ -6,14 +6,15 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.dtypes import DTYPES, Chunk, DType
-from modelops.core.errors import InputError, UnsupportedError
+from modelops.core.errors import UnsupportedError
 from modelops.core.inert import Global, Object
+from modelops.core.reading import ClassPolicy
 from modelops.core.streams import ByteSource, MemorySource, read_chunks, require_range
-from modelops.core.text import some
-from modelops.formats.blocks import Block, damaged
-from modelops.formats.pickles.modules import with_modules_as_weights
+from modelops.formats.blocks import Block, damaged, end_to_end, starts_a_checkpoint
+from modelops.formats.pickles.checkpoints import ParsedFile
 from modelops.formats.pickles.parse import Mentions, PersistentId, parse
 from modelops.formats.pickles.read import Interpreter, Storage, Vocabulary
+from modelops.formats.pickles.signatures import arguments
 from modelops.formats.pickles.stand_ins import ORDINARY
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -23,10 +24,12 @@ _STORAGE_TYPES = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.sto
 
 
 def is_legacy(head: bytes) -> bool:
+    if head.startswith(b"L%dL" % _LEGACY_MAGIC):  # protocols 0 and 1
+        return True
     return head.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in head[:24]
 
 
-def read_zip(source: ByteSource, entries: Mapping[str, Block], root: str, drop_unknown: bool) -> Checkpoint:
+def read_zip(source: ByteSource, entries: Mapping[str, Block], root: str, policy: ClassPolicy) -> Checkpoint:
     if f"{root}byteorder" in entries and entries[f"{root}byteorder"].content() != b"little":
         raise _big_endian(source)
     if f"{root}constants.pkl" in entries:
@@ -46,44 +49,43 @@ def read_zip(source: ByteSource, entries: Mapping[str, Block], root: str, drop_u
         return Storage(block, dtype)
 
     graph, _ = parse(MemorySource(source.name, entries[f"{root}data.pkl"].content()), mentions := Mentions())
-    return _checkpoint(Interpreter(source, vocabulary(), mentions, load_storage, drop_unknown), graph)
+    return ParsedFile(source, graph, mentions, vocabulary(), load_storage).checkpoint(policy)
 
 
-def read_legacy(source: ByteSource, drop_unknown: bool) -> Checkpoint:
-    graph, blocks = _index_legacy(source, 0, mentions := Mentions())
+def read_legacy(source: ByteSource, policy: ClassPolicy) -> Checkpoint:
+    graph, blocks, end = _index_legacy(source, 0, mentions := Mentions())
+    _require_last(source, end)
 
     def load_storage(reference: Any) -> Storage:
         key, dtype, _ = _storage_reference(reference)
         if len(reference) > 5 and reference[5] is not None:
-            raise InputError(f"{source.name} has storage views, from before torch 0.4.", "load and save it with torch.")
+            raise UnsupportedError(
+                f"{source.name} has storage views, from before torch 0.4.", "load and save it with torch."
+            )
         return Storage(blocks[key], dtype)
 
-    return _checkpoint(Interpreter(source, vocabulary(), mentions, load_storage, drop_unknown), graph)
+    return ParsedFile(source, graph, mentions, vocabulary(), load_storage).checkpoint(policy)
 
 
-def read_pickle(source: ByteSource, drop_unknown: bool) -> Checkpoint:
+def read_pickle(source: ByteSource, policy: ClassPolicy) -> Checkpoint:
     """A file written by `pickle.dump`, whose tensors each embed a legacy container."""
-    graph, _ = parse(source, mentions := Mentions())
-    return _checkpoint(Interpreter(source, vocabulary(), mentions, drop_unknown=drop_unknown), graph)
+    graph, end = parse(source, mentions := Mentions())
+    _require_last(source, end)
+    return ParsedFile(source, graph, mentions, vocabulary()).checkpoint(policy)
 
 
 def vocabulary() -> Vocabulary:
     return ORDINARY.extended({"torch.storage._load_from_bytes": _embedded_storage})
 
 
-def _checkpoint(reader: Interpreter, graph: Any) -> Checkpoint:
-    checkpoint = Checkpoint(reader.tree(graph), findings=tuple(reader.findings), has_unknown=reader.has_unknown)
-    if not reader.has_modules:
-        return checkpoint
-    tree, classes = with_modules_as_weights(checkpoint.tree)
-    return checkpoint.with_tree(tree).with_warning(
-        f"The file holds a pickled Module ({some(dict.fromkeys(classes))}). Only its state dict is read."
-    )
+def _require_last(source: ByteSource, end: int) -> None:
+    if starts_a_checkpoint(bytes(source.read(end, min(source.size - end, 4)))):
+        raise end_to_end(source)
 
 
 def _embedded_storage(reader: Interpreter, call: Object) -> Any:
-    block = reader.block(call.args[0])
-    graph, blocks = _index_legacy(block.source, block.position, reader.mentions)
+    block = reader.block(*arguments(call, 1))
+    graph, blocks, _ = _index_legacy(block.source, block.position, reader.mentions)
     if not isinstance(graph, PersistentId):
         return reader.unknown(f"{graph.maker if isinstance(graph, Object) else 'a value'} inside a storage")
     key, dtype, _ = _storage_reference(graph.value)
@@ -99,12 +101,12 @@ def _storage_reference(reference: Any) -> tuple[str, DType, int]:
     ):
         raise ValueError("a storage reference is malformed")
     if kind.module not in ("torch", "torch.cuda", "torch.storage") or kind.name not in _STORAGE_TYPES:
-        raise ValueError(f"{kind} is not a known storage type")
+        raise UnsupportedError(f"the file has a storage of the type {kind}, which modelops does not support.")
     return key, _STORAGE_TYPES[kind.name], count
 
 
-def _index_legacy(source: ByteSource, offset: int, mentions: Mentions) -> tuple[Any, dict[str, Block]]:
-    """The main pickle's graph, and the place of each storage after it."""
+def _index_legacy(source: ByteSource, offset: int, mentions: Mentions) -> tuple[Any, dict[str, Block], int]:
+    """The main pickle's graph, the place of each storage after it, and where the last one ends."""
     earlier, pickles = len(mentions.references), []
     for _ in range(5):
         graph, offset = parse(source, mentions, offset)
@@ -127,7 +129,7 @@ def _index_legacy(source: ByteSource, offset: int, mentions: Mentions) -> tuple[
     except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
         raise damaged(source, f"its list of storages cannot be read ({error})") from None
     require_range(source, 0, offset)
-    return graph, blocks
+    return graph, blocks, offset
 
 
 class _CountedBlock(Block):
@@ -143,5 +145,5 @@ class _CountedBlock(Block):
         return read_chunks(self.source, self.position + start, length)
 
 
-def _big_endian(source: ByteSource) -> InputError:
-    return InputError(f"{source.name} is not marked as little-endian.", "load and save it with torch first.")
+def _big_endian(source: ByteSource) -> UnsupportedError:
+    return UnsupportedError(f"{source.name} is not marked as little-endian.", "load and save it with torch first.")

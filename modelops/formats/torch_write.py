@@ -8,6 +8,7 @@ from typing import IO, Any, cast
 
 from modelops.core.dtypes import Chunk
 from modelops.core.file_table import StoredFile, TallyingSink
+from modelops.core.reading import NUMPY_1_CORE
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import Observer, distinct, scan, stream_tensors
@@ -21,9 +22,11 @@ _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
 
 
-def write_torch(tree: Any, sink: Sink, observers: Sequence[Observer] = ()) -> tuple[StoredFile, list[str]]:
+def write_torch(
+    tree: Any, sink: Sink, observers: Sequence[Observer] = (), numpy_core: str = NUMPY_1_CORE
+) -> tuple[StoredFile, list[str]]:
     """Write `tree`, showing each distinct tensor's bytes to the `observers`. Returns the file's entry, and warnings."""
-    pickler = Pickler(tree)
+    pickler = Pickler(tree, numpy_core)
     output = _Unseekable(sink)
     archive = zipfile.ZipFile(cast(IO[bytes], output), "w")
 

@@ -29,18 +29,21 @@ def import_checkpoint(
     file: str | None = None,
     force: bool = False,
     drop_unknown: bool = False,
+    keep_classes: str | Iterable[str] = (),
     tracking_uri: str | None = None,
 ) -> Result:
     """Store the bytes of `source`, unchanged, as a new version of the model `name`.
 
-    The same contents under the same name give the existing version, unless `force` is set.
+    The same contents under the same name give the existing version, unless `force` is set. `keep_classes` are
+    glob patterns for classes whose values are read as inert records; the version records the names that they match.
     """
     request, store = Request(given=read_given(sidecars), name=name, alias=alias, force=force), Store.at(tracking_uri)
-    with open_source(store, source, file, drop_unknown) as opened:
+    with open_source(store, source, file, drop_unknown, keep_classes, "import") as opened:
         checkpoint = replace(opened.checkpoint, sidecars={**opened.checkpoint.sidecars, **request.given})
         hashes, etag = sidecar_hashes(checkpoint.sidecars), opened.opened.identity
-        origin = None if etag is None else job_key(opened.origin.ref, opened.file, etag, hashes, name)
-        work = _earlier_work(store, origin) or job_key("import", opened.file_sha256, hashes, name)
+        kept = checkpoint.reading.kept_classes
+        origin = None if etag is None else job_key(opened.origin.ref, opened.file, etag, hashes, name, *kept)
+        work = _earlier_work(store, origin) or job_key("import", opened.file_sha256, hashes, name, *kept)
         registration = Registration(store, opened, request, name, work)
         if reused := registration.reuse():
             return reused

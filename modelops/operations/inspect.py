@@ -46,7 +46,7 @@ class Inspection:
 
 def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None = None) -> Inspection:
     """Describe a checkpoint from its structure. Tensor data is read only where its family needs to."""
-    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
+    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose="use") as source:
         checkpoint = source.checkpoint
         warnings, details = notes_in(checkpoint.findings, warnings=True), {}
         if checkpoint.layout.describe is not None:

@@ -10,13 +10,14 @@ from modelops.core.errors import InputError
 from modelops.core.file_formats import Writer
 from modelops.core.findings import checks_in, notes_in, require_passed, warning
 from modelops.core.ledger import Contents, sidecar_hashes
-from modelops.formats.containers import Packing
+from modelops.core.refs import VersionRef, parse_ref
+from modelops.formats.containers import TORCH, Packing
 from modelops.pipeline.integrity import content_problems, file_problems, require_intact
 from modelops.pipeline.output import local_output
 from modelops.pipeline.plugins import catalogue, container
 from modelops.pipeline.read_back import read_back
 from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import Source, open_source, read_packed
+from modelops.pipeline.source import Purpose, Source, open_source, read_packed
 from modelops.registry.store import Store
 from modelops.storage.atomic import move_into_place, refuse_existing
 from modelops.storage.files import Files
@@ -49,7 +50,9 @@ def pull(
     """
     folder = local_output(output)
     writer = None if output_format is None else catalogue().writer(output_format)
-    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
+    # A version's own bytes can always be had back, even if they are only a piece of a model.
+    purpose: Purpose = "look" if writer is None and isinstance(parse_ref(ref), VersionRef) else "use"
+    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose) as source:
         name = Path(source.entry).name if writer is None else Path(source.entry).stem + writer.suffix
         sidecars = source.sidecars
         if name in sidecars:
@@ -59,11 +62,18 @@ def pull(
         with scratch_folder(folder) as scratch:
             staged = LocalLocation(scratch)
             warnings = _copy(source, staged, name) if writer is None else _convert(source, staged, name, writer)
+            warnings += _of_kept_classes(source, writer)
             for file_name, content in sidecars.items():
                 staged.child(file_name).write_bytes(content)
             for target in reversed(targets):
                 move_into_place(scratch / target.name, target, overwrite)
     return Pulled(source=source.label, checkpoint=targets[0], files=targets, warnings=warnings)
+
+
+def _of_kept_classes(source: Source, writer: Writer | None) -> list[str]:
+    if not (kept := source.origin.kept_classes) or writer not in (None, TORCH):
+        return []
+    return [f"The file names Python code that torch.load will import and run, if allowed to: {', '.join(kept)}."]
 
 
 def _copy(source: Source, folder: LocalLocation, name: str) -> list[str]:
@@ -75,7 +85,7 @@ def _copy(source: Source, folder: LocalLocation, name: str) -> list[str]:
         return []
     packing = replace(source.packing, entry=name)
     with closing(Files(folder)) as files:
-        copy = replace(read_packed(files, packing, drop_unknown=True)[0], sidecars=source.sidecars)
+        copy = replace(read_packed(files, packing, source.policy)[0], sidecars=source.sidecars)
         problems = content_problems(origin, Contents.of(copy))
         require_intact(origin, [*(file_problems(stored, files, {name: source.entry}) if stored else ()), *problems])
     return []

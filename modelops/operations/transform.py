@@ -38,6 +38,7 @@ def transform(
     dry_run: bool = False,
     force: bool = False,
     drop_unknown: bool = False,
+    keep_classes: str | Iterable[str] = (),
     evaluate: str | os.PathLike[str] | None = None,
     eval_part: str | None = None,
     drift: bool = False,
@@ -49,7 +50,7 @@ def transform(
 
     With none of the three, it goes to its family's newest layout. `params` sets the steps' parameters, by
     `param` or `step.param`. The other arguments are the flags of `modelops transform`: `sidecars` is `--with`,
-    `output_format` is `--as` and `evaluate` is `--eval`.
+    `output_format` is `--as`, `keep_classes` is `--keep-class` and `evaluate` is `--eval`.
     """
     if output is None and (output_format is not None or overwrite):
         raise InputError("--as and --overwrite are for a file that --output names.", "add --output PATH.")
@@ -71,7 +72,7 @@ def transform(
         validation=Validation(None if evaluate is None else Path(evaluate), eval_part, drift, samples, requirements),
     )
     store = Store.at(tracking_uri)
-    with open_source(store, model, file, drop_unknown) as source:
+    with open_source(store, model, file, drop_unknown, keep_classes, "use") as source:
         return run_request(store, source, request)
 
 

@@ -1,5 +1,6 @@
 """`modelops verify`: whether a version's stored bytes are still what was recorded, and can be derived again."""
 
+import glob
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from modelops.core.plan import Call, make_plan
 from modelops.core.record import Record
 from modelops.core.runner import apply_plan
 from modelops.core.tensor_stream import scan
+from modelops.core.text import some
 from modelops.pipeline.integrity import is_intact_import
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.resolve import RefLike, resolve
@@ -65,8 +67,11 @@ def _replay(store: Store, folder: ModelFolder) -> tuple[list[str], list[str]]:
         reused = ", and its number reused" if flag == "number reused" else ""
         return [f"the parent {record.parent.ref} has been deleted{reused}"], warnings
     try:
-        with open_source(store, version or record.parent.ref, record.parent_file, drop_unknown=True) as parent:
+        ref, kept = version or record.parent.ref, map(glob.escape, record.parent_kept_classes)
+        with open_source(store, ref, record.parent_file, drop_unknown=True, keep_classes=kept) as parent:
             problems = _derive(parent, record, folder)
+            if problems and folder.manifest.files is None and (misread := parent.checkpoint.reading.corrections):
+                problems.insert(0, f"release 1 made this version, and misread {some(misread)} in {parent.label}")
     except (InputError, CheckError) as error:
         problems = [error.message]
     return (problems + warnings if problems else []), warnings

@@ -5,6 +5,7 @@ from modelops.core.keys import job_key
 from modelops.core.limits import MAX_SIDECAR_BYTES
 from modelops.core.plan import make_plan, parse_params, raise_all
 from modelops.core.progress import track
+from modelops.core.reading import class_patterns
 from modelops.core.refs import check_alias, check_model_name
 from modelops.core.text import counted, suggest, without_credentials
 from modelops.exports.features.batches import Batching

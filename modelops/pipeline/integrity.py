@@ -16,6 +16,7 @@ from modelops.registry.model_folder import ModelFolder
 from modelops.storage.files import Files
 
 READ_ANEW = "its file and sidecars are as they were imported, though this modelops reads it to another digest"
+_READ_FURTHER = "its file and sidecars are as they were imported, when fewer of its classes were kept"
 
 
 def content_problems(origin: Origin, contents: Contents) -> list[str]:
@@ -46,7 +47,8 @@ def check_source(source: Source, contents: Contents) -> Check:
     problems = content_problems(source.origin, contents)
     if source.origin.recorded_digest:
         is_read_anew = not problems and Manifest.of(contents).digest != source.origin.recorded_digest
-        detail = READ_ANEW if is_read_anew else counted(len(contents.tensors), "tensor")
+        why = _READ_FURTHER if source.newly_kept else READ_ANEW
+        detail = why if is_read_anew else counted(len(contents.tensors), "tensor")
         return Check.of("the source matches its recorded digest", problems, detail)
     covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())
     if problems or covered:

@@ -1,5 +1,6 @@
 """Reading a written checkpoint again, so that what is reported is what was written."""
 
+import glob
 from dataclasses import replace
 
 from modelops.core.checkpoint import Checkpoint
@@ -8,6 +9,7 @@ from modelops.core.errors import CheckError, InputError, UnsupportedError
 from modelops.core.findings import Check, Finding, warning
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest, TensorHash
+from modelops.core.reading import ClassPolicy
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import scan
 from modelops.core.text import counted, some
@@ -20,8 +22,9 @@ _READS_BACK = "the written file reads back"
 
 def read_back(files: Files, packed: Packed, result: Checkpoint) -> tuple[list[Finding], Checkpoint | None, Checkpoint]:
     """Findings; the checkpoint in the files, if it can be read; and what the digest and the ledger are to describe."""
+    policy = ClassPolicy(keep=tuple(map(glob.escape, result.reading.kept_classes)))
     try:
-        stored = replace(read_packed(files, packed.packing, drop_unknown=False)[0], sidecars=result.sidecars)
+        stored = replace(read_packed(files, packed.packing, policy)[0], sidecars=result.sidecars)
         if packed.held is None:
             scan(stored.tensors().values(), "Reading back")
     except (InputError, CheckError) as error:

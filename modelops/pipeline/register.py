@@ -13,6 +13,8 @@ from modelops.core.keys import job_key
 from modelops.core.ledger import Ledger
 from modelops.core.record import Record
 from modelops.core.text import some
+from modelops.core.tree import require_distinct_paths
+from modelops.formats.pickles.write import Pickler
 from modelops.pipeline.aliases import How, move_alias
 from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
 from modelops.pipeline.request import Request
@@ -23,6 +25,7 @@ from modelops.pipeline.verification import DamageError, require_listed, require_
 from modelops.registry import tags
 from modelops.registry.attempts import chore, tidy_up
 from modelops.registry.drafts import Draft, Job, finish_run
+from modelops.registry.model_folder import ModelFolder
 from modelops.registry.own_places import borrowed_location
 from modelops.registry.provenance import provenance
 from modelops.registry.runs import Run
@@ -40,7 +43,7 @@ class Registration:
     name: str
     work: str
     """The job key, by which an earlier result is found."""
-    _damage: list[str] = field(default_factory=list)
+    _passed_over: list[str] = field(default_factory=list)
     """Warnings about the earlier results that `reuse` had to pass over."""
 
     def reuse(self) -> Result | None:
@@ -48,7 +51,8 @@ class Registration:
         found = () if self.request.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
         for version in found:
             try:
-                return self._reuse(version)
+                if reused := self._reuse(version):
+                    return reused
             except DamageError as damage:
                 self._mark(version, damage)
         return None
@@ -64,6 +68,7 @@ class Registration:
         source, request = self.source, self.request
         if entry in result.sidecars:
             raise InputError(f"a sidecar has the checkpoint's own name, {entry}.", "rename it, or leave it out.")
+        kept = source.checkpoint.reading.kept_classes
         record = Record(
             operation=operation,
             name=self.name,
@@ -77,6 +82,8 @@ class Registration:
             layout=result.layout.name,
             file_sha256=source.file_sha256 if operation == "import" else None,
             provenance=provenance(),
+            kept_classes=kept if operation == "import" else _still_named(kept, result),
+            parent_kept_classes=kept,
         )
         return Job(record, self.work, source.origin.version, source.label, request.given, tags=request.tags)
 
@@ -96,10 +103,15 @@ class Registration:
                 damage.message, "the alias was not moved. Run it again to make the version anew."
             ) from None
 
-    def _reuse(self, version: Version) -> Result:
+    def _reuse(self, version: Version) -> Result | None:
         validation, run = self.request.validation, Run.find(self.store, version.run_id)
         with closing(resolve(self.store, version)) as origin:
             folder = require_listed(origin)
+            if misread := self._misread_for(folder):
+                self._passed_over.append(
+                    f"{version.ref} was not reused: release 1 made it, and misread {some(misread)}."
+                )
+                return None
             if validation.runs_the_network:
                 require_verified(self.store, version)
             result = self._result("reused", version, run, folder.record)
@@ -107,13 +119,21 @@ class Registration:
             result = revalidate(result, run, child, self.source, validation)
         return with_alias(self.store, version, result, self.request)
 
+    def _misread_for(self, folder: ModelFolder) -> Sequence[str]:
+        """What this version's maker misread in the source. The source is opened only for a result of release 1."""
+        is_from_release_1 = folder.manifest.files is None
+        if not is_from_release_1 or folder.record.operation == "import":
+            return ()
+        require_distinct_paths(self.source.checkpoint.tree, self.source.label)
+        return self.source.checkpoint.reading.corrections
+
     def _mark(self, version: Version, damage: DamageError) -> None:
         reason = some(problem.rstrip(".") for problem in damage.problems)[:2000]
         tag_version(self.store, version, tags.DAMAGED, reason)
-        self._damage.append(f"{version.ref} is damaged, so it was tagged {tags.DAMAGED} and not reused: {reason}.")
+        self._passed_over.append(f"{version.ref} is damaged, so it was tagged {tags.DAMAGED} and not reused: {reason}.")
 
     def _result(self, status: Status, version: Version, run: Run | None, record: Record) -> Result:
-        warnings = [*self._damage, *record.warnings]
+        warnings = [*self._passed_over, *record.warnings]
         if version.is_ours:
             if run is not None and run.status != "FINISHED":
                 with chore(version.ref, "finish its run", warnings):
@@ -134,6 +154,12 @@ class Registration:
             source_layout=record.parent.layout or record.layout,
             steps=record.steps,
         )
+
+
+def _still_named(classes: Sequence[str], result: Checkpoint) -> tuple[str, ...]:
+    """Those of the `classes` whose values no step has removed."""
+    named = Pickler(result.tree).names if classes else set()
+    return tuple(name for name in classes if name in named)
 
 
 def revalidate(

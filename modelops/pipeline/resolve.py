@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from modelops.core.errors import InputError, listed
+from modelops.core.errors import CheckError, InputError, listed
 from modelops.core.refs import ArtifactRef, FileRef, VersionRef, parse_ref
 from modelops.core.text import some, suggest
 from modelops.registry import tags
@@ -62,6 +62,14 @@ class Origin:
         return (
             (self.version.tags.get(tags.DIGEST) or self.folder.flavour.digest) if self.version and self.folder else None
         )
+
+    @cached_property
+    def kept_classes(self) -> tuple[str, ...]:
+        """The names that a version of ours was given leave to hold. A mere folder cannot grant itself that."""
+        try:
+            return self.stored.record.kept_classes if self.stored else ()
+        except CheckError:  # a damaged record grants nothing, and `verify` reports it
+            return ()
 
     @property
     def other_flavours(self) -> list[str]:

@@ -19,10 +19,12 @@ from modelops.core.findings import (
     warning,
 )
 from modelops.core.keys import job_key
-from modelops.core.ledger import sidecar_hashes
+from modelops.core.ledger import Ledger, sidecar_hashes
+from modelops.core.left_out import with_left_out
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, make_plan
 from modelops.core.runner import Outcome, apply_plan, measure
+from modelops.core.tree import require_distinct_paths
 from modelops.formats.containers import TORCH
 from modelops.pipeline.integrity import check_source
 from modelops.pipeline.output import Output
@@ -57,7 +59,8 @@ def _plan(source: Source, request: Request) -> tuple[Planned, ...]:
         with suppress(InputError):
             return make_plan(catalogue(), source.label, UNKNOWN.name, None, recipe.calls, request.settings)
     layout = source.layout
-    is_only_carried = request.given or source.drop_unknown or (request.output and request.output.format != TORCH.name)
+    has_class_flags = source.drop_unknown or source.keep_classes
+    is_only_carried = request.given or has_class_flags or (request.output and request.output.format != TORCH.name)
     if layout == UNKNOWN.name and is_only_carried and not (recipe.to or recipe.calls or request.settings):
         return ()
     plan = make_plan(catalogue(), source.label, layout, recipe.to, recipe.calls, request.settings)
@@ -97,7 +100,7 @@ class _Transformation:
         findings = [*outcome.findings, *(Check(name, "not run", "a dry run reads no data") for name in unmeasured)]
         findings += self.source.flavour_warnings()
         result = self._result("unchanged" if self.changes_nothing else "planned", outcome, findings)
-        ledger = outcome.planned_ledger
+        ledger = self._planned_ledger(outcome)
         return replace(result, name=self.name, metrics={**ledger.counts(), **result.metrics}, ledger=ledger.groups())
 
     def write(self, output: Output) -> Result:
@@ -140,17 +143,28 @@ class _Transformation:
             {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
         )
         work = job_key("transform", source.origin.ref, source.identity, source.file, self.steps, hashes, name)
+        if kept := source.newly_kept:
+            work = job_key(work, "kept", kept)
         registration = Registration(store, source, request, name, work)
         if reused := registration.reuse():
             return reused
+        if corrections := source.checkpoint.reading.corrections:
+            # The first key may belong to a version that release 1 made from its wrong reading.
+            registration = replace(registration, work=job_key(work, "corrected", corrections))
+            if reused := registration.reuse():
+                return reused
         outcome, torch_zip = self._apply(), container()
         job = registration.job("transform", torch_zip.entry_for(source.packing), outcome.result, self.steps)
-        with draft_version(store, replace(job, planned_ledger=outcome.planned_ledger)) as draft:
+        with draft_version(store, replace(job, planned_ledger=self._planned_ledger(outcome))) as draft:
             written = write_checked(source, outcome, request.validation, torch_zip, draft.folder)
             version = draft.commit(with_bundle(written, outcome.result))
         return registration.finish(draft, version, written.ledger)
 
+    def _planned_ledger(self, outcome: Outcome) -> Ledger:
+        return with_left_out(outcome.planned_ledger, self.source.checkpoint.reading.left_out)
+
     def _apply(self) -> Outcome:
+        require_distinct_paths(self.source.checkpoint.tree, self.source.label)
         outcome = apply_plan(catalogue(), self.source.label, self.source.checkpoint, self.plan, self.request.given)
         if not failures_in(outcome.findings):
             self.request.validation.require_ready(outcome.result)

@@ -10,6 +10,7 @@ from modelops.core.errors import InputError, StoreError
 from modelops.core.file_table import StoredFile
 from modelops.core.findings import Check, Finding, Metric, StreamCheck, failures_in, metrics_in, warning
 from modelops.core.ledger import Contents, sidecar_hashes
+from modelops.core.left_out import with_left_out
 from modelops.core.manifest import Manifest
 from modelops.core.non_finite import non_finite_findings
 from modelops.core.runner import Outcome, layout_findings, measure
@@ -33,6 +34,7 @@ def write_checked(
         return Written(findings, outcome.planned_ledger)
 
     result = outcome.result.map_tensors(lambda path, _: outcome.after.tensors[path])  # with origins in the source
+    result = replace(result, reading=source.checkpoint.reading)  # which a step that builds a new checkpoint loses
     watchers = [finding.start(dict(outcome.after.tensors)) for finding in findings if isinstance(finding, StreamCheck)]
     packed = container.write(result, source.packing, folder, [watcher.see for watcher in watchers])
     findings += map(warning, packed.warnings)
@@ -50,7 +52,7 @@ def write_checked(
             findings += validation.gates(metrics_in(findings))
     return Written(
         findings,
-        described.ledger,
+        with_left_out(described.ledger, source.checkpoint.reading.left_out),
         packed.packing.entry,
         packed.weight_files,
         Manifest.of(described.after),
@@ -74,13 +76,13 @@ def copy_checked(source: Source, sidecars: Mapping[str, bytes], folder: Location
         if copy_file(source.opened, sink, "Copying") != source.file_sha256:
             raise StoreError(f"{source.label} changed while it was being read.", "run it again.")
     with closing(Files(folder)) as files:
-        stored = replace(read_packed(files, Packing(entry), source.drop_unknown)[0], sidecars=sidecars)
+        stored = replace(read_packed(files, Packing(entry), source.policy)[0], sidecars=sidecars)
         contents = Contents.of(stored)
         as_found = replace(contents, sidecars=sidecar_hashes(source.checkpoint.sidecars))
         if (intact := check_source(source, as_found)).outcome == "failed":
             return Written([intact], None)
         findings = [
-            *stored.findings,
+            *source.checkpoint.findings,
             *source.flavour_warnings(),
             intact,
             Check("the stored copy reads back", "passed", "every tensor was read from it and hashed"),

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -94,6 +95,15 @@ class LocalLocation(Location):
             ]
             sizes = {path.relative_to(self.path).as_posix(): _regular_size(path) for path in sorted(found)}
             return {path: size for path, size in sizes.items() if size is not None}
+
+    def beside(self, pattern: re.Pattern[str]) -> list[Location]:
+        found: list[Location] = []
+        with os_errors("read", self.path), suppress(PermissionError), os.scandir(self.path.parent) as entries:
+            for entry in entries:
+                if pattern.fullmatch(entry.name) and entry.is_file():
+                    with suppress(InputError):  # it is outside the fence
+                        found.append(LocalLocation(Path(entry.path), self._fence))
+        return found
 
     def _skip_private(self, error: OSError) -> None:
         """A folder inside that belongs to someone else is left out. Any other failure must not pass for absence."""

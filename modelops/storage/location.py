@@ -1,5 +1,6 @@
 """What every kind of storage offers."""
 
+import re
 import shutil
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, closing
@@ -45,6 +46,10 @@ class Location(ABC):
 
     @abstractmethod
     def open(self) -> OpenFile: ...
+
+    def beside(self, pattern: re.Pattern[str]) -> "list[Location] | None":
+        """The files in this file's folder whose names match, or None if this storage cannot tell cheaply."""
+        return None
 
     def create(self) -> AbstractContextManager[Sink]:
         """Write this file. It is durable once the block ends, and is not left behind if the block fails."""

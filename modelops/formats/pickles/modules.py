@@ -1,15 +1,15 @@
-"""Pickled `torch.nn.Module`s, read as inert records. Their classes are never imported or written back."""
+"""Pickled `torch.nn.Module`s, read as inert records. Their classes are never imported."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from modelops.core.inert import Dropped, Object
+from modelops.core.inert import Dropped, Kept, Object
 from modelops.core.tensor import PLAIN, Tensor
-from modelops.core.tree import replace_values
+from modelops.formats.pickles.names import RESULT_OF
 from modelops.formats.pickles.parse import Pairs
-from modelops.formats.pickles.read import Interpreter, is_stored_as_code
+from modelops.formats.pickles.read import Interpreter
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +17,8 @@ class Module:
     class_name: str
     attributes: Mapping[str, Any]
     """Its `__dict__`. Each entry of `_modules` is a `Module` or None."""
+    record: Kept | None = None
+    """The call that would make it again, if one can be written."""
 
     @property
     def children(self) -> dict[str, "Module"]:
@@ -34,7 +36,7 @@ class Module:
         for prefix, child in self.attributes["_modules"].items():
             if isinstance(child, Module):
                 state.update((f"{prefix}.{name}", tensor) for name, tensor in child.state_dict().items())
-            elif isinstance(child, Dropped):
+            elif isinstance(child, Dropped | Kept):
                 state[prefix] = child
         return state
 
@@ -56,17 +58,25 @@ def read_module(reader: Interpreter, class_name: str, raw_state: Any) -> Module:
 
 
 def module_record(reader: Interpreter, call: Object) -> Module:
-    return read_module(reader, str(call.maker), call.state)
+    module = read_module(reader, str(call.maker), call.state)
+    if RESULT_OF in call.maker.name:  # its class is built by a call, as cloudpickle's are
+        return module
+    record = reader.inert(replace(call, state=None), kind=Kept)
+    record.state = module.attributes
+    return replace(module, record=record)
 
 
-def with_modules_as_weights(tree: Any) -> tuple[Any, list[str]]:
-    """The tree with each module's state dict in its place, and the names of their classes."""
-    classes = []
-
-    def flatten(value: Any) -> Any:
-        if isinstance(value, Module):
-            classes.append("a class stored as code" if is_stored_as_code(value.class_name) else value.class_name)
-            return value.state_dict()
-        return value
-
-    return replace_values(tree, flatten), classes
+def contents_of(value: Any) -> Iterator[Any]:
+    """`value` and everything within it, also within Modules. What lies at several places is given once."""
+    pending, visited = [value], set()
+    while pending:
+        if id(item := pending.pop()) in visited:
+            continue
+        visited.add(id(item))
+        yield item
+        if isinstance(item, Module):
+            pending.append(item.record or item.attributes)
+        elif isinstance(item, Object):
+            pending += item.parts().values()
+        elif isinstance(item, dict | list | tuple):
+            pending += item.values() if isinstance(item, dict) else item

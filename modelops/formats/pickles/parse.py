@@ -5,20 +5,23 @@ sizes a file claims and lets BUILD set attributes on the stand-ins. Here a name 
 stays a description of one, and large byte strings stay in the file.
 """
 
+import codecs
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from modelops.core import limits
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.inert import Global, Object
-from modelops.core.streams import ByteSource, require_range
-from modelops.formats.blocks import block_at, damaged
+from modelops.core.streams import ByteSource
+from modelops.formats.blocks import damaged
+from modelops.formats.pickles.cursor import Cursor
+from modelops.formats.pickles.names import RESULT_OF, as_imported
 
-_LAZY_BYTES = 16 * limits.KIB
-_BUFFER_BYTES = 16 * limits.KIB
-_PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_MAX_NAME = 1000
+_MAX_INTEGER_BYTES = 1024
+_MAX_DIGITS = 2400
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -63,19 +66,14 @@ def parse(source: ByteSource, mentions: Mentions, offset: int = 0) -> tuple[Any,
         raise damaged(source, f"its pickle makes no sense near byte {machine.offset:,} ({error})") from None
 
 
-class _Machine:
+class _Machine(Cursor):
     def __init__(self, source: ByteSource, offset: int, mentions: Mentions) -> None:
-        self.source = source
+        super().__init__(source, offset)
         self.mentions = mentions
+        self.protocol = 0
         self.stack: list[Any] = []
         self.marked: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
-        self._buffer, self._start, self._at = b"", offset, 0
-        self._allowance = limits.MAX_STRUCTURE_BYTES
-
-    @property
-    def offset(self) -> int:
-        return self._start + self._at
 
     def run(self) -> Any:
         for _ in range(4 * limits.MAX_NODES):
@@ -88,61 +86,49 @@ class _Machine:
                 return self.stack.pop()
             handler = _OPCODES.get(code)
             if handler is None:
-                raise ValueError(f"opcode {code:#04x} is not supported")
+                raise ValueError(f"{code:#04x} is not an opcode")
             handler(self)
         raise InputError(f"{self.source.name} has more than {limits.MAX_NODES:,} values, which is the limit.")
 
-    def take(self, count: int) -> bytes:
-        if self._at + count > len(self._buffer):
-            start = self.offset
-            require_range(self.source, start, count)
-            self._allowance -= self._at + count
-            if self._allowance < 0:
-                raise InputError(f"the pickle in {self.source.name} is over the limit of 1 GiB.")
-            length = min(max(count, _BUFFER_BYTES), self.source.size - start)
-            self._buffer, self._start, self._at = bytes(self.source.read(start, length)), start, 0
-        self._at += count
-        return self._buffer[self._at - count : self._at]
+    def refuse(self, what: str) -> None:
+        raise UnsupportedError(f"the pickle in {self.source.name} uses {what}, which modelops does not support.")
 
-    def number(self, width: int) -> int:
-        return int.from_bytes(self.take(width), "little")
+    def set_protocol(self) -> None:
+        self.protocol = self.number(1)
+        if self.protocol > 5:
+            self.refuse(f"protocol {self.protocol}")
 
-    def line(self) -> str:
-        text = bytearray()
-        while (char := self.take(1)) != b"\n":
-            text += char
-            if len(text) > 1000:
-                raise ValueError("a name is too long")
-        return text.decode()
+    def name(self) -> str:
+        return self.line(_MAX_NAME).decode()
 
     def push_bytes(self, width: int) -> None:
-        count = self.number(width)
-        if count < _LAZY_BYTES:
-            self.stack.append(self.take(count))
-            return
-        self.stack.append(block_at(self.source, self.offset, count))
-        self._buffer, self._start, self._at = b"", self.offset + count, 0
+        self.stack.append(self.bytes_or_block(self.number(width)))
 
     def push_text(self, width: int) -> None:
         self.stack.append(self.take(self.number(width)).decode("utf-8", "surrogatepass"))
 
-    def push_python2_text(self, width: int) -> None:
-        raw = self.take(self.number(width))
+    def push_python2_text(self, raw: bytes) -> None:
         try:
             self.stack.append(raw.decode())
         except UnicodeDecodeError:
             self.stack.append(raw)
 
     def push_long(self, width: int) -> None:
-        count = self.number(width)
-        if count > 1024:
-            raise ValueError("an integer is too long")
-        self.stack.append(int.from_bytes(self.take(count), "little", signed=True))
+        raw = self.take(self.number(width))
+        if len(raw) > _MAX_INTEGER_BYTES:
+            self.refuse(f"an integer of over {_MAX_INTEGER_BYTES:,} bytes")
+        self.stack.append(int.from_bytes(raw, "little", signed=True))
+
+    def push_decimal(self) -> None:
+        digits = self.line(_MAX_DIGITS)
+        self.stack.append(digits == b"01" if digits in (b"00", b"01") else int(digits.removesuffix(b"L")))
 
     def push_global(self, module: object, name: object) -> None:
-        if not (isinstance(module, str) and isinstance(name, str)):
-            raise TypeError("a global's name is not text")
-        self.push(named := Global(_PYTHON2_MODULES.get(module, module), name))
+        if not (isinstance(module, str) and isinstance(name, str)) or RESULT_OF in module + name:
+            raise TypeError("a global has no proper name")
+        if name == "NumpyArrayWrapper" and "joblib" in module:
+            self.refuse("joblib's way of storing arrays")
+        self.push(named := as_imported(module, name, self.protocol))
         self.mentions.globals[named] = None
 
     def mark(self) -> None:
@@ -163,29 +149,31 @@ class _Machine:
     def push(self, value: Any) -> None:
         self.stack.append(value)
 
-    def call(self, via_new: bool = False) -> None:
-        maker, args = self.pop(2)
-        if not isinstance(args, tuple):
-            raise TypeError("a call's arguments are not a tuple")
+    def call(self, maker: Any, args: Any, kwargs: Any = None, *, via_new: bool = False) -> None:
+        if not isinstance(args, tuple) or not isinstance(kwargs, Pairs | None):
+            raise TypeError("a call's arguments are not a tuple and a dict")
         if isinstance(maker, Object):
-            # The result of a call is being called. No ordinary file does that; keep the inner name for the refusal.
-            maker, args = Global(maker.maker.module, f"{maker.maker.name}(...)"), (maker, *args)
+            maker, args = Global(maker.maker.module, maker.maker.name + RESULT_OF), (maker, *args)
         if not isinstance(maker, Global):
             raise TypeError("a value that is not a class or function is called")
-        self.push_call(Object(maker, args, via_new=via_new))
-
-    def push_call(self, call: Object) -> None:
+        call = Object(maker, args, via_new=via_new)
+        if kwargs:
+            if not all(isinstance(name, str) for name in kwargs[::2]):
+                raise TypeError("a keyword is not text")
+            call.kwargs = dict(zip(kwargs[::2], kwargs[1::2], strict=True))
         self.stack.append(call)
         self.mentions.calls.append(call)
 
-    def instantiate(self) -> None:
-        self.push_global(self.line(), self.line())
-        maker = self.stack.pop()
-        self.push_call(Object(maker, tuple(self.since_mark())))
+    def instantiate(self, maker: Any, *args: Any) -> None:
+        self.call(maker, args)
+
+    def instantiate_by_name(self) -> None:
+        self.push_global(self.name(), self.name())
+        self.instantiate(self.stack.pop(), *self.since_mark())
 
     def build(self) -> None:
         state = self.stack.pop()
-        if not isinstance(self.stack[-1], Object):
+        if not isinstance(self.stack[-1], Object) or self.stack[-1].state is not None:
             raise TypeError("state is given to a value that takes none")
         self.stack[-1].state = state
 
@@ -227,7 +215,7 @@ class _Machine:
 
 _STOP = ord(".")
 _HANDLERS: dict[bytes, Callable[[_Machine], object]] = {
-    b"\x80": lambda m: m.take(1),  # PROTO
+    b"\x80": _Machine.set_protocol,
     b"\x95": lambda m: m.take(8),  # FRAME
     b"(": _Machine.mark,
     b"0": lambda m: m.stack.pop() if m.stack else m.since_mark(),  # POP
@@ -245,8 +233,8 @@ _HANDLERS: dict[bytes, Callable[[_Machine], object]] = {
     b"\x8c": lambda m: m.push_text(1),
     b"X": lambda m: m.push_text(4),
     b"\x8d": lambda m: m.push_text(8),
-    b"U": lambda m: m.push_python2_text(1),
-    b"T": lambda m: m.push_python2_text(4),
+    b"U": lambda m: m.push_python2_text(m.take(m.number(1))),
+    b"T": lambda m: m.push_python2_text(m.take(m.number(4))),
     b"C": lambda m: m.push_bytes(1),
     b"B": lambda m: m.push_bytes(4),
     b"\x8e": lambda m: m.push_bytes(8),
@@ -265,11 +253,13 @@ _HANDLERS: dict[bytes, Callable[[_Machine], object]] = {
     b"\x8f": lambda m: m.push(Members()),
     b"\x90": lambda m: m.extend(m.since_mark(), Members),  # ADDITEMS
     b"\x91": _Machine.push_frozen_set,
-    b"c": lambda m: m.push_global(m.line(), m.line()),
+    b"c": lambda m: m.push_global(m.name(), m.name()),
     b"\x93": lambda m: m.push_global(*m.pop(2)),  # STACK_GLOBAL
-    b"R": _Machine.call,  # REDUCE
-    b"\x81": lambda m: m.call(via_new=True),  # NEWOBJ
-    b"i": _Machine.instantiate,
+    b"R": lambda m: m.call(*m.pop(2)),  # REDUCE
+    b"\x81": lambda m: m.call(*m.pop(2), via_new=True),  # NEWOBJ
+    b"\x92": lambda m: m.call(*m.pop(3), via_new=True),  # NEWOBJ_EX
+    b"i": _Machine.instantiate_by_name,
+    b"o": lambda m: m.instantiate(*m.since_mark()),  # OBJ
     b"b": _Machine.build,
     b"Q": _Machine.push_reference,  # BINPERSID
     b"q": lambda m: m.remember(m.take(1)[0]),  # BINPUT
@@ -277,13 +267,27 @@ _HANDLERS: dict[bytes, Callable[[_Machine], object]] = {
     b"\x94": lambda m: m.remember(len(m.memo)),  # MEMOIZE
     b"h": lambda m: m.push(m.memo[m.take(1)[0]]),  # BINGET
     b"j": lambda m: m.push(m.memo[m.number(4)]),  # LONG_BINGET
+    # Protocols 0 and 1 write these as lines of text.
+    b"I": _Machine.push_decimal,
+    b"L": _Machine.push_decimal,
+    b"F": lambda m: m.push(float(m.name())),
+    b"V": lambda m: m.push(m.line().decode("raw-unicode-escape")),
+    b"S": lambda m: m.push_python2_text(codecs.escape_decode(m.line()[1:-1])[0]),
+    b"l": lambda m: m.push(m.since_mark()),  # LIST
+    b"d": lambda m: m.push(Pairs(m.since_mark())),  # DICT
+    b"p": lambda m: m.remember(int(m.name())),  # PUT
+    b"g": lambda m: m.push(m.memo[int(m.name())]),  # GET
+    # These refer to something that is not in the file.
+    b"P": lambda m: m.refuse("the persistent ids of protocol 0"),
+    **dict.fromkeys((b"\x82", b"\x83", b"\x84"), lambda m: m.refuse("copyreg's extension codes")),
+    **dict.fromkeys((b"\x97", b"\x98"), lambda m: m.refuse("out-of-band buffers")),
 }
 _OPCODES = {code[0]: handler for code, handler in _HANDLERS.items()}
 
 
-def nodes_within(graphs: Iterable[Any]) -> Iterator[Global | Object]:
-    """Every name and call that can be reached from these nodes."""
-    pending, visited = list(graphs), set()
+def nodes_within(graphs: Iterable[Any], visited: set[int]) -> Iterator[Global | Object]:
+    """Every name and call that can be reached from these nodes, and whose id is not yet in `visited`."""
+    pending = list(graphs)
     while pending:
         node = pending.pop()
         if isinstance(node, Global | Object | list | tuple) and id(node) not in visited:
@@ -293,4 +297,4 @@ def nodes_within(graphs: Iterable[Any]) -> Iterator[Global | Object]:
                 continue
             yield node
             if isinstance(node, Object):
-                pending += [node.maker, node.args, node.state, *node.items, *node.pairs.values()]
+                pending += [node.maker, node.args, node.state, *node.items, *node.pairs.values(), *node.kwargs.values()]

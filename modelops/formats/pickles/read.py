@@ -7,16 +7,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from modelops.core import limits
+from modelops.core.checkpoint import Checkpoint
 from modelops.core.dtypes import DType
-from modelops.core.errors import InputError, UnsupportedError, listed
-from modelops.core.findings import Finding, warning
-from modelops.core.inert import Dropped, Global, Object
+from modelops.core.errors import InputError, UnsupportedError
+from modelops.core.findings import Finding
+from modelops.core.inert import Dropped, Global, Kept, Object
+from modelops.core.reading import ClassPolicy, Reading
 from modelops.core.streams import ByteSource, MemorySource
 from modelops.core.tensor import Form
-from modelops.core.text import some
 from modelops.core.tree import holds_tensor, path_of
-from modelops.formats.blocks import Block, Views, damaged
+from modelops.formats.blocks import Block, Views
+from modelops.formats.pickles.names import name_to_keep
 from modelops.formats.pickles.parse import Members, Mentions, Pairs, PersistentId, nodes_within
+from modelops.formats.pickles.unknown import Unknowns
 
 _SCALARS = frozenset({str, int, float, bool, type(None), bytes})
 _MAX_KEY_PARTS = 64
@@ -53,6 +56,10 @@ def is_stored_as_code(class_name: str) -> bool:
     return "_make_skeleton_class" in class_name
 
 
+def tensors_in_a_cycle(source: ByteSource) -> UnsupportedError:
+    return UnsupportedError(f"{source.name} keeps tensors in objects that refer back to themselves.")
+
+
 class Interpreter:
     """Resolves one file's graph, within the limits on nesting and expansion."""
 
@@ -63,45 +70,70 @@ class Interpreter:
         mentions: Mentions,
         load_storage: Callable[[Any], Storage] | None = None,
         drop_unknown: bool = False,
+        keep: tuple[str, ...] = (),
     ) -> None:
         self.source = source
         self.mentions = mentions
         self.views = Views(source)
-        self.findings: list[Finding] = []
+        self.vocabulary = vocabulary
+        self.unknowns = Unknowns(ClassPolicy(drop_unknown, keep))
+        self.corrections: set[str] = set()
+        """The kinds of value met so far that release 1 read wrongly."""
+        self.cyclic: list[Object] = []
+        """The objects that are referred to from within themselves."""
         self.has_modules = False
-        self._vocabulary = vocabulary
         self._load_storage = load_storage
-        self._drop_unknown = drop_unknown
         self._done: dict[int, tuple[Any, Any, int, int, int]] = {}
         self._open: dict[int, Object | None] = {}
         self._interpreted: set[int] = set()
         self._module_classes: set[Global] = set()
-        self._cyclic: list[Object] = []
         self._path: list[object] = []
-        self._root = "the top"
-        self._unknown: dict[str, list[str]] = {}
+        self._unread: list[tuple[Object, list[object]]] = []
         self._nodes = self._bytes = self._deepest = 0
         self._max_nodes, self._max_bytes = limits.expanded_nodes(source.size), limits.expanded_bytes(source.size)
 
     @property
     def has_unknown(self) -> bool:
-        return bool(self._unknown)
+        return bool(self.unknowns.places)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.unknowns.findings()
+
+    @property
+    def _place(self) -> str:
+        return path_of(*self._path)
 
     def tree(self, graph: Any) -> Any:
         """The whole value, or an error that names every global that is not allowed."""
+        self.require_readable(tree := self.resolve(graph))
+        return tree
+
+    def resolve(self, graph: Any) -> Any:
+        """The whole value, with `Dropped` for each unknown one. `require_readable` says whether it may be used."""
         try:
             tree = self.value(graph)
             self._account_for_the_rest()
         except (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError) as error:
-            self._refuse_unknown()
-            raise damaged(self.source, f"the value at '{path_of(*self._path)}' is malformed ({error})") from None
-        if not self._drop_unknown or isinstance(tree, Dropped):
-            self._refuse_unknown()
-        if any(holds_tensor(item) for item in self._cyclic):
-            raise InputError(f"{self.source.name} keeps tensors in objects that refer back to themselves.")
-        for name, places in self._unknown.items():
-            self.findings.append(warning(f"Left out {name}, found at {some(places, 3)}."))
+            if self.has_unknown and not self.unknowns.policy.drop_unknown:
+                raise self.unknowns.refusal(self.source.name) from None
+            raise UnsupportedError(
+                f"the value at '{self._place}' in {self.source.name} has an unsupported form: {error}.",
+                "if torch.load opens the file, save it again without that value.",
+            ) from None
         return tree
+
+    def require_readable(self, tree: Any) -> None:
+        is_whole_file = isinstance(tree, Dropped)
+        if is_whole_file or (self.has_unknown and not self.unknowns.policy.drop_unknown):
+            raise self.unknowns.refusal(self.source.name, is_whole_file)
+        if holds_tensor(self.cyclic):
+            raise tensors_in_a_cycle(self.source)
+
+    def with_account(self, checkpoint: Checkpoint) -> Checkpoint:
+        """`checkpoint`, knowing what was kept, left out and corrected in reading it."""
+        reading = Reading(tuple(sorted(self.unknowns.kept)), self.unknowns.left_out(), tuple(sorted(self.corrections)))
+        return replace(checkpoint, has_unknown=self.has_unknown, reading=reading).with_findings(*self.findings)
 
     def value(self, node: Any, key: object = None) -> Any:
         """Resolve a node. `key` is its place in its parent, for messages."""
@@ -120,11 +152,11 @@ class Interpreter:
             _, result, nodes, size, height = self._done[identity]
             self._nodes, self._bytes = self._nodes + nodes, self._bytes + size
             self._check_limits(height)
-            return result
+            return self.unknown(result.name, key) if isinstance(result, Dropped) else result
         if identity in self._open:
             if (enclosing := self._open[identity]) is None:
-                raise InputError(f"{self.source.name} holds a value that contains itself, at '{path_of(*self._path)}'.")
-            self._cyclic.append(enclosing)
+                raise UnsupportedError(f"{self.source.name} holds a value that contains itself, at '{self._place}'.")
+            self.cyclic.append(enclosing)
             return enclosing
 
         nodes, size, deepest, self._deepest = self._nodes, self._bytes, self._deepest, 0
@@ -158,11 +190,11 @@ class Interpreter:
     def key(self, node: Any) -> Any:
         """Resolve a dict key or a set member."""
         before = self._nodes
-        key = self.value(node)
+        key = self.value(node, "(key)")
         if type(key) not in _SCALARS and not isinstance(key, Dropped | np.generic):
             if self._nodes - before > _MAX_KEY_PARTS or holds_tensor(key):
-                raise InputError(
-                    f"{self.source.name} uses a tensor or a large value as a key at '{path_of(*self._path)}'."
+                raise UnsupportedError(
+                    f"{self.source.name} uses a tensor or a large value as a key at '{self._place}'."
                 )
             if isinstance(key, tuple) and (dropped := next((x for x in key if isinstance(x, Dropped)), None)):
                 return dropped
@@ -170,8 +202,8 @@ class Interpreter:
 
     def block(self, node: Any) -> Block:
         """A byte string as a block, left in the file if it is long."""
-        while isinstance(node, Object) and str(node.maker) == "builtins.bytearray" and isinstance(node.args[0], Block):
-            node = node.args[0]
+        if isinstance(node, Object) and str(node.maker) == "builtins.bytearray" and len(node.args) == 1:
+            node = node.args[0] if isinstance(node.args[0], Block) else node
         if isinstance(node, Block):
             return node
         content = self.value(node)
@@ -185,38 +217,65 @@ class Interpreter:
         """The storage that a tensor's first argument names."""
         if isinstance(node, PersistentId) and self._load_storage is not None:
             return self._load_storage(node.value)
-        if isinstance(node, Object) and isinstance(found := self._call(node), Storage):
+        if isinstance(node, Object) and isinstance(found := self.call(node), Storage):
             return found
         raise TypeError("a storage was expected")
 
-    def inert(self, call: Object) -> Any:
-        """The call as it stands, with its parts resolved."""
-        args = self.value(call.args)
-        self._open[id(call)] = result = Object(call.maker, args, via_new=call.via_new)
-        result.items = [self.value(item) for item in call.items]
+    def call(self, call: Object) -> Any:
+        """The value for a call, by whichever means the vocabulary has for it."""
+        name = f"{call.maker.module}.{call.maker.name}"
+        self._interpreted.add(id(call))
+        stand_in = self.vocabulary.stand_ins.get(name)
+        if stand_in is None and name in self.vocabulary.inert:
+            return self.inert(call)
+        if stand_in is None and (stand_in := self.vocabulary.other(call)):
+            self._module_classes.add(call.maker)
+        return self.kept_or_unknown(call) if stand_in is None else stand_in(self, call)
+
+    def inert(self, call: Object, args: tuple[Any, ...] | None = None, kind: type[Object] = Object) -> Any:
+        """The call as it stands, with its parts resolved. `args` replaces its arguments, and is resolved already."""
+        result = kind(call.maker, self.value(call.args) if args is None else args, via_new=call.via_new)
+        result.kwargs = {name: self.value(item, name) for name, item in call.kwargs.items()}
+        if id(call) in self._open:
+            self._open[id(call)] = result
+        result.items = [self.value(item, index) for index, item in enumerate(call.items)]
         result.pairs = self.mapping(call.pairs.values())
         result.state = self.value(call.state)
         return result
 
-    def unknown(self, name: str) -> Dropped:
-        self._unknown.setdefault(name, []).append(f"'{path_of(*self._path)}'" if self._path else self._root)
-        return Dropped(name)
+    def kept_or_unknown(self, call: Object) -> Any:
+        if self.unknowns.keep(name_to_keep(call.maker)):
+            return self.inert(call, kind=Kept)
+        return self.leave_unread(call, str(call.maker))
+
+    def leave_unread(self, call: Object, name: str) -> Dropped:
+        """Like `unknown`. The names within the call will be said to lie here too."""
+        self._unread.append((call, list(self._path)))
+        return self.unknown(name)
+
+    def unknown(self, name: str, key: object = None) -> Dropped:
+        """Note a value that cannot be read, at the present place or at `key` within it."""
+        return self.unknowns.drop(name, self._place if key is None else path_of(*self._path, key))
 
     def _account_for_the_rest(self) -> None:
         """An unpickler imports every name and makes every call, also those that the tree never reaches."""
-        self._root, known = "a place that no entry shows", self._vocabulary
-        as_code = self._classes_stored_as_code()
+        known, unknowns, as_code = self.vocabulary, self.unknowns, self._classes_stored_as_code()
+        visited: set[int] = set()
+        homes = {id(node): path for call, path in self._unread for node in nodes_within([call], visited)}
         # A call that is looked at here may hold a further pickle, whose calls join the list.
         for call in self.mentions.calls:
             if id(call) in self._interpreted or (name := str(call.maker)) in known.plain or id(call) in as_code:
                 continue
+            self._path = list(homes.get(id(call), ()))
             if name in known.stand_ins:
-                self._call(call)
-            elif name not in known.inert and name not in self._unknown:
+                self.call(call)
+            # A call outside every value may have changed one, and cannot be written back. So it is never kept.
+            elif name not in known.inert and not (id(call) in homes and unknowns.keep(name_to_keep(call.maker))):
                 self.unknown(name)
-        allowed = {*known.stand_ins, *known.inert, *known.plain, *self._unknown, *map(str, self._module_classes)}
+        allowed = {*known.stand_ins, *known.inert, *known.plain, *unknowns.places, *map(str, self._module_classes)}
         for named in self.mentions.globals:
-            if str(named) not in allowed and id(named) not in as_code:
+            self._path = list(homes.get(id(named), ()))
+            if str(named) not in allowed and id(named) not in as_code and not unknowns.keep(str(named)):
                 self.unknown(str(named))
 
     def _classes_stored_as_code(self) -> set[int]:
@@ -224,11 +283,11 @@ class Interpreter:
         if not any(is_stored_as_code(str(maker)) for maker in self._module_classes):
             return set()
         calls = [call for call in self.mentions.calls if call.maker.module.startswith("cloudpickle.")]
-        return set(map(id, nodes_within(calls)))
+        return set(map(id, nodes_within(calls, set())))
 
     def _resolve(self, node: Any) -> Any:
         if isinstance(node, Object | PersistentId):
-            found = self._call(node) if isinstance(node, Object) else self.storage(node)
+            found = self.call(node) if isinstance(node, Object) else self.storage(node)
             if isinstance(found, Storage):
                 count = found.block.size // found.dtype.size
                 return self.views.tensor(found.block, found.dtype, (count,), form=Form("storage"))
@@ -244,17 +303,8 @@ class Interpreter:
         if isinstance(node, Block):
             self._bytes += node.size
             return node.content()
-        return node if str(node) in self._vocabulary.inert else self.unknown(str(node))
-
-    def _call(self, call: Object) -> Any:
-        name = f"{call.maker.module}.{call.maker.name}"
-        self._interpreted.add(id(call))
-        stand_in = self._vocabulary.stand_ins.get(name)
-        if stand_in is None and name in self._vocabulary.inert:
-            return self.inert(call)
-        if stand_in is None and (stand_in := self._vocabulary.other(call)):
-            self._module_classes.add(call.maker)
-        return self.unknown(name) if stand_in is None else stand_in(self, call)
+        name = str(node)
+        return node if name in self.vocabulary.inert or self.unknowns.keep(name) else self.unknown(name)
 
     def _check_limits(self, height: int) -> None:
         depth = len(self._open) + height
@@ -263,11 +313,3 @@ class Interpreter:
             raise InputError(f"{self.source.name} nests values more than {limits.MAX_DEPTH} deep, which is the limit.")
         if self._nodes > self._max_nodes or self._bytes > self._max_bytes:
             raise InputError(f"the values in {self.source.name} expand past the limit for a file of its size.")
-
-    def _refuse_unknown(self) -> None:
-        if self._unknown:
-            found = (f"{name} (at {some(places, 2)})" for name, places in self._unknown.items())
-            raise UnsupportedError(
-                listed(f"{self.source.name} names Python code that modelops will not load", found),
-                "nothing was run. Pass --drop-unknown to leave those values out, if the rest is what you need.",
-            )

@@ -1,5 +1,6 @@
 """Trees to protocol-2 pickles, in the opcodes that `torch.load(weights_only=True)` understands.
 
+Only a kept class may need more: a nested name, or keyword arguments.
 The standard pickler imports every global that it names, which would mean importing torch.
 """
 
@@ -11,35 +12,33 @@ from typing import Any
 import numpy as np
 
 from modelops.core.data import Data
-from modelops.core.errors import CheckError
+from modelops.core.errors import CheckError, UnsupportedError
 from modelops.core.inert import Global, Object
+from modelops.core.reading import NUMPY_1_CORE
 from modelops.core.tensor import Tensor
 from modelops.core.tree import path_of
 from modelops.formats.blocks import dense_strides
+from modelops.formats.pickles.names import RESULT_OF, fits_protocol_2
 from modelops.formats.pickles.stand_ins import WEIGHTS_ONLY
+from modelops.formats.pickles.torch_values import TORCH_STAND_INS
 
 _TENSOR_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _TENSOR_V3 = Global("torch._utils", "_rebuild_tensor_v3")
 _ORDERED_DICT = Global("collections", "OrderedDict")
-_ALSO_WEIGHTS_ONLY = (
-    "torch._utils._rebuild",
-    "torch._tensor._rebuild",
-    "_codecs.",
-    "builtins.bytearray",
-    "builtins.complex",
-)
-# NumPy 2 still answers to this old name, and NumPy 1 has no other.
-_MULTIARRAY = "numpy.core.multiarray"
+_ALSO_WEIGHTS_ONLY = {*TORCH_STAND_INS, "_codecs.encode", "builtins.bytearray", "builtins.complex"}
 
 
 class Pickler:
     """Pickles one tree. Each distinct tensor becomes a compact storage of its own, tagged `cpu`."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, numpy_core: str = NUMPY_1_CORE) -> None:
         self.storages: dict[Data, tuple[str, Tensor]] = {}
         """The key of each storage that the pickle refers to, and a tensor that holds its bytes."""
         self.not_weights_only: dict[str, str] = {}
         """The globals that `weights_only=True` refuses, each with the first path that needs it."""
+        self.names: set[str] = set()
+        """Every global that the pickle names."""
+        self._multiarray = f"{numpy_core}.multiarray"
         self._out = bytearray(b"\x80\x02")
         self._memo: dict[object, int] = {}
         self._memoised: list[Object] = []
@@ -54,7 +53,7 @@ class Pickler:
         if isinstance(value, Tensor):
             self._tensor(value)
         elif isinstance(value, np.generic):
-            self._call(Global(_MULTIARRAY, "scalar"), _numpy_dtype(value.dtype.str), value.tobytes())
+            self._call(Global(self._multiarray, "scalar"), _numpy_dtype(value.dtype.str), value.tobytes())
         elif isinstance(value, str):
             raw = value.encode("utf-8", "surrogatepass")
             out += b"X" + struct.pack("<I", len(raw)) + raw
@@ -130,13 +129,20 @@ class Pickler:
     def _global(self, value: Global) -> None:
         if self._recall(value):
             return
-        name = str(value)
+        self.names.add(name := str(value))
         is_storage = value.module.startswith("torch") and value.name.endswith("Storage")
-        if not (name in WEIGHTS_ONLY or is_storage or name.startswith(_ALSO_WEIGHTS_ONLY)):
+        if not (name in WEIGHTS_ONLY or is_storage or name in _ALSO_WEIGHTS_ONLY):
             self.not_weights_only[name] = path_of(*self._path[: self._outermost])
-        # Protocol 2 spells this module as Python 2 did; unpicklers translate it and its renamed members back.
-        module = "__builtin__" if value.module == "builtins" else value.module
-        self._out += f"c{module}\n{value.name}\n".encode()
+        if fits_protocol_2(value):
+            # Protocol 2 spells this module as Python 2 did; unpicklers translate it and its renamed members back.
+            module = "__builtin__" if value.module == "builtins" else value.module
+            self._out += f"c{module}\n{value.name}\n".encode()
+        else:
+            # An unpickler looks a name up by the rules of the protocol that was last announced.
+            self._out += b"\x80\x04"
+            self._save(value.module)
+            self._save(value.name)
+            self._out += b"\x93\x80\x02"
         self._remember(value)
 
     def _object(self, value: Object) -> None:
@@ -144,9 +150,12 @@ class Pickler:
             return
         enclosing = self._outermost
         self._outermost = len(self._path) if enclosing is None else enclosing
-        self._global(value.maker)
-        self._arguments(value.args)
-        self._out += b"\x81" if value.via_new else b"R"
+        maker, *args = value.args if value.maker.name.endswith(RESULT_OF) else (value.maker, *value.args)
+        self._save(maker)
+        self._arguments(args)
+        if value.kwargs:
+            self._save(value.kwargs)
+        self._out += b"\x92" if value.kwargs else b"\x81" if value.via_new else b"R"
         self._remember(id(value))
         self._memoised.append(value)  # keeps its id from being reused
         if value.items:
@@ -157,10 +166,17 @@ class Pickler:
 
     def _tensor(self, tensor: Tensor) -> None:
         form = tensor.form
-        requires_grad = form.requires_grad and (tensor.dtype.is_floating or "complex" in tensor.dtype.name)
+        if not tensor.dtype.is_in_torch:
+            raise UnsupportedError(
+                f"'{path_of(*self._path)}' is {tensor.dtype}, a type that safetensors has and torch does not.",
+                "write the result as a .safetensors file.",
+            )
+        requires_grad = form.requires_grad and tensor.dtype.name.startswith(("float", "bfloat", "complex"))
         if form.kind == "array" and tensor.dtype.numpy:
             state = (1, tensor.shape, _numpy_dtype(tensor.dtype.numpy), False, b"".join(tensor.chunks()))
-            self._object(Object(Global(_MULTIARRAY, "_reconstruct"), (Global("numpy", "ndarray"), (0,), b"b"), state))
+            self._object(
+                Object(Global(self._multiarray, "_reconstruct"), (Global("numpy", "ndarray"), (0,), b"b"), state)
+            )
         elif form.kind == "storage":
             self._storage(tensor)
         elif form.kind == "parameter":

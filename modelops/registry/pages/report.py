@@ -9,7 +9,7 @@ from modelops.core.findings import Check, Picture
 from modelops.core.ledger import Ledger
 from modelops.core.record import Ancestor, Record
 from modelops.core.refs import VersionRef, parse_ref
-from modelops.core.text import counted, number_text
+from modelops.core.text import counted, number_text, some
 from modelops.registry.pages import markdown as md
 from modelops.registry.pages.ancestry import ancestry_svg
 from modelops.registry.runs import Run
@@ -42,6 +42,7 @@ def run_note(record: Record, run: Run) -> str:
 
 def description(record: Record, run: Run, pictures: Sequence[Picture]) -> str:
     head = [f"{run_note(record, run)} · {md.link('Run', md.run_url(run.experiment_id, run.id))}"]
+    head += _kept_classes(record.kept_classes, 8)
     head.append(md.image("Ancestry", run.id, "ancestry.svg"))
     head += [md.image(picture.caption, run.id, picture.file_name) for picture in pictures[:2]]
     checks = [(md.text(check.name), _MARKS[check.outcome]) for check in _worst_first(record.checks)]
@@ -79,6 +80,7 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
     parts = [
         f"# {md.text(record.name)}: {md.text(record.made_by)}",
         f"{md.text(summary(record))} Parent: {_ancestor(record.parent)}.",
+        *_kept_classes(record.kept_classes, len(record.kept_classes)),
         *(f"**Warning:** {md.text(text)}" for text in record.warnings),
         *map(md.text, record.notes),
         "## Checks",
@@ -111,6 +113,10 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
     facts = {**record.provenance, "parent digest": record.parent.digest, "digest": record.digest, "job": record.job}
     parts += ["## Provenance", md.table(("Fact", "Value"), ((key, md.code(v)) for key, v in facts.items() if v))]
     return "\n\n".join(parts) + "\n"
+
+
+def _kept_classes(names: Sequence[str], limit: int) -> list[str]:
+    return [f"**Kept classes,** which torch.load will run: {some(map(md.code, names), limit)}"] if names else []
 
 
 def _worst_first(checks: Sequence[Check]) -> list[Check]:

@@ -1,0 +1,22 @@
+"""The ledger's entries for what `--drop-unknown` removed."""
+
+import re
+from collections.abc import Iterable
+
+from modelops.core.ledger import Entry, Ledger
+from modelops.core.reading import LeftOut
+
+_PART_OF_A_RECORD = re.compile(r"/(?:args|kwargs|items|pairs|state)(?=/)")
+
+
+def with_left_out(ledger: Ledger, left_out: Iterable[LeftOut]) -> Ledger:
+    """Add the values that had no path of their own: within a list, a record or a Module, or in no entry at all."""
+    dropped = {entry.path for entry in ledger.entries if entry.action == "dropped"}
+    # The reader's paths do not name the parts of a record, as the ledger's do.
+    dropped |= {_PART_OF_A_RECORD.sub("", path) for path in dropped}
+    names: dict[str, list[str]] = {}
+    for item in left_out:
+        if item.path not in dropped:
+            names.setdefault(item.path or f"<{item.name}>", []).append(item.name)
+    added = (Entry("value", "dropped", path, (), ", ".join(found)) for path, found in names.items())
+    return Ledger((*ledger.entries, *added))

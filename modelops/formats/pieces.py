@@ -1,0 +1,114 @@
+"""Recognising a file that holds only a piece of a model: a shard, or one rank's share of a distributed save."""
+
+import json
+import math
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from modelops.core import limits
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import InputError, UnsupportedError
+from modelops.core.inert import Object
+from modelops.core.tensor import Tensor
+from modelops.core.text import some
+from modelops.storage.files import Files
+from modelops.storage.location import Location
+
+_MAX_INDEX_BYTES = 256 * limits.MIB
+_INDEX = re.compile(r"(.*\.)?index(\.[^./]+)?\.json")
+_NUMBERED = re.compile(r".*-\d{5}-of-0*([2-9]|[1-9]\d+)\.[^/]+")
+_DISTRIBUTED_INDEX = re.compile(r"(__\d+)?\.metadata")
+_ZERO_RANK = re.compile(r"(\w+_)?zero_pp_rank_\d+_mp_rank_\d+_(model|optim)_states\.pt")
+_ZERO_PARTITIONS = ("fp32_flat_groups", "single_partition_of_fp32_groups")
+_JOIN_SHARDS = "load the whole model with its own library, and save it as one file."
+_JOIN_DISTRIBUTED = "join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
+_JOIN_ZERO = "gather the weights with the zero_to_fp32.py that DeepSpeed saves with a checkpoint, and use its output."
+
+
+def pieces_among(files: Files) -> dict[str, UnsupportedError]:
+    """The refusal for each file that its name, or an index beside it, shows to be a piece."""
+    found = {}
+    may_be_distributed = not files.is_folder or any(path.endswith(".distcp") for path in files.paths)
+    for path in files.paths:
+        name, label = posixpath.basename(path), f"{files.root}/{path}" if files.is_folder else files.root
+        if name.endswith(".distcp"):
+            message = f"{label} is one rank's shard of a torch distributed checkpoint, not a whole model."
+            found[path] = UnsupportedError(message, _JOIN_DISTRIBUTED)
+        elif may_be_distributed and _DISTRIBUTED_INDEX.fullmatch(name):
+            message = f"{label} is the index of a torch distributed checkpoint, whose shards are the .distcp files."
+            found[path] = UnsupportedError(message, _JOIN_DISTRIBUTED)
+        elif _ZERO_RANK.fullmatch(name):
+            message = f"{label} is one rank's shard of a DeepSpeed ZeRO checkpoint, not a whole model."
+            found[path] = UnsupportedError(message, _JOIN_ZERO)
+    for index, shards in _shards_by_index(files):
+        for path in shards.intersection(files.paths):
+            message = (
+                f"{posixpath.basename(path)} is one of {len(shards)} shards that {index} lists, not a whole model."
+            )
+            found[path] = UnsupportedError(message, _JOIN_SHARDS)
+    if not files.is_folder and is_named_as_a_shard(files.root.name) and files.root.beside(_INDEX) is None:
+        message = f"{files.root} is named as one shard of several, so it is not a whole model."
+        found[files.root.name] = UnsupportedError(message, _JOIN_SHARDS)
+    return dict(sorted(found.items()))
+
+
+def is_named_as_a_shard(path: str) -> bool:
+    return _NUMBERED.fullmatch(path) is not None
+
+
+def _shards_by_index(files: Files) -> Iterator[tuple[Location, set[str]]]:
+    """Each index of more than one file, with the paths that it lists."""
+    if files.is_folder:
+        indexes = {path: files.location(path) for path in files.paths if _INDEX.fullmatch(posixpath.basename(path))}
+    else:
+        indexes = {place.name: place for place in files.root.beside(_INDEX) or ()}
+    for path, index in indexes.items():
+        try:
+            names = set(json.loads(index.read_bytes(_MAX_INDEX_BYTES))["weight_map"].values())
+            shards = {posixpath.normpath(posixpath.join(posixpath.dirname(path), name)) for name in names}
+        except (InputError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            continue  # some other kind of index
+        if len(shards) > 1:
+            yield index, shards
+
+
+def require_values(checkpoint: Checkpoint, label: str) -> None:
+    """Refuse what DeepSpeed's ZeRO leaves with one rank: placeholders for weights, or a slice of their values."""
+    if placeholders := [*_smaller_than_declared(checkpoint)] or [*_emptied_weights(checkpoint)]:
+        raise UnsupportedError(
+            f"{label} holds DeepSpeed ZeRO-3 placeholders instead of weights: {some(placeholders, 3)}. "
+            "The values are in the ranks' optimizer files.",
+            _JOIN_ZERO,
+        )
+    optimizer = checkpoint.get("optimizer_state_dict")
+    is_partition = isinstance(optimizer, Mapping) and any(key in optimizer for key in _ZERO_PARTITIONS)
+    if is_partition and not checkpoint.state_dicts():
+        raise UnsupportedError(f"{label} is one rank's shard of a DeepSpeed ZeRO optimizer, not a model.", _JOIN_ZERO)
+
+
+def _smaller_than_declared(checkpoint: Checkpoint) -> Iterator[str]:
+    weights, groups = checkpoint.get("module"), checkpoint.get("param_shapes")
+    if not isinstance(weights, Mapping):
+        return
+    for shapes in [*(groups if isinstance(groups, list) else [groups]), checkpoint.get("frozen_param_shapes")]:
+        for name, shape in shapes.items() if isinstance(shapes, Mapping) else ():
+            tensor = weights.get(name)
+            if isinstance(tensor, Tensor) and tensor.numel <= 1 and tensor.numel < _element_count(shape):
+                yield name
+
+
+def _element_count(shape: Any) -> int:
+    lengths = shape.args[0] if isinstance(shape, Object) and shape.args else shape  # a torch.Size
+    is_shape = isinstance(lengths, tuple | list) and len(lengths) <= limits.MAX_DIMENSIONS
+    return math.prod(lengths) if is_shape and all(isinstance(length, int) for length in lengths) else 0
+
+
+def _emptied_weights(checkpoint: Checkpoint) -> Iterator[str]:
+    """A state dict saved under ZeRO-3 by other code declares no shapes. Only its smallest parameters are whole."""
+    for state in checkpoint.state_dicts().values():
+        weights = {key: item for key, item in state.items() if isinstance(item, Tensor) and key.endswith("weight")}
+        emptied = [key for key, tensor in weights.items() if tensor.shape == (0,) and tensor.dtype.is_floating]
+        if len(emptied) > sum(len(tensor.shape) > 1 for tensor in weights.values()):
+            yield from emptied
