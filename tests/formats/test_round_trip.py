@@ -2,7 +2,11 @@
 
 import argparse
 import io
+import itertools
+import math
 import pathlib
+import pickle
+import re
 import zipfile
 from collections import Counter, OrderedDict
 
@@ -19,57 +23,112 @@ from modelops.core.manifest import Manifest
 from modelops.formats.torch_write import write_torch
 from tests.support.checkpoints import assert_same, load, read, rewritten, saved
 
-DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.int64, torch.int32]
-DTYPES += [torch.int16, torch.int8, torch.uint8, torch.bool]
+TORCH_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+# torch cannot save its sub-byte integers, and quantized tensors have a test of their own.
+DTYPES = [dtype for dtype in TORCH_DTYPES if not re.fullmatch(r"torch\.(u?int[1-7]|qu?int.*)", str(dtype))]
+# torch.load cannot open a legacy file, or a plain pickle, with any other type.
+OLD_DTYPES = [dtype for dtype in DTYPES if dtype not in torch.storage._new_dtypes()]
+NUMPY_DTYPES = [*"?bBhHiIqQefdFD", ">f4", ">i2", "U2", "S3", "V2", "M8[s]", "m8[ms]", "i2,f4", "(2,)i1,u1"]
+
+
+def random_bytes(draw, count, is_bool):
+    generator = np.random.default_rng(draw(st.integers(0, 99)))
+    return generator.integers(0, 2 if is_bool else 256, count, "u1")
 
 
 @st.composite
-def tensors(draw):
-    shape = draw(st.lists(st.integers(0, 4), max_size=4))
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
-    tensor = (torch.randn(shape, generator=generator) * 9).to(draw(st.sampled_from(DTYPES)))
-    view = draw(st.sampled_from(["plain", "transposed", "sliced", "expanded", "parameter"]))
+def tensors(draw, dtypes):
+    shape, dtype = draw(st.lists(st.integers(0, 4), max_size=4)), draw(st.sampled_from(dtypes))
+    raw = random_bytes(draw, (math.prod(shape) + 1) * dtype.itemsize, dtype == torch.bool)
+    tensor = torch.tensor(raw).view(dtype)[1:].view(shape)
+    view = draw(st.sampled_from(["plain", "permuted", "sliced", "expanded", "parameter"]))
     if view == "parameter":
         return torch.nn.Parameter(tensor, requires_grad=tensor.is_floating_point() and draw(st.booleans()))
     if view == "expanded":
         return tensor.expand(2, *shape)
     if not shape or view == "plain":
         return tensor
-    return tensor.transpose(0, -1) if view == "transposed" else tensor[..., 1::2]
+    return tensor.permute(draw(st.permutations(range(len(shape))))) if view == "permuted" else tensor[..., 1::2]
+
+
+@st.composite
+def arrays(draw):
+    shape, dtype = draw(st.lists(st.integers(0, 3), max_size=4)), np.dtype(draw(st.sampled_from(NUMPY_DTYPES)))
+    raw = random_bytes(draw, math.prod(shape) * dtype.itemsize, dtype.kind in "bU")
+    if dtype.kind == "U":
+        raw = (raw[::4] + 65).astype("<u4")
+    array = np.frombuffer(bytearray(raw.tobytes()), dtype).reshape(shape)
+    array.flags.writeable = draw(st.booleans())
+    if not shape:
+        return array[()] if draw(st.booleans()) else array
+    array = array.transpose(draw(st.permutations(range(len(shape)))))
+    return array[::-2] if draw(st.integers(0, 3)) == 0 else array
 
 
 KEYS = st.text(max_size=6) | st.integers() | st.tuples(st.integers(), st.text(max_size=2))
 VALUES = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(min_size=1) | st.sets(st.integers())
 )
-TREES = st.recursive(
-    tensors() | VALUES,
-    lambda inner: (
-        st.lists(inner, max_size=4)
-        | st.lists(inner, max_size=4).map(tuple)
-        | st.dictionaries(KEYS, inner, max_size=4)
-        | st.dictionaries(KEYS, inner, max_size=4).map(OrderedDict)
-    ),
-    max_leaves=12,
-)
+
+
+def trees(dtypes):
+    return st.recursive(
+        tensors(dtypes) | arrays() | VALUES,
+        lambda inner: (
+            st.lists(inner, max_size=4)
+            | st.lists(inner, max_size=4).map(tuple)
+            | st.dictionaries(KEYS, inner, max_size=4)
+            | st.dictionaries(KEYS, inner, max_size=4).map(OrderedDict)
+        ),
+        max_leaves=12,
+    )
 
 
 def digest(raw):
     return Manifest.of(Contents.of(read(raw))).digest
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
-@given(TREES, st.booleans())
-def test_any_tree_comes_back_equal_and_keeps_its_digest(tree, legacy):
-    raw = saved(tree, legacy)
-    assert_same(load(rewritten(raw)), load(raw))
+@pytest.mark.parametrize(
+    ("container", "protocol"),
+    [*itertools.product(["zip", "legacy"], range(1, 6)), *itertools.product(["pickle"], range(6))],
+)
+@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@given(data=st.data())
+def test_any_tree_comes_back_equal_and_keeps_its_digest(container, protocol, data):
+    tree = {"top": data.draw(trees(DTYPES if container == "zip" else OLD_DTYPES))}
+    raw = pickle.dumps(tree, protocol) if container == "pickle" else saved(tree, container == "legacy", protocol)
+    expected = pickle.loads(raw) if container == "pickle" else load(raw, weights_only=False)
+    assert_same(load(rewritten(raw), weights_only=False), expected)
     assert digest(rewritten(raw)) == digest(raw)
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.uint64])
-def test_types_without_a_storage_class_come_back(dtype):
-    tree = {"x": torch.arange(6).reshape(2, 3).to(dtype)}
+@pytest.mark.parametrize("protocol", range(1, 6))
+def test_arrays_of_every_type_come_back_in_every_memory_order(protocol):
+    tree = {
+        (code, axes): np.arange(24).astype(code).reshape(2, 3, 4).transpose(axes)
+        for code in NUMPY_DTYPES[:-1]
+        for axes in itertools.permutations(range(3))
+    }
+    raw = saved(tree, protocol=protocol)
+    assert_same(load(rewritten(raw), weights_only=False), load(raw, weights_only=False))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_type_that_torch_saves_comes_back_under_weights_only(dtype):
+    values = (torch.arange(6 * dtype.itemsize, dtype=torch.uint8) % 2).view(dtype).view(2, 3)
+    tree = {"x": values, "transposed": values.t(), "type": dtype}
     assert_same(load(rewritten(saved(tree))), tree)
+
+
+def test_every_type_can_be_named_as_a_value():
+    assert load(rewritten(saved({"types": TORCH_DTYPES}))) == {"types": TORCH_DTYPES}
+
+
+@pytest.mark.parametrize("dtype", [torch.quint4x2, torch.quint2x4, torch.qint8, torch.qint32], ids=str)
+def test_quantized_types_come_back(dtype):
+    tensor = torch.quantize_per_tensor(torch.tensor([0.0, 1, 2, 3, 1]), 1.0, 0, dtype)
+    found = load(rewritten(saved({"q": tensor})))["q"]
+    assert found.dtype == dtype and torch.equal(found.int_repr(), tensor.int_repr())
 
 
 @pytest.mark.parametrize("legacy", [False, True])

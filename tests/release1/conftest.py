@@ -22,12 +22,17 @@ def frozen(name):
     return json.loads((FROZEN / f"{name}.json").read_text())
 
 
+def restore(archive_name, made_in, folder):
+    """Unpack a frozen store into the current `folder`, as if it had been made there."""
+    with tarfile.open(FROZEN / archive_name) as archive:
+        archive.extractall(folder, filter="data")
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        for table, column in _PLACES.items():
+            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (made_in, str(folder)))
+
+
 @pytest.fixture
 def released(tmp_path):
     """The store, queue and inputs that release 1 left, in the test's folder as if they had been made there."""
-    with tarfile.open(FROZEN / "store.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    with closing(sqlite3.connect("mlflow.db")) as database, database:
-        for table, column in _PLACES.items():
-            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (_MADE_IN, str(tmp_path)))
+    restore("store.tar.xz", _MADE_IN, tmp_path)
     return Registry(f"sqlite:///{tmp_path}/mlflow.db", "jasper")

@@ -14,14 +14,14 @@ from modelops.formats.torch_write import write_torch
 from modelops.pipeline.plugins import catalogue
 
 
-def saved(tree, legacy=False):
+def saved(tree, legacy=False, protocol=2):
     buffer = io.BytesIO()
-    torch.save(tree, buffer, _use_new_zipfile_serialization=not legacy)
+    torch.save(tree, buffer, pickle_protocol=protocol, _use_new_zipfile_serialization=not legacy)
     return buffer.getvalue()
 
 
-def read(raw, drop_unknown=False):
-    return read_checkpoint(MemorySource("test.pt", raw), (), drop_unknown)[0]
+def read(raw, drop_unknown=False, keep=()):
+    return read_checkpoint(MemorySource("test.pt", raw), (), drop_unknown, keep)[0]
 
 
 def index(file, drop_unknown):
@@ -30,10 +30,10 @@ def index(file, drop_unknown):
     return catalogue().classify(checkpoint), found
 
 
-def rewritten(raw):
+def rewritten(raw, keep=()):
     """The bytes after a trip through our reader and writer."""
-    buffer = io.BytesIO()
-    write_torch(read(raw).tree, buffer)
+    buffer, checkpoint = io.BytesIO(), read(raw, keep=keep)
+    write_torch(checkpoint.tree, buffer, numpy_core=checkpoint.reading.numpy_core)
     return buffer.getvalue()
 
 
@@ -83,5 +83,8 @@ def assert_same(found, expected, path="the top"):
 
 
 def _bits(tensor):
-    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
-    return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
+    """Through integers of the same width, since torch cannot copy some of its types."""
+    tensor = tensor.detach()
+    if tensor.dtype != torch.complex128:
+        tensor = tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.dtype.itemsize])
+    return tensor.numpy().tobytes()
