@@ -9,7 +9,7 @@ import typer
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, first_rows, sections
 from modelops.cli.result_text import result_text
-from modelops.core.text import counted, size_text
+from modelops.core.text import counted, size_text, some
 
 
 def import_(
@@ -22,7 +22,7 @@ def import_(
     drop_unknown: options.DropUnknown = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
-    """Register a checkpoint, with its bytes unchanged."""
+    """Register a checkpoint or a model folder, with its bytes unchanged."""
     from modelops.operations.import_checkpoint import import_checkpoint
 
     result = import_checkpoint(
@@ -42,14 +42,23 @@ def pull(
     ref: options.Ref,
     output: Annotated[str, typer.Option("--output", metavar="DIR", help="The folder to write into.")],
     output_format: options.Format = None,
+    max_shard_size: options.MaxShardSize = None,
     overwrite: options.Overwrite = False,
     file: options.File = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
-    """Get a checkpoint and its sidecars back as plain files."""
+    """Get a checkpoint and its sidecars, or a model folder, back as plain files."""
     from modelops.operations.pull import pull
 
-    pulled = pull(ref, output, output_format=output_format, overwrite=overwrite, file=file, tracking_uri=tracking_uri)
+    pulled = pull(
+        ref,
+        output,
+        output_format=output_format,
+        max_shard_size=max_shard_size,
+        overwrite=overwrite,
+        file=file,
+        tracking_uri=tracking_uri,
+    )
     return Reply(pulled, "\n".join([f"pulled {pulled.source}", *(f"  {path}" for path in pulled.files)]))
 
 
@@ -64,9 +73,12 @@ def inspect(
 
     found = inspect(ref, file=file, tracking_uri=tracking_uri)
     facts = {
+        "kind": found.kind and ", ".join([found.kind, *(f"MLflow flavour {name}" for name in found.flavours)]),
+        "parameters": found.kind and f"{found.parameters:,}",
         "file": f"{found.file} ({found.container}, {size_text(found.file_bytes)})",
         "tensors": f"{len(found.tensors):,} ({size_text(found.tensor_bytes)})",
-        "sidecars": ", ".join(found.sidecars),
+        "shards": some(found.shards, len(found.shards) if everything else 4),
+        "sidecars": some(found.sidecars, len(found.sidecars) if everything else 20),
         "digest": found.digest,
     }
     counts: Counter[str] = Counter()

@@ -20,6 +20,9 @@ Alias = Annotated[str | None, typer.Option("--alias", metavar="ALIAS", help="Poi
 Format = Annotated[
     str | None, typer.Option("--as", metavar="FORMAT", help="Write another format, such as safetensors.")
 ]
+MaxShardSize = Annotated[
+    str | None, typer.Option("--max-shard-size", metavar="SIZE", help="Reshard a model folder, such as to 2GB.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output, once the new one is whole.")]
 Force = Annotated[bool, typer.Option("--force", help="Make a new version even if one could be reused.")]
 DropUnknown = Annotated[

@@ -27,9 +27,10 @@ def transform(
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Register under this name.")] = None,
     alias: options.Alias = None,
     output: Annotated[
-        str | None, typer.Option("--output", metavar="PATH", help="Write this file instead of a version.")
+        str | None, typer.Option("--output", metavar="PATH", help="Write this file or folder instead of a version.")
     ] = None,
     output_format: options.Format = None,
+    max_shard_size: options.MaxShardSize = None,
     overwrite: options.Overwrite = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the plan, ledger and checks; write nothing.")
@@ -70,6 +71,7 @@ def transform(
         file=file,
         output=output,
         output_format=output_format,
+        max_shard_size=max_shard_size,
         overwrite=overwrite,
         dry_run=dry_run,
         force=force,

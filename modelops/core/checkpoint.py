@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from modelops.core import tree as trees
 from modelops.core.bundle import Bundle
+from modelops.core.data import Data
 from modelops.core.dtypes import Array
 from modelops.core.errors import InputError
 from modelops.core.findings import Finding, warning
@@ -94,6 +96,12 @@ class Checkpoint:
     findings: tuple[Finding, ...] = ()
     has_unknown: bool = field(default=False, repr=False)
     """Whether the tree still marks the places where `--drop-unknown` left values out. Steps never see them."""
+    carried: Mapping[str, Data] = field(default_factory=dict, repr=False)
+    """A model folder's other files by path, such as its tokenizer. They are streamed, and a step can only drop them."""
+    configs: Mapping[str, str | None] = field(default_factory=dict, repr=False)
+    """A model folder's configs among the sidecars, each with the entry that it describes, or None for the whole."""
+    is_program: bool = field(default=False, repr=False)
+    """Whether the file holds a network as well as its weights: a pickled Module, or an exported program."""
 
     def get(self, key: str, default: Any = None) -> Any:
         """A top-level entry, or `default` if there is none or the file is not a dict."""
@@ -123,9 +131,14 @@ class Checkpoint:
         return self.with_tree(trees.like(self.tree, {key: item for key, item in self.tree.items() if key not in keys}))
 
     def with_sidecar(self, name: str, content: bytes) -> Checkpoint:
-        if name in ("", ".", "..") or any(char in name for char in "/\\\0"):
+        is_new = name not in self.sidecars and name not in self.carried
+        if is_new and (name in ("", ".", "..") or any(char in name for char in "/\\\0")):
             raise InputError(f"{name!r} cannot be a sidecar's name.", "a sidecar has a plain file name.")
-        return replace(self, sidecars={**self.sidecars, name: content})
+        carried = {path: data for path, data in self.carried.items() if path != name}
+        return replace(self, sidecars={**self.sidecars, name: content}, carried=carried)
+
+    def with_sidecars(self, sidecars: Mapping[str, bytes]) -> Checkpoint:
+        return reduce(lambda checkpoint, name: checkpoint.with_sidecar(name, sidecars[name]), sidecars, self)
 
     def with_findings(self, *findings: Finding) -> Checkpoint:
         """Add checks, metrics and notes to the job's report."""

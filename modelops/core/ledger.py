@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from modelops.core.checkpoint import Checkpoint
+from modelops.core.data import Data
 from modelops.core.step import Effects
 from modelops.core.tensor import Tensor
 from modelops.core.tree import leaves, value_sha256
@@ -24,6 +25,11 @@ class Contents:
     tensors: Mapping[str, Tensor]
     values: Mapping[str, str]
     sidecars: Mapping[str, str]
+    carried: Mapping[str, Data]
+
+    def file_hashes(self) -> dict[str, str]:
+        """Of the sidecars and the carried files. Reads those that have not been read yet."""
+        return {**self.sidecars, **{path: data.facts().sha256 for path, data in self.carried.items()}}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Contents":
@@ -33,7 +39,7 @@ class Contents:
                 tensors[path] = leaf
             else:
                 values[path] = value_sha256(leaf)
-        return cls(tensors, values, sidecar_hashes(checkpoint.sidecars))
+        return cls(tensors, values, sidecar_hashes(checkpoint.sidecars), checkpoint.carried)
 
 
 def sidecar_hashes(sidecars: Mapping[str, bytes]) -> dict[str, str]:
@@ -144,7 +150,7 @@ def build_ledger(before: Contents, after: Contents, *, by_hash: bool) -> Ledger:
 
     Without `by_hash` no tensor is read, and every computed tensor counts as changed.
     """
-    sidecars = [{f"sidecar:{name}": sha for name, sha in side.sidecars.items()} for side in (before, after)]
+    sidecars = [_file_marks(before, after), _file_marks(after, before)]
     return Ledger(
         (
             *_tensor_entries(before.tensors, after.tensors, by_hash),
@@ -152,6 +158,14 @@ def build_ledger(before: Contents, after: Contents, *, by_hash: bool) -> Ledger:
             *_hashed_entries("sidecar", *sidecars),
         )
     )
+
+
+def _file_marks(side: Contents, other: Contents) -> dict[str, str]:
+    """No step can change a carried file, so it is read only if a sidecar has taken its place."""
+    marks = {
+        path: data.facts().sha256 if path in other.sidecars else str(id(data)) for path, data in side.carried.items()
+    }
+    return {f"sidecar:{name}": mark for name, mark in {**side.sidecars, **marks}.items()}
 
 
 def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], by_hash: bool) -> Iterator[Entry]:

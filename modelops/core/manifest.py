@@ -11,7 +11,7 @@ from modelops.core.file_table import StoredFile
 from modelops.core.ledger import Contents
 from modelops.core.stored import read_record, stored_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 class TensorHash(NamedTuple):
@@ -34,7 +34,7 @@ class Manifest:
         tensors = {
             path: TensorHash(item.dtype.name, item.shape, item.sha256()) for path, item in contents.tensors.items()
         }
-        return cls(tensors, contents.values, contents.sidecars)
+        return cls(tensors, contents.values, contents.file_hashes())
 
     @cached_property
     def digest(self) -> str:
@@ -50,11 +50,11 @@ class Manifest:
             *_compare("sidecar", self.sidecars, found.sidecars),
         ]
 
-    def to_json(self) -> bytes:
+    def to_json(self, format_number: int = 1) -> bytes:
         tensors = {path: item._asdict() for path, item in self.tensors.items()}
         body = {"digest": self.digest, "tensors": tensors, "values": self.values, "sidecars": self.sidecars}
         files = {path: vars(file) for path, file in self.files.items()} if self.files else None
-        return json.dumps({"format": FORMAT, **body, "files": files}).encode()
+        return json.dumps({"format": format_number, **body, "files": files}).encode()
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "Manifest":

@@ -10,7 +10,7 @@ from pydantic import Field
 from modelops.core.findings import Check, Finding, checks_in, failures_in, metrics_in, notes_in
 from modelops.core.stored import read_record, stored_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,14 @@ class Record:
     warnings: tuple[str, ...] = ()
     provenance: Mapping[str, str] = field(default_factory=dict)
     """Who ran what command, when, and with which library versions."""
+    output_format: str | None = None
+    max_shard_bytes: int | None = None
+    is_folder: bool = False
+
+    @property
+    def format(self) -> int:
+        """The lowest that fits, so that release 1 still reads whatever it can."""
+        return 2 if self.is_folder else 1
 
     @property
     def parent(self) -> Ancestor:
@@ -57,7 +65,8 @@ class Record:
     def made_by(self) -> str:
         if self.operation == "import":
             return "import"
-        return ", ".join(step["step"] for step in self.steps) or "new sidecars"
+        is_repacked = self.output_format or self.max_shard_bytes
+        return ", ".join(step["step"] for step in self.steps) or ("repack" if is_repacked else "new sidecars")
 
     @property
     def failures(self) -> list[Check]:
@@ -73,7 +82,7 @@ class Record:
         )
 
     def to_json(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+        return json.dumps({"format": self.format, **asdict(self)}, indent=1).encode()
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "Record":

@@ -49,9 +49,7 @@ def apply_plan(
     A failed check ends the run, and is among the findings.
     """
     before = Contents.of(source)
-    checkpoint, findings = source.without_unknown(), list(source.findings)
-    for file_name, content in (given or {}).items():
-        checkpoint = checkpoint.with_sidecar(file_name, content)
+    checkpoint, findings = source.without_unknown().with_sidecars(given or {}), list(source.findings)
     contents = before if checkpoint is source else Contents.of(checkpoint)
     roots: dict[str, tuple[str, ...]] = {path: (path,) for path in before.tensors}
     for planned in plan:

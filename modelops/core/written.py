@@ -18,9 +18,11 @@ class Written:
     ledger: Ledger | None
     """None for an import, which changes nothing."""
     entry: str = ""
-    """The name of the checkpoint's file."""
-    weight_files: Mapping[str, StoredFile] = field(default_factory=dict)
+    """The path of the checkpoint's file, or of a model folder's first weight file or index."""
+    files: Mapping[str, StoredFile] = field(default_factory=dict)
+    """Those that have been written: a checkpoint, or a whole model folder."""
     manifest: Manifest | None = None
     sidecars: Mapping[str, bytes] = field(default_factory=dict)
+    """Those that are still to be stored. Of a model folder's, that is only `MLmodel`, which gains our flavour."""
     source_digest: str | None = None
     bundle: Bundle | None = None

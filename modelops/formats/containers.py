@@ -1,13 +1,13 @@
 """Containers: how a checkpoint's tensors are laid out in a set of files."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Protocol
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.file_formats import Reader, Writer
-from modelops.core.file_table import StoredFile
+from modelops.core.file_table import StoredFile, TallyingSink
 from modelops.core.findings import notes_in
 from modelops.core.tensor_stream import Observer, scan
 from modelops.formats.detection import read_checkpoint
@@ -18,6 +18,10 @@ from modelops.storage.location import Location
 TORCH = Writer("torch", ".pt", lambda checkpoint, sink: write_torch(checkpoint.tree, sink)[1])
 _NOT_TORCH_SUFFIXES = (".safetensors", ".pt2", ".pkl", ".pickle")
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", *_NOT_TORCH_SUFFIXES)
+
+
+def has_checkpoint_suffix(path: str) -> bool:
+    return path.lower().endswith(_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class Packing:
     def opens_with_torch_load(self) -> bool:
         return self.format in ("torch zip", "torch legacy")
 
+    @property
+    def weight_files(self) -> list[str]:
+        return [self.entry]
+
+    def file_of(self, path: str) -> str:
+        """The file that holds the tensor at `path`."""
+        return self.entry
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -42,8 +54,11 @@ class Packed:
     warnings: Sequence[str]
     held: Checkpoint | None
     """What the files must read back as, or None if the format does not say."""
-    weight_files: Mapping[str, StoredFile] = field(default_factory=dict)
-    """Their entries in the file table, from a container that a version can be stored in."""
+    files: Mapping[str, StoredFile]
+    """Each one's entry in the file table."""
+    is_folder: bool = False
+    is_hashed_again: bool = False
+    """Whether tensors' bytes were moved about after they were hashed, so that reading back must compare them too."""
 
 
 class Container(Protocol):
@@ -52,6 +67,9 @@ class Container(Protocol):
 
     def read(self, files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
         """The checkpoint, with its tensors left unread, and the packing with all that reading has shown."""
+
+    def arrange(self, checkpoint: Checkpoint, like: Packing) -> Checkpoint:
+        """The checkpoint as the files will hold it, as far as that is known before they are written."""
 
     def entry_for(self, like: Packing) -> str:
         """The name that `write` gives to a result whose source was packed as `like`."""
@@ -68,22 +86,30 @@ class OneFile:
     writer: Writer
 
     def find(self, files: Files) -> list[Packing]:
-        return [Packing(path) for path in files.paths if path.lower().endswith(_SUFFIXES)]
+        return [Packing(path) for path in files.paths if has_checkpoint_suffix(path)]
 
     def read(self, files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
         checkpoint, found = read_checkpoint(files.open(packing.entry), self.readers, drop_unknown)
         return checkpoint, replace(packing, format=found)
+
+    def arrange(self, checkpoint: Checkpoint, like: Packing) -> Checkpoint:
+        return self.writer.arrange(replace(checkpoint, findings=())) if self.writer.arrange else checkpoint
 
     def entry_for(self, like: Packing) -> str:
         return PurePosixPath(like.entry).stem + self.writer.suffix
 
     def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
         packing = Packing(self.entry_for(like))
-        held = self.writer.arrange(replace(checkpoint, findings=())) if self.writer.arrange else None
+        held = self.arrange(checkpoint, like) if self.writer.arrange else None
         with folder.child(packing.entry).create() as sink:
-            warnings = list(self.writer.write(held or checkpoint, sink))
+            warnings = list(self.writer.write(held or checkpoint, tally := TallyingSink(sink)))
         scan(checkpoint.tensors().values(), "Checking", observers)
-        return Packed(packing, [*notes_in(held.findings if held else (), warnings=True), *warnings], held)
+        return Packed(
+            packing,
+            [*notes_in(held.findings if held else (), warnings=True), *warnings],
+            held,
+            {packing.entry: tally.entry()},
+        )
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def read_pt2(
     constants = entries.get(name.replace("/weights/", "/constants/").replace("_weights_config", "_constants_config"))
     names = list(_config(source, constants)) if constants and _CONFIG.fullmatch(name) else []
     left_out = f"its graph or its constants ({some(names)})" if names else "its graph"
-    return checkpoint.with_warning(f"The file holds an exported program. Only its state dict is read, not {left_out}.")
+    return replace(checkpoint, is_program=True).with_warning(
+        f"The file holds an exported program. Only its state dict is read, not {left_out}."
+    )
 
 
 def _state_dict(source: ByteSource, entries: Mapping[str, Block], config_name: str) -> OrderedDict[str, Tensor]:

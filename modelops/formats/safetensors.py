@@ -8,6 +8,7 @@ from typing import Any
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.dtypes import DTYPES, Chunk
 from modelops.core.errors import InputError, listed
+from modelops.core.file_table import StoredFile, TallyingSink
 from modelops.core.streams import ByteSource, Sink
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import stream_tensors
@@ -51,13 +52,22 @@ def read_safetensors(source: ByteSource) -> Checkpoint:
     return checkpoint.with_warning(f"Only an unchanged copy keeps this file's safetensors metadata: {some(metadata)}.")
 
 
+def read_metadata(source: ByteSource) -> dict[str, Any]:
+    """Of a file that `read_safetensors` has accepted."""
+    (header_size,) = struct.unpack("<Q", source.read(0, 8))
+    metadata = json.loads(bytes(source.read(8, header_size))).get("__metadata__")
+    return metadata if isinstance(metadata, dict) else {}
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a name is repeated")
     return found
 
 
-def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:
+def write_safetensors(
+    tensors: Mapping[str, Tensor], sink: Sink, metadata: Mapping[str, Any] | None = None
+) -> StoredFile:
     """The format has no tying, so a tied tensor is written under each of its names."""
     unfit = [f"{name} is {tensor.dtype}" for name, tensor in tensors.items() if not tensor.dtype.safetensors]
     if "__metadata__" in tensors:
@@ -71,12 +81,17 @@ def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:
         tensor = tensors[name]
         offsets = [offset, offset := offset + tensor.nbytes]
         entries[name] = {"dtype": tensor.dtype.safetensors, "shape": tensor.shape, "data_offsets": offsets}
-    header = json.dumps({"__metadata__": {"format": "pt"}, **{name: entries[name] for name in tensors}}).encode()
+    header = json.dumps(
+        {"__metadata__": {"format": "pt", **(metadata or {})}, **{name: entries[name] for name in tensors}}
+    ).encode()
     header += b" " * (-len(header) % 8)
-    sink.write(struct.pack("<Q", len(header)) + header)
+    output = sink if isinstance(sink, TallyingSink) else TallyingSink(sink)
+    output.write(struct.pack("<Q", len(header)) + header)
 
     def copy(tensor: Tensor, chunks: Iterator[Chunk]) -> None:
-        for chunk in chunks:
-            sink.write(chunk)
+        with output.tensor_data():
+            for chunk in chunks:
+                output.write(chunk)
 
     stream_tensors([tensors[name] for name in order], copy, "Writing")
+    return output.entry()

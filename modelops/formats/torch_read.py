@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
@@ -76,7 +77,7 @@ def _checkpoint(reader: Interpreter, graph: Any) -> Checkpoint:
     if not reader.has_modules:
         return checkpoint
     tree, classes = with_modules_as_weights(checkpoint.tree)
-    return checkpoint.with_tree(tree).with_warning(
+    return replace(checkpoint, tree=tree, is_program=True).with_warning(
         f"The file holds a pickled Module ({some(dict.fromkeys(classes))}). Only its state dict is read."
     )
 

@@ -91,7 +91,7 @@ def diff(
             SidecarChange(
                 name, action, _text_diff(name, first.checkpoint, second.checkpoint) if action == "changed" else ()
             )
-            for name, action in _actions(old.sidecars, new.sidecars)
+            for name, action in _actions(old.file_hashes(), new.file_hashes())
         ]
         moved = set(renames.values())
         return Difference(
@@ -125,6 +125,6 @@ def _value_changes(first: Checkpoint, second: Checkpoint, old: Contents, new: Co
 def _text_diff(name: str, first: Checkpoint, second: Checkpoint) -> list[str]:
     try:
         old, new = (decode_text(checkpoint.sidecars[name], name).splitlines() for checkpoint in (first, second))
-    except InputError:
+    except (InputError, KeyError):  # a carried file is never loaded
         return []
     return list(islice(difflib.unified_diff(old, new, lineterm="", n=1), 2, 2 + _SIDECAR_LINES))

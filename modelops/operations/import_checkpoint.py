@@ -31,22 +31,25 @@ def import_checkpoint(
     drop_unknown: bool = False,
     tracking_uri: str | None = None,
 ) -> Result:
-    """Store the bytes of `source`, unchanged, as a new version of the model `name`.
+    """Store the bytes of `source`, a checkpoint or a model folder, unchanged, as a new version of the model `name`.
 
     The same contents under the same name give the existing version, unless `force` is set.
     """
     request, store = Request(given=read_given(sidecars), name=name, alias=alias, force=force), Store.at(tracking_uri)
     with open_source(store, source, file, drop_unknown) as opened:
-        checkpoint = replace(opened.checkpoint, sidecars={**opened.checkpoint.sidecars, **request.given})
-        hashes, etag = sidecar_hashes(checkpoint.sidecars), opened.opened.identity
+        checkpoint = opened.checkpoint.with_sidecars(request.given)
+        hashes, etag = (
+            sidecar_hashes(checkpoint.sidecars),
+            None if opened.model else opened.files.open(opened.entry).identity,
+        )
         origin = None if etag is None else job_key(opened.origin.ref, opened.file, etag, hashes, name)
         work = _earlier_work(store, origin) or job_key("import", opened.file_sha256, hashes, name)
         registration = Registration(store, opened, request, name, work)
         if reused := registration.reuse():
             return reused
-        job = registration.job("import", posixpath.basename(opened.entry), checkpoint)
+        job = registration.job("import", posixpath.basename(opened.entry), checkpoint, opened.packing)
         with draft_version(store, replace(job, run_tags={tags.ORIGIN: origin} if origin else {})) as draft:
-            written = copy_checked(opened, checkpoint.sidecars, draft.folder)
+            written = copy_checked(opened, request.given, draft.folder)
             version = draft.commit(written)
         return registration.finish(draft, version, written.ledger)
 

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from modelops.core.ledger import Contents
 from modelops.pipeline.behaviour import runnable
-from modelops.pipeline.integrity import content_problems, require_intact
+from modelops.pipeline.integrity import require_intact, source_problems
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.sidecars import read_given
 from modelops.pipeline.source import open_source
@@ -30,8 +29,8 @@ def load_network(
     """
     given = read_given(sidecars)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
-        checkpoint, runtime = runnable(replace(source.checkpoint, sidecars={**source.checkpoint.sidecars, **given}))
+        checkpoint, runtime = runnable(source.checkpoint.with_sidecars({**source.lent_sidecars, **given}))
         network = runtime.load_network(checkpoint, part)
         if source.origin.recorded_digest:
-            require_intact(source.origin, content_problems(source.origin, Contents.of(source.checkpoint)))
+            require_intact(source.origin, source_problems(source, Contents.of(source.checkpoint)))
         return network

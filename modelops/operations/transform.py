@@ -10,9 +10,9 @@ from modelops.core.errors import InputError
 from modelops.core.plan import Call
 from modelops.core.requirements import Requirement
 from modelops.pipeline.behaviour import Validation
-from modelops.pipeline.output import Output
+from modelops.pipeline.output import Output, local_output
 from modelops.pipeline.recipes import Recipe, read_recipe
-from modelops.pipeline.request import Request
+from modelops.pipeline.request import Request, repack_of
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.results import Result
 from modelops.pipeline.sidecars import read_given
@@ -34,6 +34,7 @@ def transform(
     file: str | None = None,
     output: str | os.PathLike[str] | None = None,
     output_format: str | None = None,
+    max_shard_size: str | int | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     force: bool = False,
@@ -51,8 +52,11 @@ def transform(
     `param` or `step.param`. The other arguments are the flags of `modelops transform`: `sidecars` is `--with`,
     `output_format` is `--as` and `evaluate` is `--eval`.
     """
-    if output is None and (output_format is not None or overwrite):
-        raise InputError("--as and --overwrite are for a file that --output names.", "add --output PATH.")
+    if output is None and overwrite:
+        raise InputError("--overwrite is for what --output names.", "add --output PATH.")
+    target = None if output is None else local_output(output)
+    if output_format is None and target is not None and target.suffix.lower() == ".safetensors":
+        output_format = "safetensors"
     if output is not None and (name is not None or alias is not None):
         raise InputError("--output writes a file instead of a version, so --name and --alias cannot go with it.")
     steps = Recipe() if recipe is None else read_recipe(recipe)
@@ -65,7 +69,8 @@ def transform(
         given=read_given(sidecars),
         name=name,
         alias=alias,
-        output=None if output is None else Output.of(output, output_format, overwrite),
+        output=None if target is None else Output(target, overwrite),
+        repack=repack_of(output_format, max_shard_size),
         dry_run=dry_run,
         force=force,
         validation=Validation(None if evaluate is None else Path(evaluate), eval_part, drift, samples, requirements),

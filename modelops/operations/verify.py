@@ -11,7 +11,9 @@ from modelops.core.plan import Call, make_plan
 from modelops.core.record import Record
 from modelops.core.runner import apply_plan
 from modelops.core.tensor_stream import scan
+from modelops.formats.folders.sharding import Repack
 from modelops.pipeline.integrity import is_intact_import
+from modelops.pipeline.packing import package
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.resolve import RefLike, resolve
 from modelops.pipeline.source import Source, open_source
@@ -76,20 +78,21 @@ def _derive(parent: Source, record: Record, folder: ModelFolder) -> list[str]:
     checkpoint, given = parent.checkpoint, folder.given_sidecars()
     if record.operation == "import":
         before = Contents.of(checkpoint)
-        after = Contents.of(replace(checkpoint, sidecars={**checkpoint.sidecars, **given}))
+        after = Contents.of(checkpoint.with_sidecars(given))
         # An import copies bytes, so the same bytes replay it, even if a corrected reader gives them another digest.
-        if after.sidecars == folder.manifest.sidecars and parent.file_sha256 == record.file_sha256:
+        if after.file_hashes() == folder.manifest.sidecars and parent.file_sha256 == record.file_sha256:
             return []
     else:
         calls = [Call(step["step"], step["params"]) for step in record.steps]
         plan = make_plan(catalogue(), parent.label, checkpoint.layout.name, None, calls, {}) if calls else ()
-        outcome = apply_plan(catalogue(), parent.label, checkpoint, plan, given)
+        outcome = apply_plan(catalogue(), parent.label, checkpoint, plan, {**parent.lent_sidecars, **given})
         if failures := failures_in(outcome.findings):
             return [f"{check.name}: {check.detail}" for check in failures]
-        before, after = outcome.before, outcome.after
+        packaged = package(parent, outcome, Repack(record.output_format, record.max_shard_bytes))
+        before, after = outcome.before, Contents.of(packaged.container.arrange(packaged.outcome.result, packaged.like))
     scan(after.tensors.values(), "Replaying")
     problems = folder.manifest.differences(Manifest.of(after))
-    if problems and record.parent.digest not in (None, Manifest.of(before).digest):
+    if problems and not parent.is_part and record.parent.digest not in (None, Manifest.of(before).digest):
         why = "is read otherwise by this modelops" if is_intact_import(parent.origin) else "has changed since"
         problems.insert(0, f"the parent {parent.label} {why}")
     return problems

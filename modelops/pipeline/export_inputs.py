@@ -56,14 +56,22 @@ def find_config(store: Store, conf: RefLike | Version, file: str | None, root: R
 def _pick(origin: Origin, file: str | None, usual_names: str, kind: str) -> InputFile:
     with closing(origin):
         ours = origin.folder
-        paths = origin.files.paths if ours is None else [ours.flavour.checkpoint, *ours.flavour.sidecars]
+        paths = (
+            origin.files.paths
+            if ours is None or ours.flavour.folder
+            else [ours.flavour.checkpoint, *ours.flavour.sidecars]
+        )
         usual = [path for path in paths if re.fullmatch(usual_names, posixpath.basename(path), re.I)]
         path = origin.pick(file, paths, usual, kind)
         if (stored := origin.stored) is not None:
             read = [path, *stored.flavour.sidecars]  # a recipe may name any sidecar
             problems = file_problems(stored, origin.files, {item: item for item in read})
-            if path == stored.flavour.checkpoint and not (problems or is_intact_import(origin)):
-                problems = content_problems(origin, Contents.of(Source(origin, path, drop_unknown=True).checkpoint))
+            if (stored.flavour.folder or path == stored.flavour.checkpoint) and not (
+                problems or is_intact_import(origin)
+            ):
+                problems = content_problems(
+                    origin, Contents.of(Source.pick(origin, None, drop_unknown=True).checkpoint)
+                )
             require_intact(origin, problems)
     return InputFile(origin, path)
 

@@ -39,13 +39,25 @@ def is_intact_import(origin: Origin) -> bool:
     folder = origin.stored
     if folder is None or folder.record.file_sha256 is None or folder.manifest.digest != origin.recorded_digest:
         return False
+    if folder.flavour.folder is not None:
+        return not file_problems(folder, origin.files, {path: path for path in folder.expected_sizes()})
     return origin.files.sha256(folder.flavour.checkpoint) == folder.record.file_sha256
 
 
+def source_problems(source: Source, contents: Contents) -> list[str]:
+    """The same for a source. A part of a version has no digest of its own, so then the whole is checked."""
+    if source.is_part:
+        scan(contents.tensors.values(), "Checking")
+        contents = Contents.of(Source.pick(source.origin, None, drop_unknown=True).checkpoint)
+    return content_problems(source.origin, contents)
+
+
 def check_source(source: Source, contents: Contents) -> Check:
-    problems = content_problems(source.origin, contents)
+    problems = source_problems(source, contents)
     if source.origin.recorded_digest:
-        is_read_anew = not problems and Manifest.of(contents).digest != source.origin.recorded_digest
+        is_read_anew = (
+            not (problems or source.is_part) and Manifest.of(contents).digest != source.origin.recorded_digest
+        )
         detail = READ_ANEW if is_read_anew else counted(len(contents.tensors), "tensor")
         return Check.of("the source matches its recorded digest", problems, detail)
     covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())

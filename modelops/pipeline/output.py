@@ -1,4 +1,4 @@
-"""Writing a transform's result to a file of the user's choosing."""
+"""Writing a transform's result to a file or a folder of the user's choosing."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -8,12 +8,13 @@ from pathlib import Path
 
 from modelops.core.errors import InputError
 from modelops.core.findings import failures_in, warning
-from modelops.core.runner import Outcome
 from modelops.core.text import some
 from modelops.core.written import Written
-from modelops.formats.containers import TORCH
+from modelops.formats.containers import has_checkpoint_suffix
+from modelops.formats.folders.finding import DISTRIBUTED
+from modelops.formats.folders.sharding import Repack
 from modelops.pipeline.behaviour import Validation
-from modelops.pipeline.plugins import catalogue, container
+from modelops.pipeline.packing import FOLDER_FORMATS, Package
 from modelops.pipeline.source import Source
 from modelops.pipeline.write import write_checked
 from modelops.storage.atomic import move_into_place, refuse_existing, turn_at
@@ -24,25 +25,59 @@ from modelops.storage.scratch import scratch_folder
 @dataclass(frozen=True)
 class Output:
     path: Path
-    format: str
     overwrite: bool
 
-    @classmethod
-    def of(cls, path: str | os.PathLike[str], format_name: str | None, overwrite: bool) -> "Output":
-        target = local_output(path)
-        if format_name is None:
-            format_name = "safetensors" if target.suffix.lower() == ".safetensors" else TORCH.name
-        refuse_existing([target], overwrite)
-        return cls(target, catalogue().writer(format_name).name, overwrite)
+    def is_folder(self, source: Source, repack: Repack) -> bool:
+        """A model folder gives a folder, unless the output's name or format is that of a file."""
+        is_file = has_checkpoint_suffix(self.path.name) or repack.format not in (None, *FOLDER_FORMATS)
+        return source.model is not None and source.model.kind != DISTRIBUTED and not is_file
 
-    def write(self, source: Source, outcome: Outcome, validation: Validation) -> Written:
+    def require_free(self, is_folder: bool, source: Source) -> None:
+        if not is_folder:
+            refuse_existing([self.path], self.overwrite)
+            return
+        target = self.path.resolve()
+        with os_errors("write", self.path):
+            if not target.exists():
+                return
+            if not target.is_dir():
+                raise InputError(f"{self.path} is a file, where a folder is to be written.", "choose another output.")
+            if any(target.iterdir()) and not self.overwrite:
+                raise InputError(
+                    f"{self.path} already exists.", "pass --overwrite to replace it, or choose another output."
+                )
+        root = source.origin.root
+        holds_source = isinstance(root, LocalLocation) and target in root.path.resolve().parents
+        if Path.cwd().is_relative_to(target) or target.is_mount() or holds_source or (target / ".git").exists():
+            raise InputError(
+                f"{self.path} holds the working folder, the source or a git repository, or is a mount point, "
+                "so it is not replaced as a whole.",
+                "name a new folder.",
+            )
+
+    def write_folder(self, source: Source, package: Package, validation: Validation) -> Written:
+        """The folder appears only once it is whole and has passed its checks."""
+        target = self.path.resolve()
+        with scratch_folder(target.parent) as scratch:
+            written = write_checked(source, package, validation, staged := LocalLocation(scratch / "folder"))
+            if not failures_in(written.findings):
+                for name, content in written.sidecars.items():
+                    staged.child(name).write_bytes(content)
+                staged.sync()
+                with turn_at(target):
+                    self.require_free(True, source)
+                    move_into_place(staged.path, target, overwrite=True)
+        return written
+
+    def write_file(self, source: Source, package: Package, validation: Validation) -> Written:
         """The file and its changed sidecars appear only once they are whole and have passed their checks."""
         # Through a link, it is what lies behind it that gets replaced.
         target, beside = self.path.resolve(), Path(f"{self.path}.sidecars").resolve()
-        changed = {name: new for name, new in outcome.result.sidecars.items() if source.sidecars.get(name) != new}
+        old = {**source.sidecars, **source.lent_sidecars}
+        changed = {name: new for name, new in package.outcome.result.sidecars.items() if old.get(name) != new}
         earlier = self._earlier_sidecars(beside, source)
         with scratch_folder(target.parent) as scratch:
-            written = write_checked(source, outcome, validation, container(self.format), LocalLocation(scratch))
+            written = write_checked(source, package, validation, LocalLocation(scratch))
             if not failures_in(written.findings):
                 with self._replacing_sidecars(beside, changed, source) if changed or earlier else nullcontext():
                     move_into_place(scratch / written.entry, target, self.overwrite)
@@ -56,7 +91,7 @@ class Output:
         with os_errors("write", folder):
             found = sorted(folder.iterdir()) if folder.exists() else []
         refuse_existing(found, self.overwrite)
-        place = source.origin.files.location(source.entry)
+        place = source.files.location(source.entry)
         if isinstance(place, LocalLocation) and place.path.resolve() in found:
             raise InputError(f"{source.label} is in {folder}, which would be replaced.", "choose another output.")
         return [path.name for path in found]

@@ -12,6 +12,8 @@ from modelops.core.file_formats import Reader, Writer
 from modelops.core.plan import param_for
 from modelops.core.step import Effects, Step
 from modelops.formats.containers import TORCH, Container, OneFile, TorchZip
+from modelops.formats.folders.container import Folder
+from modelops.formats.folders.sharding import Repack
 from modelops.pipeline.step_info import describe_step
 
 GROUP = "modelops.plugins"
@@ -27,6 +29,10 @@ def container(format_name: str = TORCH.name) -> Container:
     """The container that writes a format of `--as`. Each one reads every format."""
     readers, writer = catalogue().readers.values(), catalogue().writer(format_name)
     return {TORCH.name: TorchZip}.get(writer.name, OneFile)(readers, writer)
+
+
+def folder_container(repack: Repack | None = None) -> Folder:
+    return Folder(catalogue().readers.values(), repack or Repack())
 
 
 def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:

@@ -11,7 +11,8 @@ from modelops.core.manifest import Manifest, TensorHash
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import scan
 from modelops.core.text import counted, some
-from modelops.formats.containers import Packed
+from modelops.formats.containers import Packed, Packing
+from modelops.formats.folders.finding import find_model
 from modelops.pipeline.source import read_packed
 from modelops.storage.files import Files
 
@@ -21,8 +22,8 @@ _READS_BACK = "the written file reads back"
 def read_back(files: Files, packed: Packed, result: Checkpoint) -> tuple[list[Finding], Checkpoint | None, Checkpoint]:
     """Findings; the checkpoint in the files, if it can be read; and what the digest and the ledger are to describe."""
     try:
-        stored = replace(read_packed(files, packed.packing, drop_unknown=False)[0], sidecars=result.sidecars)
-        if packed.held is None:
+        stored = read_written(files, packed.packing.entry, packed.is_folder, result, drop_unknown=False)
+        if packed.held is None or packed.is_hashed_again:
             scan(stored.tensors().values(), "Reading back")
     except (InputError, CheckError) as error:
         if packed.held is None and isinstance(error, UnsupportedError):
@@ -31,15 +32,30 @@ def read_back(files: Files, packed: Packed, result: Checkpoint) -> tuple[list[Fi
         return [Check(_READS_BACK, "failed", error.message)], None, result
     if packed.held is None:
         return _as_found(stored, result), stored, _with_origins(stored, result)
-    expected, found = _outline(packed.held), _outline(stored)
+    expected, found = (_outline(each, packed.is_hashed_again) for each in (packed.held, stored))
     detail = f"the paths, types and shapes of {counted(len(expected.tensors), 'tensor')}, and the other values"
     return [Check.of(_READS_BACK, expected.differences(found), detail)], stored, packed.held
 
 
-def _outline(checkpoint: Checkpoint) -> Manifest:
+def read_written(files: Files, entry: str, is_folder: bool, given: Checkpoint, drop_unknown: bool) -> Checkpoint:
+    """What has just been written of `given`, found as any later command will find it."""
+    if not is_folder:
+        return replace(read_packed(files, Packing(entry), drop_unknown)[0], sidecars=given.sidecars)
+    if (packing := find_model(files, entry)) is None:
+        raise CheckError("the files that were written do not make up a model.")
+    return read_packed(files, packing, drop_unknown)[0]
+
+
+def _outline(checkpoint: Checkpoint, with_hashes: bool) -> Manifest:
     contents = Contents.of(checkpoint)
-    tensors = {path: TensorHash(tensor.dtype.name, tensor.shape, "") for path, tensor in contents.tensors.items()}
-    return Manifest(tensors, contents.values, contents.sidecars)
+    tensors = {
+        path: TensorHash(tensor.dtype.name, tensor.shape, tensor.sha256() if with_hashes else "")
+        for path, tensor in contents.tensors.items()
+    }
+    sizes = {path: data.size for path, data in contents.carried.items()} | {
+        name: len(raw) for name, raw in checkpoint.sidecars.items()
+    }
+    return Manifest(tensors, contents.values, {path: str(size) for path, size in sizes.items()})
 
 
 def _as_found(stored: Checkpoint, result: Checkpoint) -> list[Finding]:

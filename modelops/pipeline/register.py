@@ -13,6 +13,9 @@ from modelops.core.keys import job_key
 from modelops.core.ledger import Ledger
 from modelops.core.record import Record
 from modelops.core.text import some
+from modelops.formats.containers import Packing
+from modelops.formats.folders.finding import FolderPacking
+from modelops.formats.folders.mlmodel import MLMODEL
 from modelops.pipeline.aliases import How, move_alias
 from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
 from modelops.pipeline.request import Request
@@ -23,6 +26,7 @@ from modelops.pipeline.verification import DamageError, require_listed, require_
 from modelops.registry import tags
 from modelops.registry.attempts import chore, tidy_up
 from modelops.registry.drafts import Draft, Job, finish_run
+from modelops.registry.model_folder import DATA, is_ours
 from modelops.registry.own_places import borrowed_location
 from modelops.registry.provenance import provenance
 from modelops.registry.runs import Run
@@ -58,10 +62,19 @@ class Registration:
         operation: Literal["import", "transform"],
         entry: str,
         result: Checkpoint,
+        like: Packing,
         steps: Sequence[Mapping[str, Any]] = (),
     ) -> Job:
-        """The job that stores `result` under the file name `entry`."""
-        source, request = self.source, self.request
+        """The job that stores `result` as the file `entry`, or as a folder `like` its source."""
+        source, request, folder = self.source, self.request, like if isinstance(like, FolderPacking) else None
+        is_at_top = bool(folder and folder.flavours)
+        paths = [*result.sidecars, *result.carried, *(folder.stale if folder else ())]
+        if taken := [path for path in paths if is_at_top and is_ours(path)] + [
+            name for name in request.given if folder and name == MLMODEL
+        ]:
+            raise InputError(
+                f"a version needs these names for its own files: {some(taken)}.", "rename them, or leave them out."
+            )
         if entry in result.sidecars:
             raise InputError(f"a sidecar has the checkpoint's own name, {entry}.", "rename it, or leave it out.")
         record = Record(
@@ -77,8 +90,19 @@ class Registration:
             layout=result.layout.name,
             file_sha256=source.file_sha256 if operation == "import" else None,
             provenance=provenance(),
+            output_format=request.repack.format,
+            max_shard_bytes=request.repack.max_shard_bytes,
+            is_folder=folder is not None,
         )
-        return Job(record, self.work, source.origin.version, source.label, request.given, tags=request.tags)
+        return Job(
+            record,
+            self.work,
+            source.origin.version,
+            source.label,
+            request.given,
+            "" if is_at_top else f"{DATA}/",
+            tags=request.tags,
+        )
 
     def finish(self, draft: Draft, version: Version, ledger: Ledger | None) -> Result:
         """The result of a draft that has been committed. The alias moves last."""
@@ -103,7 +127,7 @@ class Registration:
             if validation.runs_the_network:
                 require_verified(self.store, version)
             result = self._result("reused", version, run, folder.record)
-            child = Source(origin, folder.flavour.checkpoint, drop_unknown=True)
+            child = Source.pick(origin, None, drop_unknown=True)
             result = revalidate(result, run, child, self.source, validation)
         return with_alias(self.store, version, result, self.request)
 
@@ -144,7 +168,7 @@ def revalidate(
     known = validation.standing({**result.metrics, **(run.metrics if run else {})})
     findings: list[Finding] = []
     if validation.runs_the_network:
-        checkpoint = stored.checkpoint.without_unknown()
+        checkpoint = stored.checkpoint.without_unknown().with_sidecars(stored.lent_sidecars)
         findings += sample(checkpoint, validation.samples) if validation.samples else ()
         findings += behaviour(validation, checkpoint, parent_for(parent.checkpoint, checkpoint) if parent else None)
     measured = metrics_in(findings)

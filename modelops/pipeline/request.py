@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from modelops.core.errors import InputError
 from modelops.core.refs import check_alias, check_model_name
+from modelops.formats.folders.sharding import Repack, parse_size
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.output import Output
+from modelops.pipeline.packing import FOLDER_FORMATS
+from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.recipes import Recipe
 
 
@@ -22,6 +26,7 @@ class Request:
     offers_alias: bool = False
     """For hooks: the alias stays on a holder whose source is newer, and where the job ends without a version."""
     output: Output | None = None
+    repack: Repack = field(default_factory=Repack)
     dry_run: bool = False
     force: bool = False
     validation: Validation = field(default_factory=Validation)
@@ -33,3 +38,14 @@ class Request:
             check_model_name(self.name)
         if self.alias is not None:
             check_alias(self.alias)
+        if self.output is None and self.repack.format not in (None, *FOLDER_FORMATS):
+            raise InputError(
+                f"a version is stored as {' or '.join(FOLDER_FORMATS)}, not as {self.repack.format}.",
+                "add --output PATH to write a file in that format.",
+            )
+
+
+def repack_of(format_name: str | None, max_shard_size: str | int | None) -> Repack:
+    """From `--as` and `--max-shard-size`."""
+    name = None if format_name is None else catalogue().writer(format_name).name
+    return Repack(name, None if max_shard_size is None else parse_size(max_shard_size))

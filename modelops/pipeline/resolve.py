@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 from modelops.core.errors import InputError, listed
 from modelops.core.refs import ArtifactRef, FileRef, VersionRef, parse_ref
 from modelops.core.text import some, suggest
+from modelops.formats.folders.mlmodel import FLAVOUR, read_flavours
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location, resolve_uri, version_uri
-from modelops.registry.model_folder import FLAVOUR, ModelFolder, read_flavours
+from modelops.registry.model_folder import ModelFolder
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, get_version
 from modelops.storage.files import Files

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from modelops.core.checkpoint import UNKNOWN
@@ -24,20 +24,25 @@ from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, make_plan
 from modelops.core.runner import Outcome, apply_plan, measure
 from modelops.formats.containers import TORCH
+from modelops.formats.folders.finding import DISTRIBUTED
+from modelops.formats.folders.sharding import Repack
 from modelops.pipeline.integrity import check_source
 from modelops.pipeline.output import Output
-from modelops.pipeline.plugins import catalogue, container
+from modelops.pipeline.packing import Package, package, repacks
+from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.register import Registration, revalidate, with_alias
 from modelops.pipeline.request import Request
 from modelops.pipeline.results import Result, Status
 from modelops.pipeline.source import Source
-from modelops.pipeline.write import with_bundle, write_checked
+from modelops.pipeline.write import with_loading_note, write_checked
 from modelops.registry.drafts import draft_version
 from modelops.registry.runs import Run
 from modelops.registry.store import Store
 
 
 def run_request(store: Store, source: Source, request: Request) -> Result:
+    if request.output is not None:
+        request.output.require_free(request.output.is_folder(source, request.repack), source)
     transformation = _Transformation(store, source, request, _plan(source, request))
     if request.dry_run:
         result = transformation.dry_run()
@@ -57,7 +62,8 @@ def _plan(source: Source, request: Request) -> tuple[Planned, ...]:
         with suppress(InputError):
             return make_plan(catalogue(), source.label, UNKNOWN.name, None, recipe.calls, request.settings)
     layout = source.layout
-    is_only_carried = request.given or source.drop_unknown or (request.output and request.output.format != TORCH.name)
+    is_distributed = source.model is not None and source.model.kind == DISTRIBUTED
+    is_only_carried = request.given or source.drop_unknown or request.repack != Repack() or is_distributed
     if layout == UNKNOWN.name and is_only_carried and not (recipe.to or recipe.calls or request.settings):
         return ()
     plan = make_plan(catalogue(), source.label, layout, recipe.to, recipe.calls, request.settings)
@@ -88,27 +94,35 @@ class _Transformation:
         if self.plan:
             return False
         checkpoint = self.source.checkpoint
-        return not checkpoint.has_unknown and self.request.given.items() <= checkpoint.sidecars.items()
+        # A lone file that --output merely writes in another format counts as unchanged.
+        is_repacked = (self.source.model or not self.request.output) and repacks(self.source, self.request.repack)
+        return not (checkpoint.has_unknown or is_repacked) and self.request.given.items() <= checkpoint.sidecars.items()
+
+    @property
+    def writes_one_file(self) -> bool:
+        output = self.request.output
+        return output is not None and not output.is_folder(self.source, self.request.repack)
 
     def dry_run(self) -> Result:
-        outcome = self._apply()
+        outcome = self._package().outcome
         unmeasured = [finding.name for finding in outcome.findings if isinstance(finding, StreamCheck)]
         unmeasured += [f"requires {requirement}" for requirement in self.request.validation.requirements]
         findings = [*outcome.findings, *(Check(name, "not run", "a dry run reads no data") for name in unmeasured)]
-        findings += self.source.flavour_warnings()
+        findings += self.source.warnings()
         result = self._result("unchanged" if self.changes_nothing else "planned", outcome, findings)
         ledger = outcome.planned_ledger
         return replace(result, name=self.name, metrics={**ledger.counts(), **result.metrics}, ledger=ledger.groups())
 
     def write(self, output: Output) -> Result:
-        outcome = self._apply()
-        written = output.write(self.source, outcome, self.request.validation)
+        packaged, write = self._package(), output.write_file if self.writes_one_file else output.write_folder
+        outcome, written = packaged.outcome, write(self.source, packaged, self.request.validation)
         result = self._result("unchanged" if self.changes_nothing else "written", outcome, written.findings)
         assert written.manifest is not None and written.ledger is not None
         return replace(result, digest=written.manifest.digest, ledger=written.ledger.groups(), output=output.path)
 
     def leave_unchanged(self) -> Result:
         source, alias, outcome = self.source, self.request.alias, self._apply()
+        package(source, outcome, self.request.repack)  # refuses a --max-shard-size that means nothing here
         findings, digest = list(outcome.findings), source.origin.recorded_digest
         own = source.origin.version
         version = own if own and own.name == self.name else None
@@ -139,19 +153,34 @@ class _Transformation:
         hashes = sidecar_hashes(
             {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
         )
-        work = job_key("transform", source.origin.ref, source.identity, source.file, self.steps, hashes, name)
+        # A lone file is written as torch's in any case, and a job's key has only what the job uses.
+        repack = request.repack
+        is_repacked = repack != Repack() and (source.model is not None or repack != Repack(TORCH.name))
+        parts = ["transform", source.origin.ref, source.identity, source.file, self.steps, hashes, name]
+        work = job_key(*parts, *([asdict(repack)] if is_repacked else []))
         registration = Registration(store, source, request, name, work)
         if reused := registration.reuse():
             return reused
-        outcome, torch_zip = self._apply(), container()
-        job = registration.job("transform", torch_zip.entry_for(source.packing), outcome.result, self.steps)
+        packaged = self._package()
+        outcome, like = packaged.outcome, packaged.like
+        job = registration.job("transform", packaged.container.entry_for(like), outcome.result, like, self.steps)
         with draft_version(store, replace(job, planned_ledger=outcome.planned_ledger)) as draft:
-            written = write_checked(source, outcome, request.validation, torch_zip, draft.folder)
-            version = draft.commit(with_bundle(written, outcome.result))
+            written = write_checked(source, packaged, request.validation, draft.folder)
+            is_torch_file = repack.format in (None, TORCH.name)
+            version = draft.commit(with_loading_note(written, outcome.result, like, is_torch_file=is_torch_file))
         return registration.finish(draft, version, written.ledger)
 
+    def _package(self) -> Package:
+        return package(self.source, self._apply(), self.request.repack, as_one_file=self.writes_one_file)
+
     def _apply(self) -> Outcome:
-        outcome = apply_plan(catalogue(), self.source.label, self.source.checkpoint, self.plan, self.request.given)
+        outcome = apply_plan(
+            catalogue(),
+            self.source.label,
+            self.source.checkpoint,
+            self.plan,
+            {**self.source.lent_sidecars, **self.request.given},
+        )
         if not failures_in(outcome.findings):
             self.request.validation.require_ready(outcome.result)
         return outcome

@@ -3,6 +3,7 @@
 Damage is what the storage shows when it answers. A storage that fails, or is out of reach, raises instead.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from modelops.storage.local import LocalLocation
 
+_ABOUT_AN_ENTRY = re.compile(r"(?:tensor|value) (.*) (?:differs|is missing|is unexpected|fails its CRC)")
 _DIGEST = "the stored bytes match the recorded digest"
 _FILES = "every stored file matches the file table"
 _UNCHECKED = "MLmodel, lineage.json, given/, the environment files and the bytes around a written checkpoint's tensors"
@@ -65,7 +67,7 @@ def verify_origin(origin: Origin, file: str | None) -> Verification:
             warnings.append(f"{origin.label} has no file table, so these could not be checked: {_UNCHECKED}.")
     with _noting_damage(origin, of_contents):
         digest = origin.recorded_digest
-        of_contents += _content_problems(Source.pick(origin, file, drop_unknown=True), warnings)
+        of_contents += _content_problems(origin, warnings)
     problems = list(dict.fromkeys([*of_files, *of_contents]))
     checks = [Check.of(_DIGEST, of_contents), files_check or Check.of(_FILES, of_files)]
     return Verification(
@@ -141,9 +143,11 @@ def _code_problems(folder: ModelFolder, paths: Sequence[str]) -> list[str]:
     return [f"the files in code/{name} differ" for name, package in packages.items() if package_name(package) != name]
 
 
-def _content_problems(source: Source, warnings: list[str]) -> list[str]:
-    origin, folder = source.origin, _folder_of(source.origin)
+def _content_problems(origin: Origin, warnings: list[str]) -> list[str]:
+    folder = _folder_of(origin)
+    prefix = folder.prefix  # read here, since a later format is no damage, and its refusal must not be caught below
     try:
+        source = Source.pick(origin, None, drop_unknown=True)
         contents = Contents.of(source.checkpoint)
         problems = content_problems(origin, contents)
     except InputError as error:
@@ -153,8 +157,9 @@ def _content_problems(source: Source, warnings: list[str]) -> list[str]:
         return []
     if source.checkpoint.has_unknown and folder.record.operation == "transform":
         problems.append(f"file {source.entry} names Python code that modelops did not write there")
-    if any(problem.startswith(("tensor ", "value ")) for problem in problems):
-        return [f"file {source.entry} differs", *problems]
+    changed = [found[1] for problem in problems if (found := _ABOUT_AN_ENTRY.fullmatch(problem))]
+    if changed:
+        return [*(f"file {prefix}{source.packing.file_of(path)} differs" for path in changed), *problems]
     if not problems and Manifest.of(contents).digest != origin.recorded_digest:
         warnings.append(f"{origin.label} is intact: {READ_ANEW}.")
     return problems

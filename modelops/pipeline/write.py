@@ -8,32 +8,35 @@ from dataclasses import replace
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, StoreError
 from modelops.core.file_table import StoredFile
-from modelops.core.findings import Check, Finding, Metric, StreamCheck, failures_in, metrics_in, warning
+from modelops.core.findings import Check, Finding, Metric, Note, StreamCheck, failures_in, metrics_in, warning
 from modelops.core.ledger import Contents, sidecar_hashes
+from modelops.core.limits import MAX_SIDECAR_BYTES
 from modelops.core.manifest import Manifest
-from modelops.core.runner import Outcome, layout_findings, measure, non_finite_findings
+from modelops.core.runner import layout_findings, measure, non_finite_findings
+from modelops.core.text import some
 from modelops.core.written import Written
-from modelops.formats.containers import Container, Packing
+from modelops.formats.containers import Packing
+from modelops.formats.folders.finding import FolderPacking
+from modelops.formats.folders.mlmodel import MLMODEL
 from modelops.pipeline.behaviour import Validation, behaviour, bundle_of, parent_for, sample
 from modelops.pipeline.integrity import check_source
-from modelops.pipeline.read_back import read_back
-from modelops.pipeline.source import Source, read_packed
+from modelops.pipeline.packing import Package
+from modelops.pipeline.read_back import read_back, read_written
+from modelops.pipeline.source import Source
 from modelops.storage.files import Files
 from modelops.storage.location import Location
-from modelops.storage.transfer import copy_file
 
 
-def write_checked(
-    source: Source, outcome: Outcome, validation: Validation, container: Container, folder: Location
-) -> Written:
+def write_checked(source: Source, package: Package, validation: Validation, folder: Location) -> Written:
     """Write a transform's result into `folder`, read it back, and measure what `validation` asks for."""
-    findings = [*outcome.findings, *source.flavour_warnings()]
+    outcome = package.outcome
+    findings = [*outcome.findings, *source.warnings()]
     if failures_in(findings):
         return Written(findings, outcome.planned_ledger)
 
     result = outcome.result.map_tensors(lambda path, _: outcome.after.tensors[path])  # with origins in the source
     watchers = [finding.start(dict(outcome.after.tensors)) for finding in findings if isinstance(finding, StreamCheck)]
-    packed = container.write(result, source.packing, folder, [watcher.see for watcher in watchers])
+    packed = package.container.write(result, package.like, folder, [watcher.see for watcher in watchers])
     findings += map(warning, packed.warnings)
     findings += [*(watcher.verdict() for watcher in watchers), check_source(source, outcome.before)]
     with closing(Files(folder)) as files:
@@ -43,53 +46,93 @@ def write_checked(
         findings += [*measure(outcome, described), *read]
         if not failures_in(findings):
             # A format that keeps only a part of the checkpoint may have left out what the network needs to run.
-            network = stored if stored and is_whole else result
+            network = stored if stored and is_whole and not packed.is_folder else result
+            network = (
+                replace(network, sidecars={**network.sidecars, **source.lent_sidecars}) if packed.is_folder else network
+            )
             findings += sample(network, validation.samples)
-            findings += behaviour(validation, network, parent_for(source.checkpoint, network))
+            findings += behaviour(
+                validation, network, parent_for(source.checkpoint.with_sidecars(source.lent_sidecars), network)
+            )
             findings += validation.gates(metrics_in(findings))
     return Written(
         findings,
         described.ledger,
         packed.packing.entry,
-        packed.weight_files,
+        packed.files,
         Manifest.of(described.after),
-        result.sidecars,
+        _still_to_store(result.sidecars, packed.is_folder),
         source.origin.recorded_digest or Manifest.of(outcome.before).digest,
     )
 
 
-def with_bundle(written: Written, checkpoint: Checkpoint, *, opens_with_torch_load: bool = True) -> Written:
-    """For a version: the code that serves it, or a note on why there is none."""
+def _still_to_store(sidecars: Mapping[str, bytes], is_folder: bool) -> Mapping[str, bytes]:
+    return {name: content for name, content in sidecars.items() if name == MLMODEL or not is_folder}
+
+
+def with_loading_note(written: Written, checkpoint: Checkpoint, like: Packing, *, is_torch_file: bool) -> Written:
+    """For a version: how it is loaded, and the code that serves it if modelops has some."""
     if failures_in(written.findings):
         return written
-    bundle, note = bundle_of(checkpoint, opens_with_torch_load)
+    if not isinstance(like, FolderPacking):
+        bundle, note = bundle_of(checkpoint, is_torch_file)
+    elif like.flavours:
+        bundle, note = None, Note(f"This version keeps the MLflow flavour {some(like.flavours)}.")
+    else:
+        bundle, note = None, Note(f"This version is a {like.kind} folder, which `modelops pull` gives back.")
     return replace(written, findings=[*written.findings, note], bundle=bundle)
 
 
-def copy_checked(source: Source, sidecars: Mapping[str, bytes], folder: Location) -> Written:
-    """Copy an import's file into `folder`. Its digest is taken from the copy, so it describes what was written."""
-    entry = posixpath.basename(source.entry)
-    with folder.child(entry).create() as sink:
-        if copy_file(source.opened, sink, "Copying") != source.file_sha256:
+def copy_files(source: Source, folder: Location) -> dict[str, StoredFile]:
+    """Copy a source's file, or all those of a model folder, without anything that modelops added to it."""
+    if source.model is None:
+        name = posixpath.basename(source.entry)
+        return {name: source.files.copy(source.entry, folder.child(name))}
+    table = {}
+    for path in source.files.paths:
+        if path == MLMODEL and source.origin.folder and not source.file:
+            folder.child(path).write_bytes(content := source.origin.folder.own_mlmodel())
+            table[path] = StoredFile.of(content)
+        else:
+            table[path] = source.files.copy(path, folder.child(path))
+    return table
+
+
+def copy_checked(source: Source, given: Mapping[str, bytes], folder: Location) -> Written:
+    """Copy an import's files into `folder`. Its digest is taken from the copy, so it describes what was written."""
+    table, is_folder = copy_files(source, folder), source.model is not None
+    entry = source.entry if is_folder else posixpath.basename(source.entry)
+    for path, file in table.items():
+        is_rewritten = path == MLMODEL and source.origin.folder is not None
+        if not is_rewritten and file.sha256 != source.files.sha256(path if is_folder else source.entry):
             raise StoreError(f"{source.label} changed while it was being read.", "run it again.")
+    for name, content in given.items() if is_folder else ():
+        folder.child(name).write_bytes(content)
+        table[name] = StoredFile.of(content)
     with closing(Files(folder)) as files:
-        stored = replace(read_packed(files, Packing(entry), source.drop_unknown)[0], sidecars=sidecars)
-        contents = Contents.of(stored)
-        as_found = replace(contents, sidecars=sidecar_hashes(source.checkpoint.sidecars))
+        stored = read_written(files, entry, is_folder, source.checkpoint.with_sidecars(given), source.drop_unknown)
+        contents, original = Contents.of(stored), source.checkpoint
+        as_found = replace(
+            contents,
+            sidecars=sidecar_hashes(original.sidecars),
+            carried=original.carried if given else contents.carried,
+        )
         if (intact := check_source(source, as_found)).outcome == "failed":
             return Written([intact], None)
         findings = [
             *stored.findings,
-            *source.flavour_warnings(),
+            *source.warnings(),
             intact,
             Check("the stored copy reads back", "passed", "every tensor was read from it and hashed"),
-            *_as_advice(stored.without_unknown()),
+            *_as_advice(stored.without_unknown().with_sidecars(source.lent_sidecars)),
             Metric("tensors", len(contents.tensors)),
             *non_finite_findings(contents),
         ]
-        table = {entry: StoredFile(source.opened.size, source.file_sha256)}
+        sidecars = _still_to_store(stored.sidecars, is_folder)
+        if is_folder and sidecars:
+            sidecars = {MLMODEL: files.location(MLMODEL).read_bytes(MAX_SIDECAR_BYTES)}
         written = Written(findings, None, entry, table, Manifest.of(contents), sidecars, Manifest.of(as_found).digest)
-        return with_bundle(written, stored, opens_with_torch_load=source.packing.opens_with_torch_load)
+        return with_loading_note(written, stored, source.packing, is_torch_file=source.packing.opens_with_torch_load)
 
 
 def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -17,11 +17,12 @@ from modelops.core.file_table import StoredFile
 from modelops.core.findings import Check, Note, Picture, failures_in, pictures_in, require_passed
 from modelops.core.ledger import Ledger
 from modelops.core.record import Record
+from modelops.core.text import without_credentials
 from modelops.core.written import Written
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
 from modelops.registry.attempts import Attempt, attempt
-from modelops.registry.model_folder import DATA, MANIFEST, model_files
+from modelops.registry.model_folder import MANIFEST, model_files
 from modelops.registry.pages import report
 from modelops.registry.runs import Input, Run, param_text, safe_key
 from modelops.registry.store import AlreadyExistsError, Store
@@ -42,6 +43,8 @@ class Job:
     parent: Version | None
     parent_label: str
     given: Mapping[str, bytes]
+    prefix: str
+    """Where the checkpoint goes: in `data/`, or at the top for an MLflow model that keeps its own layout."""
     planned_ledger: Ledger | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     run_tags: Mapping[str, str] = field(default_factory=dict)
@@ -86,7 +89,7 @@ class Draft:
     @property
     def folder(self) -> Location:
         """Where the checkpoint is to be written."""
-        return self._staged.child(DATA)
+        return self._staged.child(self.job.prefix.rstrip("/")) if self.job.prefix else self._staged
 
     def commit(self, written: Written) -> Version:
         """The job's version, which is another run's if that one won a race. Raises `CheckError` if a check failed."""
@@ -102,12 +105,19 @@ class Draft:
         record = self.record = replace(
             record, digest=written.manifest.digest, ancestors=(parent, *record.ancestors[1:])
         )
-        files = model_files(record, written, job.given, {"run_id": run.id, "model_id": self._model.model_id})
+        model_id, place = self._model.model_id, self._model.artifact_location
+        ids = {
+            "run_id": run.id,
+            "model_id": model_id,
+            "model_uuid": model_id,
+            "artifact_path": without_credentials(place),
+        }
+        files = model_files(record, written, job.prefix, job.given, ids)
         for path, content in files.items():
             self._staged.child(path).write_bytes(content)
-        sizes = {f"{DATA}/{name}": file.size for name, file in written.weight_files.items()}
+        sizes = {job.prefix + name: file.size for name, file in written.files.items()}
         upload_folder(self._staged, self._target, sizes | {path: len(content) for path, content in files.items()})
-        _fill_run(run, job, record, written.ledger, pictures, self._model.model_id)
+        _fill_run(run, job, record, written.ledger, pictures, model_id)
         winner, *_ = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
         if winner.run_id != run.id:
             self._attempt.concede()

@@ -1,31 +1,40 @@
 """The files of a version that modelops made: an MLflow model with the `modelops` flavour.
 
 MLmodel, manifest.json, lineage.json
-data/      the checkpoint and its sidecars
+data/      the checkpoint and its sidecars, or a model folder
 given/     sidecars as `--with` gave them, for replay
 code/      the network, if the version runs as a pyfunc
+
+An MLflow model of another flavour keeps its own layout instead, so that MLflow still loads it. Our files join it at the
+top, and an import keeps the original MLmodel as given/MLmodel.
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-import yaml
-
 from modelops.core import limits
-from modelops.core.errors import CheckError, InputError
-from modelops.core.file_table import StoredFile
+from modelops.core.errors import CheckError, InputError, listed
+from modelops.core.file_table import StoredFile, size_problems
 from modelops.core.manifest import Manifest
 from modelops.core.record import Record
 from modelops.core.stored import read_record
+from modelops.core.text import ended
 from modelops.core.written import Written
-from modelops.formats.yaml_text import load_yaml
+from modelops.formats.folders.mlmodel import (
+    FLAVOUR,
+    MLMODEL,
+    dump_mlmodel,
+    parse_mlmodel,
+    read_flavours,
+    without_our_flavour,
+)
 from modelops.registry.pyfunc import PYFUNC, pyfunc_files, pyfunc_parts
 from modelops.storage.files import Files
 
-FORMAT = 1
-FLAVOUR = "modelops"
+FORMAT = 2
 DATA = "data"
 MANIFEST = "manifest.json"
 RESTORE = "restore the version's files from a good copy."
@@ -41,6 +50,8 @@ class Flavour:
     sidecars: tuple[str, ...]
     layout: str
     digest: str
+    folder: str | None = None
+    """Where a model folder lies: in `data`, or at the top for `.`. None for a lone checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,25 @@ class ModelFolder:
     def given_sidecars(self) -> dict[str, bytes]:
         return {name: self._read_checked(f"{_GIVEN}/{name}") for name in self.record.given_sidecars}
 
+    @cached_property
+    def content(self) -> Files:
+        """The stored model folder, without our own files."""
+        if problems := size_problems(self.expected_sizes(), self.files.sizes):
+            raise CheckError(listed(f"the files in {self.files.root} are incomplete", map(ended, problems)), RESTORE)
+        paths = [path for path in self.expected_sizes() if not is_ours(path)]
+        return self.files.within(self.prefix.rstrip("/"), paths)
+
+    @property
+    def prefix(self) -> str:
+        """What leads from the version's top to the model folder's."""
+        return f"{DATA}/" if self.flavour.folder == DATA else ""
+
+    def own_mlmodel(self) -> bytes:
+        """The MLmodel of a stored MLflow model, as it would be without modelops."""
+        if self.record.operation == "import":
+            return self._read_checked(f"{_GIVEN}/{MLMODEL}")
+        return dump_mlmodel(without_our_flavour(parse_mlmodel(self._read_checked(MLMODEL))))
+
     def expected_sizes(self) -> dict[str, int | None]:
         """Every file but the manifest. Release 1 recorded no sizes, and only its other files tell what it stored."""
         if self.manifest.files is not None:
@@ -98,31 +128,33 @@ class ModelFolder:
         return self.files.location(path).read_bytes(limits.MAX_STRUCTURE_BYTES)
 
 
-def read_flavours(files: Files) -> Mapping[str, Any]:
-    """Each flavour's entry in the folder's MLmodel, if it has one."""
-    if "MLmodel" not in files.sizes:
-        return {}
-    file = files.location("MLmodel")
-    body = load_yaml(file.read_bytes(limits.MAX_SIDECAR_BYTES), str(file), repeated_keys=True)
-    flavours = body.get("flavors") if isinstance(body, dict) else None
-    return flavours if isinstance(flavours, dict) else {}
+def is_ours(path: str) -> bool:
+    """Whether a file at the top of a version is one that modelops adds to a model."""
+    return path in (MANIFEST, _LINEAGE) or path.startswith(f"{_GIVEN}/")
 
 
 def model_files(
-    record: Record, written: Written, given: Mapping[str, bytes], ids: Mapping[str, str]
+    record: Record, written: Written, prefix: str, given: Mapping[str, bytes], ids: Mapping[str, str]
 ) -> dict[str, bytes]:
-    """Everything but the checkpoint itself. `ids` are the run and model ids, for MLmodel."""
-    manifest, bundle, checkpoint = written.manifest, written.bundle, f"{DATA}/{written.entry}"
+    """Everything that is still to be stored beside what was written at `prefix`. `ids` name the run and the model."""
+    manifest, bundle, checkpoint = written.manifest, written.bundle, prefix + written.entry
     assert manifest is not None
-    files = {f"{DATA}/{name}": content for name, content in written.sidecars.items()}
-    flavour = {"format": FORMAT, **asdict(Flavour(checkpoint, tuple(files), record.layout, manifest.digest))}
-    mlmodel: dict[str, Any] = {"flavors": {FLAVOUR: flavour}, "mlflow_version": record.provenance.get("mlflow"), **ids}
+    files = {prefix + name: content for name, content in written.sidecars.items()}
+    flavour = {"format": record.format, "checkpoint": checkpoint, "layout": record.layout, "digest": manifest.digest}
+    flavour |= {"folder": prefix.rstrip("/") or ".", "sidecars": []} if record.is_folder else {"sidecars": list(files)}
+    mlmodel: dict[str, Any] = {"flavors": {}, "mlflow_version": record.provenance.get("mlflow")}
+    if MLMODEL in files:
+        size = sum(file.size for path, file in written.files.items() if path != MLMODEL)
+        created = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+        mlmodel = {**parse_mlmodel(files[MLMODEL]), "model_size_bytes": size, "utc_time_created": created}
+        given = {**given, MLMODEL: files[MLMODEL]} if record.operation == "import" else given
+    mlmodel["flavors"][FLAVOUR] = flavour
     files |= {f"{_GIVEN}/{name}": content for name, content in given.items()}
     if bundle is not None:
         mlmodel["flavors"][PYFUNC], code = pyfunc_parts(bundle, checkpoint)
         mlmodel["signature"] = dict(bundle.signature)
         files |= code
-    files |= {_LINEAGE: record.to_json(), "MLmodel": yaml.safe_dump(mlmodel).encode()}
-    table = {f"{DATA}/{name}": file for name, file in written.weight_files.items()}
+    files |= {_LINEAGE: record.to_json(), MLMODEL: dump_mlmodel({**mlmodel, **ids})}
+    table = {prefix + name: file for name, file in written.files.items()}
     table |= {path: StoredFile.of(content) for path, content in files.items()}
-    return files | {MANIFEST: replace(manifest, files=table).to_json()}
+    return files | {MANIFEST: replace(manifest, files=table).to_json(record.format)}

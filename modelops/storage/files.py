@@ -1,11 +1,16 @@
 """The files of a model."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 from modelops.core.errors import MissingError
+from modelops.core.file_table import StoredFile
+from modelops.core.limits import MIB
 from modelops.storage.location import Location, OpenFile
 from modelops.storage.transfer import copy_file
+
+_LARGE_BYTES = 16 * MIB
 
 
 class Files:
@@ -18,16 +23,28 @@ class Files:
         self.sizes = sizes or {}
         """By path, as the folder lists them."""
         self.paths = list(self.sizes) if self.is_folder else [root.name]
+        self.unlisted = list(root.unlisted)
+        self._prefix = ""
         self._opened: dict[str, OpenFile] = {}
         self._hashes: dict[str, str] = {}
+
+    def within(self, folder: str, paths: Iterable[str] | None = None) -> "Files":
+        """A sub-folder's files, or only these of them. The two sets share what they have opened."""
+        start, part = f"{folder}/" if folder else "", copy.copy(self)
+        kept = self.paths if paths is None else paths
+        part.root, part._prefix = self.root.child(folder) if folder else self.root, self._prefix + start
+        part.sizes = {path.removeprefix(start): self.sizes[path] for path in kept if path.startswith(start)}
+        part.paths = list(part.sizes)
+        part.unlisted = [path.removeprefix(start) for path in self.unlisted if path.startswith(start)]
+        return part
 
     def location(self, path: str) -> Location:
         return self.root.child(path) if self.is_folder else self.root
 
     def open(self, path: str) -> OpenFile:
-        if path not in self._opened:
-            self._opened[path] = self.location(path).open()
-        return self._opened[path]
+        if (key := self._prefix + path) not in self._opened:
+            self._opened[key] = self.location(path).open()
+        return self._opened[key]
 
     def sizes_with(self, paths: Iterable[str]) -> dict[str, int]:
         """`sizes`, with any of these files that the listing left out, as it does where it may not look."""
@@ -39,9 +56,29 @@ class Files:
         return found
 
     def sha256(self, path: str) -> str:
-        if path not in self._hashes:
-            self._hashes[path] = copy_file(self.open(path), None, "Hashing")
-        return self._hashes[path]
+        if (key := self._prefix + path) not in self._hashes:
+            with self._briefly(path) as file:
+                self._hashes[key] = copy_file(file, None, "Hashing")
+        return self._hashes[key]
+
+    def identity(self, path: str) -> str:
+        """The cheapest name for a file's exact contents."""
+        with self._briefly(path) as file:
+            named = file.identity
+        return named or f"sha256:{self.sha256(path)}"
+
+    def copy(self, path: str, target: Location) -> StoredFile:
+        with self._briefly(path) as file, target.create() as sink:
+            return StoredFile(file.size, copy_file(file, sink, "Copying"))
+
+    @contextmanager
+    def _briefly(self, path: str) -> Iterator[OpenFile]:
+        """A folder may have more small files than can be open at once, while a large one may be slow to open again."""
+        if self._prefix + path in self._opened or self.sizes.get(path, _LARGE_BYTES) >= _LARGE_BYTES:
+            yield self.open(path)
+        else:
+            with closing(self.location(path).open()) as file:
+                yield file
 
     def close(self) -> None:
         while self._opened:

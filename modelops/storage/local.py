@@ -87,18 +87,24 @@ class LocalLocation(Location):
         with os_errors("read", self.path):
             if not stat.S_ISDIR(self.path.stat().st_mode):
                 return None
-            found = [
-                Path(folder, name)
-                for folder, _, names in os.walk(self.path, onerror=self._skip_private)
-                for name in names
-            ]
-            sizes = {path.relative_to(self.path).as_posix(): _regular_size(path) for path in sorted(found)}
+            found: list[Path] = []
+            self._private: list[Path] = []
+            for folder, inner, names in os.walk(self.path, onerror=self._skip_private):
+                found += [
+                    Path(folder, name)
+                    for name in (*names, *(name for name in inner if Path(folder, name).is_symlink()))
+                ]
+            sizes = {
+                path.relative_to(self.path).as_posix(): _regular_size(path) for path in sorted(found + self._private)
+            }
+            self.unlisted = [path for path, size in sizes.items() if size is None]
             return {path: size for path, size in sizes.items() if size is not None}
 
     def _skip_private(self, error: OSError) -> None:
         """A folder inside that belongs to someone else is left out. Any other failure must not pass for absence."""
         if not isinstance(error, PermissionError) or Path(error.filename) == self.path:
             raise error
+        self._private.append(Path(error.filename))
 
     def open(self) -> "LocalFile":
         return LocalFile(self.path)

@@ -2,6 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Protocol
@@ -25,6 +26,8 @@ class Location(ABC):
     uri: str
     """Without credentials, so safe to show and to store."""
 
+    unlisted: Sequence[str] = ()
+    """What `files` last had to leave out: links to folders or to nothing, and whatever may not be read."""
     is_streamed = True
     """Whether `create` works here. Any other storage takes only finished files, through `put`."""
 

@@ -55,6 +55,8 @@ class RangedFile:
                 for window in windows
                 if window.start < stop
             ]
+            if self.size - stop < MIB and self._streak > _LARGEST:
+                self._forget()  # a model has many shards, and one that has been read must not keep its last windows
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def close(self) -> None:

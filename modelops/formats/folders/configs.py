@@ -1,0 +1,60 @@
+"""What steps need to know of a model folder's other files."""
+
+import json
+import re
+from typing import Any
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.formats.folders.mlmodel import MLMODEL, dump_mlmodel, parse_mlmodel
+from modelops.formats.folders.networks import parse_json
+
+_TRAINING_FILE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|random_states)(_[0-9]+)?\.(pt|pth|bin|pkl)|global_step[0-9]+/.*"
+)
+_FLOAT_TYPE = re.compile(r"(torch\.)?(float64|float32|float16|bfloat16)")
+
+
+def is_training_file(path: str) -> bool:
+    """Whether a Trainer saved this file only to be able to resume."""
+    return _TRAINING_FILE.fullmatch(path) is not None
+
+
+def dump_json(value: Any, *, sort_keys: bool = False) -> bytes:
+    """As Hugging Face's libraries lay it out."""
+    return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
+
+
+def typed_sidecars(checkpoint: Checkpoint) -> list[str]:
+    """Those that may state the weights' type, to which the library would convert them as it loads."""
+    return [*checkpoint.configs, MLMODEL] if checkpoint.configs else []
+
+
+def is_quantised(checkpoint: Checkpoint) -> bool:
+    return any(parse_json(checkpoint.sidecars[path], path).get("quantization_config") for path in checkpoint.configs)
+
+
+def with_dtype(checkpoint: Checkpoint, dtype: str, entries: set[str]) -> Checkpoint:
+    """The checkpoint with `dtype` in the configs of these top-level entries, or of the whole, and in its MLmodel."""
+    for path, entry in checkpoint.configs.items():
+        config = parse_json(checkpoint.sidecars[path], path)
+        if (entry is None or entry in entries) and (edited := _retyped(config, dtype)) != config:
+            checkpoint = checkpoint.with_sidecar(path, dump_json(edited))
+    if checkpoint.configs and MLMODEL in checkpoint.sidecars:
+        body = parse_mlmodel(checkpoint.sidecars[MLMODEL])
+        flavour = body["flavors"].get("transformers")
+        # Beside an adapter, the type is that of a base model whose weights are elsewhere.
+        if isinstance(flavour, dict) and "peft_adaptor" not in flavour:
+            flavours = {**body["flavors"], "transformers": _retyped(flavour, dtype)}
+            checkpoint = checkpoint.with_sidecar(MLMODEL, dump_mlmodel({**body, "flavors": flavours}))
+    return checkpoint
+
+
+def _retyped(config: Any, dtype: str) -> Any:
+    """Nested configs have types of their own. A quantiser's are not about these weights."""
+    if not isinstance(config, dict):
+        return config
+    result = {key: item if key == "quantization_config" else _retyped(item, dtype) for key, item in config.items()}
+    for key in ("dtype", "torch_dtype"):
+        if found := _FLOAT_TYPE.fullmatch(str(config.get(key))):
+            result[key] = (found[1] or "") + dtype
+    return result

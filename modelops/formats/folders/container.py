@@ -1,0 +1,191 @@
+"""The container for a model folder: all its networks as one checkpoint, and every other file carried along."""
+
+import posixpath
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from modelops.core import limits
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.data import Data
+from modelops.core.dtypes import DTYPES, Chunk
+from modelops.core.errors import InputError, StoreError
+from modelops.core.file_formats import Reader
+from modelops.core.file_table import StoredFile, TallyingSink
+from modelops.core.streams import ByteSource, read_chunks
+from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import Observer, distinct, scan
+from modelops.core.text import counted, some
+from modelops.core.tree import like as like_dict
+from modelops.formats.containers import Packed, Packing
+from modelops.formats.detection import read_checkpoint
+from modelops.formats.distributed import read_distributed
+from modelops.formats.folders.configs import dump_json
+from modelops.formats.folders.finding import DISTRIBUTED, FolderPacking, find_model
+from modelops.formats.folders.mlmodel import MLMODEL, as_sidecar, read_mlmodel
+from modelops.formats.folders.networks import Network, merged_findings, parse_json, read_network
+from modelops.formats.folders.sharding import Repack, plan_network
+from modelops.formats.patching import write_patched
+from modelops.formats.safetensors import write_safetensors
+from modelops.formats.torch_write import write_torch
+from modelops.storage.files import Files
+from modelops.storage.location import Location
+
+
+class CarriedFile(Data):
+    """A file that is streamed and hashed, and never loaded."""
+
+    def __init__(self, place: Location, size: int) -> None:
+        super().__init__(DTYPES["uint8"], size, 0)
+        self._place = place
+
+    def produce(self) -> Iterator[Chunk]:
+        with closing(self._place.open()) as file:
+            if file.size != self.size:
+                raise StoreError(f"{self._place} changed while it was being read.", "run it again.")
+            yield from read_chunks(file)
+
+
+@dataclass(frozen=True)
+class Folder:
+    readers: Collection[Reader]
+    repack: Repack = field(default_factory=Repack)
+
+    def find(self, files: Files) -> list[Packing]:
+        return list(filter(None, [find_model(files)]))
+
+    def read(self, files: Files, packing: Packing, drop_unknown: bool) -> tuple[Checkpoint, Packing]:
+        assert isinstance(packing, FolderPacking)
+        if packing.kind == DISTRIBUTED:
+            return read_distributed(files, drop_unknown), replace(packing, format="torch distributed checkpoint")
+
+        def read_file(file: ByteSource) -> tuple[Checkpoint, str]:
+            return read_checkpoint(file, self.readers, drop_unknown)
+
+        parts, networks, offset = {}, [], 0
+        for unread in packing.networks:
+            parts[unread.name], network = read_network(files, unread, read_file, offset)
+            networks.append(network)
+            offset += sum(files.sizes[path] for path in network.weight_files)
+        checkpoint = parts[networks[0].name]
+        if len(parts) > 1:
+            checkpoint = merged_findings(Checkpoint({name: part.tree for name, part in parts.items()}), parts.values())
+        sidecars = {path: files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for path in packing.configs}
+        checkpoint = replace(
+            checkpoint,
+            sidecars=sidecars | ({MLMODEL: as_sidecar(read_mlmodel(files))} if packing.flavours else {}),
+            carried={path: CarriedFile(files.location(path), files.sizes[path]) for path in packing.carried},
+            configs={path: name if len(parts) > 1 else None for path, name in packing.configs.items()},
+        )
+        formats = dict.fromkeys(
+            f"{network.format} shards" if network.is_sharded else str(network.format) for network in networks
+        )
+        return checkpoint, replace(packing, format=", ".join(formats), networks=tuple(networks))
+
+    def arrange(self, checkpoint: Checkpoint, like: Packing) -> Checkpoint:
+        """A config that names its weight file is kept true."""
+        assert isinstance(like, FolderPacking)
+        for old, new in zip(like.networks, self.plan(checkpoint, like), strict=True):
+            path = posixpath.join(old.folder, "config.json")
+            if new.entry != old.entry and path in checkpoint.sidecars:
+                config = parse_json(checkpoint.sidecars[path], path)
+                if config.get("transformers_weights") == posixpath.basename(old.entry):
+                    edited = {**config, "transformers_weights": posixpath.basename(new.entry)}
+                    checkpoint = checkpoint.with_sidecar(path, dump_json(edited))
+        return checkpoint
+
+    def plan(self, checkpoint: Checkpoint, like: FolderPacking) -> list[Network]:
+        """The networks as they will be written. Raises `InputError` if the checkpoint does not fit the folder."""
+        names = [network.name for network in like.networks]
+        if len(names) > 1 and not (isinstance(checkpoint.tree, dict) and set(checkpoint.tree) == set(names)):
+            raise InputError(f"the result no longer has exactly the folder's networks, {some(names)}.", _AS_ONE_FILE)
+        planned = []
+        for old in like.networks:
+            state = _state_of(checkpoint, like, old)
+            is_flat = isinstance(state, dict) and state and all(isinstance(item, Tensor) for item in state.values())
+            is_torch_file = old.format != "safetensors" and not old.is_sharded and self.repack == Repack()
+            if not (is_flat or is_torch_file):
+                raise InputError(f"what is to go in {old.entry} is not a flat state dict.", _AS_ONE_FILE)
+            planned.append(plan_network(old, like.place_of(old), state, self.repack) if old.naming and is_flat else old)
+        return planned
+
+    def entry_for(self, like: Packing) -> str:
+        return like.entry
+
+    def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
+        assert isinstance(like, FolderPacking)
+        table: dict[str, StoredFile] = {}
+        networks, warnings, held = self.plan(checkpoint, like), list[str](), self.arrange(checkpoint, like)
+        small = dict(held.sidecars)
+        for network in networks:
+            state = _state_of(held, like, network)
+            for path in network.weight_files:
+                part = (
+                    like_dict(state, {key: state[key] for key in state if network.shards[key] == path})
+                    if network.is_sharded
+                    else state
+                )
+                table[path], said = self._write_weights(part, network, folder.child(path), path)
+                warnings += said
+            if network.is_sharded:
+                small[network.entry] = _index(network, state)
+        scan(held.tensors().values(), "Checking", observers)
+        for path, data in held.carried.items():
+            with folder.child(path).create() as sink:
+                for chunk in data.chunks():
+                    sink.write(chunk)
+            table[path] = StoredFile(data.size, data.facts().sha256)
+        for path, content in small.items():
+            if path in table:
+                raise InputError(f"a sidecar has the name of a weight file, {path}.", "rename it, or leave it out.")
+            folder.child(path).write_bytes(content)
+            table[path] = StoredFile.of(content)
+        packing = Packing(networks[0].entry)
+        return Packed(packing, list(dict.fromkeys(warnings)), held, table, is_folder=True)
+
+    def _write_weights(self, state: Any, network: Network, file: Location, path: str) -> tuple[StoredFile, list[str]]:
+        with file.create() as sink:
+            if not (network.naming.is_safetensors if network.naming else network.format == "safetensors"):
+                return write_torch(state, sink)
+            stored = write_safetensors(state, sink, network.metadata.get(path, {}))
+        repeats = len(state) - len(distinct(state.values()))
+        tied = (
+            f"safetensors cannot tie weights, so {counted(repeats, 'tied tensor')} had to be written again as copies."
+        )
+        return stored, [tied] if repeats else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchedProgram(Folder):
+    """An MLflow model whose checkpoint is a program. The archive is copied, with new values in its storages."""
+
+    archive: ByteSource
+    before: Mapping[str, Tensor]
+
+    def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
+        return replace(super().write(checkpoint, like, folder, observers), is_hashed_again=True)
+
+    def _write_weights(self, state: Any, network: Network, file: Location, path: str) -> tuple[StoredFile, list[str]]:
+        with file.create() as sink:
+            write_patched(self.archive, self.before, Checkpoint(state).tensors(), tally := TallyingSink(sink))
+        return tally.entry(), []
+
+
+_AS_ONE_FILE = "write it as one file instead, with an --output that ends in .pt."
+
+
+def _state_of(checkpoint: Checkpoint, packing: FolderPacking, network: Network) -> Any:
+    return checkpoint.tree[network.name] if packing.place_of(network) else checkpoint.tree
+
+
+def _index(network: Network, state: Mapping[str, Tensor]) -> bytes:
+    assert network.naming is not None
+    tensors = list(state.values()) if network.naming.is_safetensors else distinct(state.values())
+    old = network.index.get("metadata")
+    metadata = {**(old if isinstance(old, dict) else {}), "total_size": sum(tensor.nbytes for tensor in tensors)}
+    if isinstance(metadata.get("total_parameters"), int):
+        # Only the model's class can tell parameters from buffers, so the count moves by what was added or dropped.
+        metadata["total_parameters"] += sum(tensor.numel for tensor in state.values()) - network.values
+    weight_map = {key: posixpath.relpath(path, network.folder or ".") for key, path in network.shards.items()}
+    return dump_json({**network.index, "metadata": metadata, "weight_map": weight_map}, sort_keys=True)
