@@ -27,6 +27,8 @@ class Block:
         self.size = size
         self.label = label
         self.crc = crc
+        self.views: list[View] = []
+        """Every view that the reader made of it, also those that the checkpoint's tree leaves out."""
         self._verified = crc is None
 
     def read(self, start: int, length: int) -> Iterator[Chunk]:
@@ -82,19 +84,20 @@ class View(Data):
         self, block: Block, dtype: DType, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> None:
         super().__init__(dtype, math.prod(shape) * dtype.size, block.position + offset * dtype.size)
-        self._block, self._offset, self._shape, self._strides = block, offset, shape, strides
+        self.block, self.offset, self.shape, self.strides = block, offset, shape, strides
         self.has_crc = block.crc is not None
+        block.views.append(self)
 
     def produce(self) -> Iterator[Chunk]:
         if not self.size:
             return
         size = self.dtype.size
-        axes = [axis for axis in zip(self._shape, self._strides, strict=True) if axis[0] != 1]
+        axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
         shape, strides = tuple(axis[0] for axis in axes), tuple(axis[1] for axis in axes)
         if strides == dense_strides(shape):
-            yield from self._block.chunks(self._offset * size, self.size)
+            yield from self.block.chunks(self.offset * size, self.size)
         else:
-            yield from self._gather(self._offset, shape, strides)
+            yield from self._gather(self.offset, shape, strides)
 
     def _gather(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Iterator[Chunk]:
         size, span = self.dtype.size, _span(shape, strides)
@@ -108,7 +111,7 @@ class View(Data):
                 else:
                     yield from self._gather(start, shape[1:], strides[1:])
             return
-        raw = b"".join(self._block.chunks(offset * size, span * size))
+        raw = b"".join(self.block.chunks(offset * size, span * size))
         element = np.dtype(f"<u{size}" if size <= 8 else "<c16")
         view = np.ndarray(shape, element, raw, strides=[stride * size for stride in strides])
         for piece in np.nditer(view, ["external_loop", "buffered"], order="C", buffersize=limits.CHUNK_BYTES // size):
