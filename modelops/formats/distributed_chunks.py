@@ -174,7 +174,7 @@ class Assembled(Data):
                 f"{box.record.name} is {tensor!r}, but .metadata says that it is {self.dtype}{list(box.shape)}.",
                 "the files may come from different saves; copy the whole folder again.",
             )
-        return view._block, view._offset, view._strides
+        return view.block, view.offset, view.strides
 
 
 def _most_abreast(boxes: Sequence[Box]) -> int:

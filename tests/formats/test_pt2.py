@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from modelops import InputError, ModelopsError
+from modelops import CheckError, InputError
 from tests.support.checkpoints import assert_same, read, saved
 from tests.support.command_line import ok
 
@@ -136,7 +136,7 @@ def test_a_damaged_record_ends_in_our_own_errors(exported, field, junk):
     def change(config):
         (config["turned"] if field in config["turned"] else config["turned"]["tensor_meta"])[field] = junk
 
-    with suppress(ModelopsError):
+    with suppress(InputError, CheckError):
         tensor = read(with_config(exported, change)).tree["turned"]
         assert sum(map(len, tensor.chunks())) == tensor.nbytes
 

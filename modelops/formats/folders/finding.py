@@ -127,7 +127,9 @@ def _held_by_mlflow(files: Files, flavours: Sequence[str], entry: str | None) ->
         ):
             models.append(found)
     if "pytorch" in flavours:
-        paths = sorted({"data/model.pth", "data/model.pt2"}.intersection(paths))[-1:] or paths  # MLflow takes .pth first
+        paths = (
+            sorted({"data/model.pth", "data/model.pt2"}.intersection(paths))[-1:] or paths
+        )  # MLflow takes .pth first
     lone = [path for path in paths if has_checkpoint_suffix(path) and entry in (None, path)]
     if models or len(lone) != 1:
         return models[0] if len(models) == 1 else None
