@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from modelops.core.checkpoint import Checkpoint
@@ -26,6 +26,8 @@ class Contents:
     values: Mapping[str, str]
     sidecars: Mapping[str, str]
     carried: Mapping[str, Data]
+    checkpoint: Checkpoint = field(repr=False, compare=False)
+    """What the snapshot was taken of, whose nesting tells weights from other tensors."""
 
     def file_hashes(self) -> dict[str, str]:
         """Of the sidecars and the carried files. Reads those that have not been read yet."""
@@ -39,7 +41,7 @@ class Contents:
                 tensors[path] = leaf
             else:
                 values[path] = value_sha256(leaf)
-        return cls(tensors, values, sidecar_hashes(checkpoint.sidecars), checkpoint.carried)
+        return cls(tensors, values, sidecar_hashes(checkpoint.sidecars), checkpoint.carried, checkpoint)
 
 
 def sidecar_hashes(sidecars: Mapping[str, bytes]) -> dict[str, str]:
