@@ -116,7 +116,15 @@ def _transform(
     with open_source(reading, version, rule.file, rule.drop_unknown) as source:
         if reason := _mismatch(rule, source):
             return HookOutcome("skipped", reason=reason)
-        request = Request(recipe, name=name, alias=rule.alias, offers_alias=True, validation=rule.validation, tags=tags)
+        request = Request(
+            recipe,
+            name=name,
+            alias=rule.alias,
+            offers_alias=True,
+            repack=rule.repack,
+            validation=rule.validation,
+            tags=tags,
+        )
         done = run_request(widened_to_results(reading, children), source, request)
     for text in done.warnings:
         log.warning("%s on %s: %s", rule.name, version.ref, text)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from modelops.pipeline.for_hooks import (
     LAYOUT,
     OWN_PREFIX,
     Recipe,
+    Repack,
     Validation,
     Version,
     catalogue,
@@ -40,6 +41,7 @@ class Rule:
     action: Recipe | ExportAction
     file: str | None = None
     drop_unknown: bool = False
+    repack: Repack = field(default_factory=Repack)
     destination: str = "{model}"
     alias: str | None = None
     validation: Validation = field(default_factory=Validation)
@@ -74,7 +76,8 @@ class Rule:
         if isinstance(self.action, ExportAction):
             return _key(self.action.kind, self.action.params, self.file)
         calls = [(call.step, call.params) for call in self.action.calls]
-        return _key(self.action.to, calls, self.file, self.destination)
+        repack = [] if self.repack == Repack() else [asdict(self.repack)]
+        return _key(self.action.to, calls, self.file, self.destination, *repack)
 
     @cached_property
     def key(self) -> str:

@@ -15,6 +15,8 @@ from modelops.pipeline.for_hooks import (
     UNKNOWN,
     LocalLocation,
     Recipe,
+    Repack,
+    Request,
     Validation,
     YamlMap,
     catalogue,
@@ -26,6 +28,7 @@ from modelops.pipeline.for_hooks import (
     raise_all,
     read_recipe,
     recipe_in,
+    repack_of,
     suggest,
 )
 from registry_hooks.events import KINDS, Kind
@@ -37,7 +40,7 @@ _EXAMPLE = 'write it as `rules: [{name: migrate, model: "jasper*", layout: "jasp
 _EVENT_HINT = "write `event: version`, `event: {alias: champion}` or `event: {tag: reviewed}`."
 _SHARED_KEYS = ("name", "model", "layout", "tags", "event", "file")
 _EXPORT_KEYS = ("export", "with")
-_TRANSFORM_KEYS = ("to", "steps", "recipe", "destination", "alias", "drop_unknown")
+_TRANSFORM_KEYS = ("to", "steps", "recipe", "destination", "alias", "drop_unknown", "as", "max_shard_size")
 _CHECK_KEYS = ("require", "eval", "eval_part", "drift", "samples")
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", YamlMap: "a mapping"}
 
@@ -132,6 +135,7 @@ def _rule(entry: _Reader) -> Rule:
         action=action,
         file=entry.get("file", str),
         drop_unknown=bool(entry.get("drop_unknown", bool)),
+        repack=_repack(entry),
         destination=entry.get("destination", str, _check_destination) or "{model}",
         alias=entry.get("alias", str, check_alias),
         validation=_validation(entry, action, layout) if isinstance(action, Recipe) else Validation(),
@@ -205,15 +209,24 @@ def _recipe(entry: _Reader, layout: str | None) -> Recipe:
                 raise InputError("both the rule and its recipe say what to do.", "keep the steps in one place.")
             requirements = (*stored.requirements, *recipe.requirements)
             recipe = replace(stored, to=recipe.to or stored.to, requirements=requirements)
-    if len(entry.problems) == known:
+    only_repacks = recipe.to is None and not recipe.calls and ("as" in entry.values or "max_shard_size" in entry.values)
+    if len(entry.problems) == known and not only_repacks:
         with entry.about(next((key for key in ("to", "steps", "recipe") if key in entry.values), None)):
             _check_plan(recipe, layout)
     return recipe
 
 
+def _repack(entry: _Reader) -> Repack:
+    size = entry.values.get("max_shard_size")
+    size = size if type(size) is int else entry.get("max_shard_size", str)
+    with entry.about("as" if size is None else "max_shard_size"):
+        return Request(repack=repack_of(entry.get("as", str), size)).repack
+    return Repack()
+
+
 def _check_plan(recipe: Recipe, layout: str | None) -> None:
     if recipe.to is None and not recipe.calls:
-        raise InputError("this rule does nothing.", "give it `to`, `steps`, `recipe` or `export`.")
+        raise InputError("this rule does nothing.", "give it `to`, `steps`, `recipe`, `as` or `export`.")
     if layout is not None:
         make_plan(catalogue(), "the rule's source", layout, recipe.to, recipe.calls, {})
         return

@@ -1,9 +1,10 @@
 """Steps: named, pure functions from one checkpoint to another."""
 
+import glob
 import inspect
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -43,6 +44,11 @@ class Effects:
             pattern.startswith("sidecar:") == is_sidecar and (path == pattern or fnmatchcase(path, pattern))
             for pattern in patterns[action]
         )
+
+
+def sidecar_patterns(paths: Iterable[str]) -> tuple[str, ...]:
+    """The patterns for `Effects` that match exactly these sidecars or carried files."""
+    return tuple(f"sidecar:{glob.escape(path)}" for path in paths)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from modelops.core.refs import check_alias, check_model_name
 from modelops.core.text import counted, suggest, without_credentials
 from modelops.exports.features.batches import Batching
 from modelops.exports.poses.chunks import Chunking
+from modelops.formats.folders.sharding import Repack
 from modelops.formats.yaml_text import YamlMap, load_yaml
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.export import Destination, Exported, run_feature_export, run_pose_export
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.recipes import Recipe, read_recipe, recipe_in
-from modelops.pipeline.request import Request
+from modelops.pipeline.request import Request, repack_of
 from modelops.pipeline.resolve import resolve
 from modelops.pipeline.source import Source, open_source
 from modelops.pipeline.transform import run_request

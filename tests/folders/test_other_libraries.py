@@ -42,10 +42,9 @@ def test_a_diffusers_pipeline_keeps_its_components_apart():
     pipeline = diffusers.LDMPipeline(vqvae=vqvae, unet=unet(), scheduler=diffusers.DDIMScheduler())
     pipeline.save_pretrained("model", safe_serialization=False)
     Path("model/all-in-one.ckpt").write_text("the same weights")
-    assert "all-in-one.ckpt" in said(to_folder(*BF16, "--as", "safetensors", "--max-shard-size", "30kB"))
-    assert {"unet/diffusion_pytorch_model.safetensors.index.json", "scheduler/scheduler_config.json"} < contents(
-        "out"
-    ).keys()
+    assert "all-in-one.ckpt" in said(to_folder(*BF16, "--as", "safetensors", "--max-shard-size", "5kB"))
+    expected = {"unet/diffusion_pytorch_model.safetensors.index.json", "scheduler/scheduler_config.json"}
+    assert expected < contents("out").keys()
     for name in ("unet", "vqvae"):
         assert_loads_as(f"out/{name}", getattr(pipeline, name), torch.bfloat16, torch_dtype=torch.bfloat16)
     assert diffusers.LDMPipeline.from_pretrained("out").unet.config.sample_size == 4

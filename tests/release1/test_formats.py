@@ -57,5 +57,5 @@ def test_version_id_is_computed_as_it_was():
 @pytest.mark.parametrize(("file", "old"), [("MLmodel", "format: 1"), ("lineage.json", '"format": 1')])
 def test_later_format_is_refused_by_name(old_registry, tmp_path, file, old):
     path = tmp_path / "frozen" / "v2" / file
-    path.write_text(path.read_text().replace(old, old.replace("1", "2")))
+    path.write_text(path.read_text().replace(old, old.replace("1", "3")))
     assert "upgrade modelops" in fails(2, "lineage", "tiny@v2")

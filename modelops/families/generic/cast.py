@@ -11,7 +11,7 @@ from modelops.core.errors import CheckError, InputError
 from modelops.core.findings import Metric
 from modelops.core.places import patterns_for, tensors_in, updated
 from modelops.core.plan import raise_all
-from modelops.core.step import Effects, Params, step
+from modelops.core.step import Effects, Params, sidecar_patterns, step
 from modelops.core.tensor import Tensor
 from modelops.core.text import some
 from modelops.core.tree import like, path_of
@@ -19,6 +19,7 @@ from modelops.core.weights import State, find_weights, outside_training_state, s
 from modelops.families.generic.patterns import Patterns, matches_nothing
 from modelops.families.generic.reach import optimizer_warnings, require_weights, skipped_warnings
 from modelops.families.generic.rounding import Rounding, underflow_check
+from modelops.formats.folders.configs import is_quantised, typed_sidecars, with_dtype
 
 _CASTABLE = ("float64", "float32", "float16", "bfloat16")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -39,7 +40,7 @@ class Cast(Params):
 
 
 def _effects(checkpoint: Checkpoint, params: Cast) -> Effects:
-    return Effects(changes=patterns_for(*find_weights(checkpoint)))
+    return Effects(changes=(*patterns_for(*find_weights(checkpoint)), *sidecar_patterns(typed_sidecars(checkpoint))))
 
 
 @step("cast", revision=2, effects=_effects)
@@ -47,7 +48,7 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     """Convert the floating-point weights to another precision, rounding as torch does.
 
     Integer buffers and optimizer state keep their types, and tied weights stay tied. A value that overflows
-    fails the job, and a tensor that underflows to all zeros gets a warning.
+    fails the job, and a tensor that underflows to all zeros gets a warning. A model folder's configs get the new type.
     """
     weights = require_weights(checkpoint)
     floats = [
@@ -79,11 +80,18 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     result = checkpoint
     for place in weights:
         result = updated(result, place, converted)
+    result = with_dtype(result, params.dtype, {path.partition("/")[0] for path in chosen})
     result = result.with_findings(
         Metric("cast.bytes_saved", sum(old.size - new.data.size for old, new in roundings.items())),
         underflow_check([(path, key, roundings[tensor.data]) for path, key, tensor in floats if path in chosen]),
         *skipped_warnings(checkpoint, "cast"),
     )
+    if checkpoint.configs and spared:
+        result = result.with_warning(
+            f"The config now says {params.dtype}, so its library may convert the kept weights too as it loads them."
+        )
+    if is_quantised(checkpoint):
+        result = result.with_warning("The model is quantised, and its scales were cast too. Check that it still works.")
     if skipped := [path for path in other if path not in chosen]:
         result = result.with_warning(f"The 8-bit weights were left as they are: {some(skipped, 3)}.")
     if loose := _loose(checkpoint, {path for path, _, _ in floats}, params.dtype):

@@ -1,6 +1,7 @@
 """The step that removes what only training needs."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
@@ -20,9 +21,10 @@ from modelops.core.places import (
     updated,
     without_place,
 )
-from modelops.core.step import Effects, step
+from modelops.core.step import Effects, sidecar_patterns, step
 from modelops.core.text import some
 from modelops.core.weights import averages_in, find_weights, is_array, is_training_state, optimizers_in
+from modelops.formats.folders.configs import is_training_file
 
 _LIGHTNING_LISTS = ("optimizer_states", "lr_schedulers")
 """Lightning resumes with a fresh optimizer if these are empty, but fails if they are missing."""
@@ -37,7 +39,8 @@ def _effects(checkpoint: Checkpoint) -> Effects:
     around = tuple(pattern_for(place[:length]) for place in optimizers for length in range(len(place) + 1))
     # A family may count a whole network, such as a discriminator, as training state.
     drops = ("*",) if checkpoint.layout.strip else (*others, *patterns_for(*optimizers))
-    return Effects(drops=drops, changes=(*others, *around), adds=(*others, *around))
+    files = sidecar_patterns(filter(is_training_file, checkpoint.carried))
+    return Effects(drops=(*drops, *files), changes=(*others, *around), adds=(*others, *around))
 
 
 @step("strip-training-state", revision=2, effects=lambda checkpoint, _: _effects(checkpoint))
@@ -45,12 +48,16 @@ def strip_training_state(checkpoint: Checkpoint) -> Checkpoint:
     """Remove optimizers, schedules and loss scales, leaving what the family's loaders need.
 
     EMA weights, settings and counters such as the epoch stay. An average inside an optimizer goes, with a warning.
+    In a Trainer's checkpoint folder, the optimizer, scheduler and random-state files go.
     """
     result = (checkpoint.layout.strip or _by_convention)(checkpoint)
     for place, _ in list(optimizers_in(result.tree)):
         result = without_place(result, place)
+    result = replace(
+        result, carried={path: file for path, file in result.carried.items() if not is_training_file(path)}
+    )
     before, after = Contents.of(checkpoint), Contents.of(result)
-    if (before.tensors.keys(), before.values) == (after.tensors.keys(), after.values):
+    if (before.tensors.keys(), before.values, before.carried) == (after.tensors.keys(), after.values, after.carried):
         raise CheckError("it matched nothing: the checkpoint has no training state.")
     return result.with_findings(*map(warning, _lost_averages(checkpoint, result)))
 
@@ -90,4 +97,5 @@ def _lost_averages(checkpoint: Checkpoint, result: Checkpoint) -> Iterator[str]:
         if any(is_array(tensor) and tensor.data not in kept for tensor in tensors_in(node, place).values())
     }
     if lost:
-        yield f"What may be EMA weights went with the training state: {some(map(name_of, lost))}. The source still has them."
+        names = some(map(name_of, lost))
+        yield f"What may be EMA weights went with the training state: {names}. The source still has them."

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
+from modelops.core.tree import path_of
 from modelops.formats.folders.mlmodel import MLMODEL, dump_mlmodel, parse_mlmodel
 from modelops.formats.folders.networks import parse_json
 
@@ -34,10 +35,10 @@ def is_quantised(checkpoint: Checkpoint) -> bool:
 
 
 def with_dtype(checkpoint: Checkpoint, dtype: str, entries: set[str]) -> Checkpoint:
-    """The checkpoint with `dtype` in the configs of these top-level entries, or of the whole, and in its MLmodel."""
+    """The checkpoint with `dtype` in its MLmodel, and in the configs of the top-level entries at these paths."""
     for path, entry in checkpoint.configs.items():
         config = parse_json(checkpoint.sidecars[path], path)
-        if (entry is None or entry in entries) and (edited := _retyped(config, dtype)) != config:
+        if (entry is None or path_of(entry) in entries) and (edited := _retyped(config, dtype)) != config:
             checkpoint = checkpoint.with_sidecar(path, dump_json(edited))
     if checkpoint.configs and MLMODEL in checkpoint.sidecars:
         body = parse_mlmodel(checkpoint.sidecars[MLMODEL])

@@ -56,8 +56,8 @@ def _by_origin(old: Network, place: tuple[str, ...], state: Mapping[str, Any]) -
     groups: dict[str, list[str]] = {path: [] for path in old.weight_files}
     home = old.weight_files[0]
     for key, item in state.items():
-        # A new tensor goes with the one before it.
-        home = homes.get(item.origins[0], home) if isinstance(item, Tensor) and item.origins else home
+        origin = item.origins[0] if isinstance(item, Tensor) and item.origins else path_of(*place, key)
+        home = homes.get(origin, home)  # a new tensor goes with the one before it
         groups[home].append(key)
     return [keys for keys in groups.values() if keys]
 
