@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -52,7 +52,9 @@ class Runtime:
     prepare: Callable[[Checkpoint, Path | None, str | None], None] | None = None
     """Raises `InputError`, without reading tensors, if the part or the manifest could not be used."""
     in_use: Callable[[Checkpoint, str | None], tuple[Mapping[str, Tensor], object]] | None = None
-    """The weights and the settings that decide a part's outputs. Without it, the whole checkpoint is taken to."""
+    """The weights and the settings that decide a part's outputs. If absent, any change is assumed to matter."""
+    load_as: Callable[[Checkpoint, str | None, Callable[..., Any]], Any] | None = None
+    """Like `load_network`, but builds the caller's own class from the stored constructor arguments."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class Layout:
     strip: Callable[[Checkpoint], Checkpoint] | None = field(default=None, repr=False)
     """Removes training state, leaving what the family's loaders need."""
     runtime: Runtime | None = field(default=None, repr=False)
+    find_sidecars: Callable[[Sequence[str], Callable[[str], bytes]], Iterable[str]] | None = field(
+        default=None, repr=False
+    )
+    """Picks further sidecars by their contents, given the names of a folder's small files and a way to read one."""
 
     @property
     def family(self) -> str:

@@ -116,7 +116,7 @@ class Source:
     def family_files(self) -> dict[str, str]:
         """The files near the checkpoint that its family reads: each one's path, by the name that steps know it by."""
         nearby, patterns = neighbours(self.files.paths, self.entry), self._read[0].layout.sidecars
-        return {name: path for name, path in nearby.items() if matches_any(name, patterns)}
+        return {name: path for name, path in nearby.items() if matches_any(name, patterns)} | self.found_by_contents
 
     @cached_property
     def lent_sidecars(self) -> dict[str, bytes]:
@@ -125,6 +125,17 @@ class Source:
 
     def _contents(self, paths: Mapping[str, str]) -> dict[str, bytes]:
         return {name: self.files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
+
+    @cached_property
+    def found_by_contents(self) -> dict[str, str]:
+        """The paths, by name, of the sidecars that a plain folder brings for what they hold, whatever their names."""
+        files, layout, most = self.files, self._read[0].layout, limits.MAX_SIDECAR_BYTES
+        ours = self.origin.folder
+        if layout.find_sidecars is None or (ours is not None and ours.flavour.folder is None):
+            return {}
+        small = {name: path for name, path in neighbours(files.paths, self.entry).items() if files.sizes[path] <= most}
+        found = layout.find_sidecars(list(small), lambda name: files.location(small[name]).read_bytes(most))
+        return {name: small[name] for name in found if not matches_any(name, layout.sidecars)}
 
     @cached_property
     def _read(self) -> tuple[Checkpoint, Packing]:

@@ -12,7 +12,8 @@ from modelops.core.findings import Check, Finding, Metric, Note, StreamCheck, fa
 from modelops.core.ledger import Contents, sidecar_hashes
 from modelops.core.limits import MAX_SIDECAR_BYTES
 from modelops.core.manifest import Manifest
-from modelops.core.runner import layout_findings, measure, non_finite_findings
+from modelops.core.non_finite import non_finite_findings
+from modelops.core.runner import layout_findings, measure
 from modelops.core.text import some
 from modelops.core.written import Written
 from modelops.formats.containers import Packing
