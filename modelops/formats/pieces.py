@@ -4,7 +4,7 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from modelops.core import limits
@@ -13,6 +13,7 @@ from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.inert import Object
 from modelops.core.tensor import Tensor
 from modelops.core.text import some
+from modelops.formats.folders.networks import Naming
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 
@@ -21,9 +22,11 @@ _INDEX = re.compile(r"(.*\.)?index(\.[^./]+)?\.json")
 _NUMBERED = re.compile(r".*-\d{5}-of-0*([2-9]|[1-9]\d+)\.[^/]+")
 _DISTRIBUTED_INDEX = re.compile(r"(__\d+)?\.metadata")
 _ZERO_RANK = re.compile(r"(\w+_)?zero_pp_rank_\d+_mp_rank_\d+_(model|optim)_states\.pt")
+_PIECE_FILE = re.compile(r"(sharded/)?shard-\d+-model-\d+-of-\d+\.safetensors")
 _ZERO_PARTITIONS = ("fp32_flat_groups", "single_partition_of_fp32_groups")
 _JOIN_SHARDS = "load the whole model with its own library, and save it as one file."
-_JOIN_DISTRIBUTED = "join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
+_GIVE_FOLDER = "give modelops the folder that holds the index and all its shards."
+_JOIN_DISTRIBUTED = "give modelops the folder that holds the .metadata and every rank's .distcp files."
 _JOIN_ZERO = "gather the weights with the zero_to_fp32.py that DeepSpeed saves with a checkpoint, and use its output."
 
 
@@ -47,11 +50,30 @@ def pieces_among(files: Files) -> dict[str, UnsupportedError]:
             message = (
                 f"{posixpath.basename(path)} is one of {len(shards)} shards that {index} lists, not a whole model."
             )
-            found[path] = UnsupportedError(message, _JOIN_SHARDS)
+            found[path] = UnsupportedError(message, _GIVE_FOLDER if Naming.of(index.name) else _JOIN_SHARDS)
     if not files.is_folder and is_named_as_a_shard(files.root.name) and files.root.beside(_INDEX) is None:
         message = f"{files.root} is named as one shard of several, so it is not a whole model."
         found[files.root.name] = UnsupportedError(message, _JOIN_SHARDS)
     return dict(sorted(found.items()))
+
+
+def refuse_folder_of_pieces(paths: Collection[str], label: str) -> None:
+    """Raise `UnsupportedError` if the folder `label`, with these relative paths, has pieces that we cannot join."""
+    depth = 1 if "latest" in paths else 0
+    if zero := [path for path in paths if _ZERO_RANK.fullmatch(posixpath.basename(path)) and path.count("/") <= depth]:
+        where = "that folder" if "/" in zero[0] else "the folder above, adding `--tag` with this folder's name"
+        raise UnsupportedError(
+            f"{label} is a DeepSpeed ZeRO checkpoint ({some(zero, 2)}), which modelops does not read.",
+            f"join it with the script that DeepSpeed saved: run `python zero_to_fp32.py . OUTPUT` in {where}.",
+        )
+    # A save that also joins its pieces leaves them in `sharded`, below the whole model.
+    is_joined = any(re.fullmatch(r"model[^/]*\.safetensors", path) for path in paths)
+    if pieces := [path for path in paths if _PIECE_FILE.fullmatch(path) and not ("/" in path and is_joined)]:
+        raise UnsupportedError(
+            f"{label} holds pieces of tensors from torch's HuggingFaceStorageWriter ({some(pieces, 2)}), not shards.",
+            "fill the model's state dict with torch.distributed.checkpoint.load(state, "
+            "storage_reader=HuggingFaceStorageReader(FOLDER)), and save that with torch.save.",
+        )
 
 
 def is_named_as_a_shard(path: str) -> bool:

@@ -3,14 +3,13 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 from modelops.core.errors import CannotRunError, InputError
 from modelops.core.findings import notes_in
 from modelops.core.ledger import Contents
 from modelops.pipeline.behaviour import runnable
-from modelops.pipeline.integrity import content_problems, require_intact
+from modelops.pipeline.integrity import require_intact, source_problems
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.sidecars import read_given
 from modelops.pipeline.source import open_source
@@ -44,7 +43,7 @@ def load_network(
         raise InputError(f"network_class takes a class, not an instance of {type(network_class).__name__}.")
     given = read_given(sidecars)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
-        checkpoint, runtime = runnable(replace(source.checkpoint, sidecars={**source.checkpoint.sidecars, **given}))
+        checkpoint, runtime = runnable(source.checkpoint.with_sidecars({**source.lent_sidecars, **given}))
         if network_class is None:
             network = runtime.load_network(checkpoint, part)
         elif runtime.load_as is None:
@@ -57,7 +56,7 @@ def load_network(
                 warnings.warn(text, stacklevel=2)
             network = runtime.load_as(checkpoint, part, network_class)
         if source.origin.recorded_digest:
-            require_intact(source.origin, content_problems(source.origin, Contents.of(source.checkpoint)))
+            require_intact(source.origin, source_problems(source, Contents.of(source.checkpoint)))
         return network
 
 

@@ -1,38 +1,87 @@
-"""Which of an origin's files is the checkpoint."""
+"""Which of an origin's files are the model: a folder as a whole, or one checkpoint."""
 
 import posixpath
 import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from modelops.core.errors import UnsupportedError
+from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.text import some
-from modelops.formats.pieces import pieces_among
+from modelops.formats.containers import Packing
+from modelops.formats.folders.finding import find_model, without_hidden_folders
+from modelops.formats.folders.networks import Naming
+from modelops.formats.pieces import pieces_among, refuse_folder_of_pieces
 from modelops.pipeline.plugins import container
 from modelops.pipeline.resolve import Origin
 from modelops.pipeline.sidecars import is_support
+from modelops.storage.files import Files
 
 # What trainers save beside a sharded model. None of it may be taken for the model, or offered in its place.
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|meta|(rng_state|random_states)(_\d+)?)\.\w+")
 
 
-def choose_entry(origin: Origin, file: str | None, needs_whole_model: bool) -> str:
-    """The path of the checkpoint. A piece of a model is never chosen unasked, nor at all if `needs_whole_model`."""
-    if origin.folder:
-        paths = usual = [origin.folder.flavour.checkpoint]
-    else:
-        paths = origin.files.paths
-        usual = [found.entry for found in container().find(origin.files) if not is_support(found.entry)]
-    is_open_choice = file is None and origin.files.is_folder and not origin.folder
-    pieces = pieces_among(origin.files) if needs_whole_model or is_open_choice else {}
-    if pieces and not origin.folder:
-        whole = [
-            path for path in usual if path not in pieces and not _TRAINER_STATE.fullmatch(posixpath.basename(path))
-        ]
-        if is_open_choice and not (len(whole) == 1 and whole == usual):
-            refusal = next(iter(pieces.values()))
-            others = f" Or pick another checkpoint with --file: {some(whole, 12)}." if whole else ""
-            raise UnsupportedError(refusal.message, f"{refusal.hint}{others}")
-        usual = whole
-    entry = origin.pick(file, paths, usual, "checkpoint")
+class Choice(NamedTuple):
+    """As the fields of a `Source`."""
+
+    files: Files
+    found: Packing
+    file: str | None
+    left_behind: Sequence[str] = ()
+
+
+def choose(origin: Origin, file: str | None, needs_whole_model: bool) -> Choice:
+    """What `file` names, or else the one model. A piece is never chosen unasked, nor at all if `needs_whole_model`."""
+    files, ours = origin.files, origin.folder
+    if ours is not None and ours.flavour.folder is None:
+        entry = origin.pick(file, [ours.flavour.checkpoint], [ours.flavour.checkpoint], "checkpoint")
+        if needs_whole_model and (refusal := pieces_among(files).get(entry)):
+            raise refusal
+        return Choice(files, Packing(entry), entry)
+    files, recorded = (ours.content, ours.flavour.checkpoint.removeprefix(ours.prefix)) if ours else (files, None)
+    is_open_choice = files.is_folder and file is None
+    if is_open_choice:
+        if choice := _model_folder(origin, files, recorded, None):
+            return choice
+        refuse_folder_of_pieces(files.paths, origin.label)
+    pieces = pieces_among(files) if needs_whole_model or is_open_choice else {}
+    entry = origin.pick(file, files.paths, _whole_checkpoints(files, pieces, is_open_choice), "checkpoint")
+    if files.is_folder and _stands_for_a_folder(entry):
+        folder, name = posixpath.split(entry)
+        if choice := _model_folder(origin, files.within(folder), name, entry):
+            return choice
     if entry in pieces:
         raise pieces[entry]
-    return entry
+    return Choice(files, Packing(entry), entry if files.is_folder else None)
+
+
+def _model_folder(origin: Origin, files: Files, entry: str | None, file: str | None) -> Choice | None:
+    files, left_behind = without_hidden_folders(files)
+    if (packing := find_model(files, entry)) is None:
+        return None
+    has_parts = packing.flavours or packing.kind in ("diffusers", "sentence-transformers")
+    if has_parts and (links := [path for path in files.unlisted if path in left_behind]):
+        raise InputError(
+            f"{origin.label} may have parts that modelops cannot see: {some(links)}.",
+            "each is a link to a folder or to nothing, or may not be read; replace it with a copy, or remove it.",
+        )
+    return Choice(files, packing, file, left_behind)
+
+
+def _whole_checkpoints(files: Files, pieces: Mapping[str, UnsupportedError], is_open_choice: bool) -> list[str]:
+    """What `--file` can pick. An index stands for its shards, and DCP's `.metadata` for its pieces."""
+    folders = [path for path in files.paths if _stands_for_a_folder(path) and not is_support(posixpath.dirname(path))]
+    lone = [found.entry for found in container().find(files) if not is_support(found.entry)]
+    if not pieces:
+        return folders + lone
+    whole = [path for path in lone if path not in pieces and not _TRAINER_STATE.fullmatch(posixpath.basename(path))]
+    indexed = set(map(posixpath.dirname, folders))
+    unjoined = [refusal for path, refusal in pieces.items() if posixpath.dirname(path) not in indexed]
+    if is_open_choice and unjoined and (folders or len(whole) != 1 or whole != lone):
+        others = f" Or pick another checkpoint with --file: {some(folders + whole, 12)}." if folders or whole else ""
+        raise UnsupportedError(unjoined[0].message, f"{unjoined[0].hint}{others}")
+    return folders + whole
+
+
+def _stands_for_a_folder(path: str) -> bool:
+    name = posixpath.basename(path)
+    return name == ".metadata" or (name.endswith(".json") and Naming.of(name) is not None)

@@ -2,7 +2,7 @@
 
 import glob
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -13,20 +13,22 @@ from modelops.core import limits
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
 from modelops.core.findings import Note, warning
+from modelops.core.keys import job_key
 from modelops.core.reading import ClassPolicy, class_patterns
 from modelops.core.record import Ancestor
 from modelops.core.text import some
 from modelops.formats.containers import Packing
+from modelops.formats.folders.finding import CHECKPOINT, FolderPacking
+from modelops.formats.folders.mlmodel import FLAVOUR, read_flavours
 from modelops.formats.pickles.unknown import UnknownClassError
 from modelops.formats.pieces import is_named_as_a_shard, require_values
-from modelops.pipeline.choice import choose_entry
-from modelops.pipeline.plugins import catalogue, container
+from modelops.pipeline.choice import choose
+from modelops.pipeline.plugins import catalogue, container, folder_container
 from modelops.pipeline.resolve import Origin, RefLike, resolve
 from modelops.pipeline.sidecars import matches_any, neighbours
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from modelops.storage.files import Files
-from modelops.storage.location import OpenFile
 
 Purpose: TypeAlias = Literal["look", "use", "import"]
 """Why a source is opened. To use or import it, it must be a whole model. What is stored can always be looked at."""
@@ -37,9 +39,15 @@ class Source:
     """One checkpoint among an origin's files."""
 
     origin: Origin
-    entry: str
-    """The path of its file among them."""
+    files: Files
+    """Those among which it lies. For a model folder, exactly its own."""
+    found: Packing
+    """As far as the files' names and indexes tell."""
+    file: str | None
+    """The path that was picked within the origin's folder. None for a lone file, and for a whole model folder."""
     drop_unknown: bool
+    left_behind: Sequence[str] = ()
+    """What lies in a model folder, and is no part of it."""
     keep_classes: tuple[str, ...] = ()
     """The patterns that this command was given. The names that a version records are kept as well."""
     purpose: Purpose = "look"
@@ -53,20 +61,28 @@ class Source:
         keep_classes: tuple[str, ...] = (),
         purpose: Purpose = "look",
     ) -> "Source":
-        return cls(origin, choose_entry(origin, file, purpose != "look"), drop_unknown, keep_classes, purpose)
+        files, found, file, left_behind = choose(origin, file, needs_whole_model=purpose != "look")
+        return cls(origin, files, found, file, drop_unknown, left_behind, keep_classes, purpose)
 
     @property
     def label(self) -> str:
         return self.origin.label
 
     @property
-    def file(self) -> str | None:
-        """Its path within its folder, or None for a lone file."""
-        return self.entry if self.origin.files.is_folder else None
+    def entry(self) -> str:
+        return self.found.entry
 
     @property
-    def opened(self) -> OpenFile:
-        return self.origin.files.open(self.entry)
+    def model(self) -> FolderPacking | None:
+        """If it is a model folder."""
+        return self.found if isinstance(self.found, FolderPacking) else None
+
+    @property
+    def is_part(self) -> bool:
+        """Whether `--file` picked it out of a version that holds more, to which the recorded digest belongs."""
+        return (
+            self.file is not None and self.origin.stored is not None and self.origin.stored.flavour.folder is not None
+        )
 
     @property
     def packing(self) -> Packing:
@@ -77,21 +93,34 @@ class Source:
         return replace(self._read[0], sidecars=self.sidecars)
 
     @cached_property
-    def sidecars(self) -> dict[str, bytes]:
-        files, folder = self.origin.files, self.origin.folder
-        if folder is not None:
-            paths = {posixpath.basename(path): path for path in folder.flavour.sidecars}
-        else:
-            nearby, patterns = neighbours(files.paths, self.entry), self._read[0].layout.sidecars
-            paths = {name: path for name, path in nearby.items() if matches_any(name, patterns)}
-            paths |= self.found_by_contents
-        return {name: files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
+    def sidecars(self) -> Mapping[str, bytes]:
+        ours = self.origin.folder
+        if self.model is not None:
+            return self._read[0].sidecars
+        if ours is not None and ours.flavour.folder is None:
+            return self._contents({posixpath.basename(path): path for path in ours.flavour.sidecars})
+        return self._contents(self.family_files)
+
+    @cached_property
+    def family_files(self) -> dict[str, str]:
+        """The files near the checkpoint that its family reads: each one's path, by the name that steps know it by."""
+        nearby, patterns = neighbours(self.files.paths, self.entry), self._read[0].layout.sidecars
+        return {name: path for name, path in nearby.items() if matches_any(name, patterns)} | self.found_by_contents
+
+    @cached_property
+    def lent_sidecars(self) -> dict[str, bytes]:
+        """For a family's checkpoint within an MLflow model, the carried files that its steps and its network read."""
+        return self._contents(self.family_files) if self.model and self.model.kind == CHECKPOINT else {}
+
+    def _contents(self, paths: Mapping[str, str]) -> dict[str, bytes]:
+        return {name: self.files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
 
     @cached_property
     def found_by_contents(self) -> dict[str, str]:
         """The paths, by name, of the sidecars that a plain folder brings for what they hold, whatever their names."""
-        files, layout, most = self.origin.files, self._read[0].layout, limits.MAX_SIDECAR_BYTES
-        if self.origin.folder is not None or layout.find_sidecars is None:
+        files, layout, most = self.files, self._read[0].layout, limits.MAX_SIDECAR_BYTES
+        ours = self.origin.folder
+        if layout.find_sidecars is None or (ours is not None and ours.flavour.folder is None):
             return {}
         small = {name: path for name, path in neighbours(files.paths, self.entry).items() if files.sizes[path] <= most}
         found = layout.find_sidecars(list(small), lambda name: files.location(small[name]).read_bytes(most))
@@ -110,7 +139,7 @@ class Source:
 
     @cached_property
     def _read(self) -> tuple[Checkpoint, Packing]:
-        files, packing = self.origin.files, Packing(self.entry)
+        files, packing = self.files, self.found
         if self.purpose == "look":
             return read_packed(files, packing, self.policy)
         try:
@@ -124,13 +153,13 @@ class Source:
     def _require_values_among_the_known(self) -> None:
         """No flag is to be offered for a file that would then be refused as a piece of a model."""
         try:
-            known, _ = read_packed(self.origin.files, Packing(self.entry), replace(self.policy, drop_unknown=True))
+            known, _ = read_packed(self.files, self.found, replace(self.policy, drop_unknown=True))
         except InputError:
             return
         require_values(known, self.label)
 
     def _doubts(self, checkpoint: Checkpoint) -> Iterator[Note]:
-        if is_named_as_a_shard(self.entry):
+        if self.model is None and is_named_as_a_shard(self.entry):
             yield warning(f"{posixpath.basename(self.entry)} is named as one shard of several. Only it was read.")
         for pattern in self.keep_classes:
             if not any(fnmatchcase(name, pattern) for name in checkpoint.reading.kept_classes):
@@ -138,7 +167,7 @@ class Source:
 
     @property
     def recorded_layout(self) -> str | None:
-        return self.origin.stored.flavour.layout if self.origin.stored else None
+        return self.origin.stored.flavour.layout if self.origin.stored and not self.is_part else None
 
     @property
     def layout(self) -> str:
@@ -150,11 +179,19 @@ class Source:
         """The cheapest name for its exact contents."""
         if digest := self.origin.recorded_digest:
             return f"digest:{digest}"
-        return self.opened.identity or f"sha256:{self.file_sha256}"
+        return (
+            self.files.identity(self.entry)
+            if self.model is None
+            else f"files:{self._of_every_file(self.files.identity)}"
+        )
 
-    @property
+    @cached_property
     def file_sha256(self) -> str:
-        return self.origin.files.sha256(self.entry)
+        """Of its file or, for a model folder, over the paths and hashes of all its files."""
+        return self.files.sha256(self.entry) if self.model is None else self._of_every_file(self.files.sha256)
+
+    def _of_every_file(self, describe: Callable[[str], str]) -> str:
+        return job_key(self.entry, {path: describe(path) for path in self.files.paths})
 
     def ancestors(self) -> tuple[Ancestor, ...]:
         """This source, then everything that it is known to come from."""
@@ -168,15 +205,24 @@ class Source:
         copied = Ancestor(str(original), record.layout, record.digest, None, record.made_by)
         return (replace(own, made_by="copy"), copied, *record.ancestors)
 
-    def flavour_warnings(self) -> list[Note]:
-        flavours = some(self.origin.other_flavours)
+    def warnings(self) -> list[Note]:
+        """About what no result of this source holds."""
+        if self.model is not None:
+            left_behind = f"These are no part of the model, and were left behind: {some(self.left_behind, 30)}."
+            return [warning(left_behind)] if self.left_behind else []
+        flavours = (
+            some(name for name in read_flavours(self.files) if name != FLAVOUR)
+            if self.is_part
+            else some(self.origin.other_flavours)
+        )
         text = f"{self.label} was logged with the MLflow flavour {flavours}. The result holds its weights, without it."
         return [warning(text)] if flavours else []
 
 
 def read_packed(files: Files, packing: Packing, policy: ClassPolicy) -> tuple[Checkpoint, Packing]:
-    """A checkpoint without its sidecars, with its layout detected."""
-    checkpoint, packing = container().read(files, packing, policy)
+    """A checkpoint, with its layout detected. A lone file's has no sidecars."""
+    reader = folder_container() if isinstance(packing, FolderPacking) else container()
+    checkpoint, packing = reader.read(files, packing, policy)
     return catalogue().classify(checkpoint), packing
 
 

@@ -59,6 +59,7 @@ class ParsedFile:
         return replace(
             checkpoint.with_findings(*warnings),
             has_unknown=checkpoint.has_unknown or bool(sorter.unkept),
+            is_program=bool(sorter.as_weights),
             reading=replace(checkpoint.reading, numpy_core=numpy_core(self.mentions)),
         )
 

@@ -1,0 +1,33 @@
+"""One checkpoint from several that were read apart, such as shards."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.reading import NUMPY_1_CORE, Reading
+from modelops.core.tree import path_of
+
+
+def assembled(tree: Any, parts: Collection[Checkpoint]) -> Checkpoint:
+    """The checkpoint of `tree`, with all that reading its `parts` found, kept and left out."""
+    readings = [part.reading for part in parts]
+    reading = Reading(
+        tuple(sorted({name for each in readings for name in each.kept_classes})),
+        tuple(item for each in readings for item in each.left_out),
+        tuple(sorted({kind for each in readings for kind in each.corrections})),
+        next((each.numpy_core for each in readings if each.numpy_core != NUMPY_1_CORE), NUMPY_1_CORE),
+    )
+    findings = tuple(dict.fromkeys(finding for part in parts for finding in part.findings))
+    return Checkpoint(tree, findings=findings, has_unknown=any(part.has_unknown for part in parts), reading=reading)
+
+
+def side_by_side(parts: Mapping[str, Checkpoint]) -> Checkpoint:
+    """The checkpoint that has each part under its name."""
+    whole = assembled({name: part.tree for name, part in parts.items()}, parts.values())
+    left_out = tuple(
+        replace(item, path=item.path and f"{path_of(name)}/{item.path}")
+        for name, part in parts.items()
+        for item in part.reading.left_out
+    )
+    return replace(whole, reading=replace(whole.reading, left_out=left_out))
