@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from modelops.core.findings import Check as Check
     from modelops.core.findings import Metric as Metric
     from modelops.core.findings import Note as Note
+    from modelops.core.parents import Parent as Parent
     from modelops.core.state_dicts import rename_keys as rename_keys
     from modelops.core.step import Effects as Effects
     from modelops.core.step import Params as Params
@@ -47,6 +48,7 @@ _NAMES_BY_MODULE = {
     "core.errors": "ModelopsError InputError CheckError StoreError",
     "core.file_formats": "Reader Writer",
     "core.findings": "Check Metric Note",
+    "core.parents": "Parent",
     "core.state_dicts": "rename_keys",
     "core.step": "step Params Effects",
     "core.tensor": "Tensor",

@@ -18,11 +18,12 @@ from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, parse_params
 from modelops.core.runner import apply_plan, measure
-from modelops.core.step import Step
+from modelops.core.step import Params, Step
 from modelops.core.streams import MemorySource
 from modelops.core.tensor_stream import distinct
 from modelops.formats.detection import read_checkpoint
 from modelops.formats.torch_write import write_torch
+from modelops.pipeline.parents import bind_parents, opening_parents
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
@@ -50,7 +51,7 @@ def check_step(
         checkpoint: The path of a file or folder, a `Checkpoint`, or anything that `torch.save` takes. Keep it small.
         sidecars: Contents by file name, added to those that a folder brings.
         layouts: Any that the step needs and that are not installed.
-        params: The step's parameters.
+        params: The step's parameters. Give a `Parent` as the path of a file or folder.
 
     Returns the result, read back from the bytes that a job would write, with the job's findings.
     An `InputError` from the step or its parameters passes through, so that refusals can be tested too.
@@ -63,7 +64,11 @@ def check_step(
         with ExitStack() as files:
             source = known.classify(_load(checkpoint, files))
             source = replace(source, sidecars={**source.sidecars, **(sidecars or {})})
-            runs.append(_run(known, chosen, source, params, may_read))
+            opener = files.enter_context(opening_parents(Store.at(None), False, ()))
+            [planned], others = bind_parents([Planned(chosen, parse_params(chosen, params))], opener)
+            for other in others:
+                other.checkpoint  # noqa: B018  # opened here, where reading files is allowed
+            runs.append(_run(known, chosen, source, planned.params, may_read))
     first, second = runs
     problems = [*first.problems, *second.problems]
     if not problems:
@@ -106,7 +111,7 @@ def _load(checkpoint: Any, files: ExitStack) -> Checkpoint:
     return read_checkpoint(MemorySource("the checkpoint", saved.getvalue()))[0]
 
 
-def _run(known: Catalogue, step: Step, source: Checkpoint, params: Mapping[str, Any], may_read: bool) -> _Run:
+def _run(known: Catalogue, step: Step, source: Checkpoint, params: Params, may_read: bool) -> _Run:
     problems: list[str] = []
 
     def watched(checkpoint: Checkpoint, *rest: Any) -> Checkpoint:
@@ -117,7 +122,7 @@ def _run(known: Catalogue, step: Step, source: Checkpoint, params: Mapping[str, 
             problems.append("it is not pure: it changed the checkpoint that it was given")
         return result
 
-    planned = Planned(replace(step, function=watched), parse_params(step, params))
+    planned = Planned(replace(step, function=watched), params)
     outcome = apply_plan(known, "the checkpoint", source, [planned])
     findings, manifest, output = list(outcome.findings), None, io.BytesIO()
     try:

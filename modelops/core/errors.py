@@ -7,6 +7,8 @@ class ModelopsError(Exception):
     """A failure whose message names the cause, with a hint at what to do next."""
 
     exit_code = 1
+    retryable = False
+    """Whether running the same command again can help."""
 
     def __init__(self, message: str, hint: str | None = None) -> None:
         super().__init__(message)
@@ -30,6 +32,17 @@ class StoreError(ModelopsError):
     """The registry or the storage failed. Running the same thing again may help."""
 
     exit_code = 4
+    retryable = True
+
+
+class PermanentError(StoreError):
+    """The registry or the storage refused, as for want of a right, and will refuse again."""
+
+    retryable = False
+
+
+class NothingToDoError(CheckError):
+    """A step found nothing to work on. A recipe's optional step is then skipped."""
 
 
 class UnsupportedError(InputError):

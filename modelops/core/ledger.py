@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
+from modelops.core.parents import is_foreign
 from modelops.core.step import Effects
 from modelops.core.tensor import Tensor
 from modelops.core.tree import leaves, value_sha256
@@ -147,8 +148,13 @@ def with_own_origins(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.map_tensors(lambda path, tensor: replace(tensor, origins=(path,)))
 
 
+def main_origin(tensor: Tensor) -> str | None:
+    """The path in the base that a tensor continues, if any."""
+    return next((origin for origin in tensor.origins if not is_foreign(origin)), None)
+
+
 def build_ledger(before: Contents, after: Contents, *, by_hash: bool) -> Ledger:
-    """Compare two snapshots. The origins of the tensors in `after` are paths in `before`.
+    """Compare two snapshots. The origins of the tensors in `after` are paths in `before` or in other parents.
 
     Without `by_hash` no tensor is read, and every computed tensor counts as changed.
     """
@@ -172,10 +178,10 @@ def _file_marks(side: Contents, other: Contents) -> dict[str, str]:
 
 def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], by_hash: bool) -> Iterator[Entry]:
     # A source tensor lives on in at most one place: its own path if it is still there, else its first use.
-    heirs = {path: path for path, tensor in after.items() if tensor.origins[:1] == (path,)}
-    for path, tensor in after.items():
-        if tensor.origins:
-            heirs.setdefault(tensor.origins[0], path)
+    mains = {path: main for path, tensor in after.items() if (main := main_origin(tensor)) is not None}
+    heirs = {path: path for path, main in mains.items() if main == path}
+    for path, main in mains.items():
+        heirs.setdefault(main, path)
     continues = {heir: origin for origin, heir in heirs.items()}
     for path in after:
         if path not in continues and path in before and path not in heirs:

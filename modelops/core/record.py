@@ -23,6 +23,37 @@ class Ancestor:
     """Tells a registry version from a later one with the same name and number. None for a file."""
     made_by: str | None = None
 
+    @property
+    def key(self) -> str:
+        """What tells it from every other ancestor."""
+        return self.version_id or f"{self.ref} {self.digest}"
+
+
+@dataclass(frozen=True)
+class Line:
+    """A parent other than the base, and the chain of bases that it comes from."""
+
+    ancestors: Annotated[tuple[Ancestor, ...], Field(min_length=1)]
+    identity: str
+    kept_classes: tuple[str, ...] = ()
+    child: str | None = None
+    """The key of the ancestor that was made from this parent, or None if the record's own version was."""
+
+    @property
+    def parent(self) -> Ancestor:
+        return self.ancestors[0]
+
+
+@dataclass(frozen=True)
+class Code:
+    """A user's Python code that a job ran. Its text is kept for reading, and is never run from here."""
+
+    name: str
+    sha256: str | None
+    """Of the file and the modules beside it that it imports. None for code that was given as an object."""
+    text: str
+    steps: tuple[str, ...] = ()
+
 
 @dataclass(frozen=True)
 class Record:
@@ -30,7 +61,7 @@ class Record:
     name: str
     job: str
     ancestors: Annotated[tuple[Ancestor, ...], Field(min_length=1)]
-    """The parent first. All are kept, so that deleting one does not cut the history short."""
+    """The base first, then its base, and so on. All are kept, so that deleting one does not cut the history short."""
     parent_file: str | None
     """Which of the parent's files was read, if the parent is a folder."""
     parent_identity: str
@@ -55,22 +86,32 @@ class Record:
     output_format: str | None = None
     max_shard_bytes: int | None = None
     is_folder: bool = False
+    lines: tuple[Line, ...] = ()
+    """The rest of the graph: this version's other parents, in the order of their numbers, then its ancestors'."""
+    into: str | None = None
+    """The other parent that `--into` named."""
+    plugins: tuple[Code, ...] = ()
 
     @property
     def format(self) -> int:
         """The lowest that fits, so that release 1 still reads whatever it can."""
-        return 2 if self.is_folder else 1
+        return 2 if self.is_folder or self.other_parents else 1
 
     @property
     def parent(self) -> Ancestor:
         return self.ancestors[0]
 
     @property
+    def other_parents(self) -> list[Line]:
+        return [line for line in self.lines if line.child is None]
+
+    @property
     def made_by(self) -> str:
         if self.operation == "import":
             return "import"
         is_repacked = self.output_format or self.max_shard_bytes
-        return ", ".join(step["step"] for step in self.steps) or ("repack" if is_repacked else "new sidecars")
+        names = [step["step"] for step in self.steps] + ["into"] * (self.into is not None)
+        return ", ".join(names) or ("repack" if is_repacked else "new sidecars")
 
     @property
     def failures(self) -> list[Check]:
@@ -84,6 +125,17 @@ class Record:
             notes=tuple(notes_in(findings, warnings=False)),
             warnings=tuple(notes_in(findings, warnings=True)),
         )
+
+    def with_digests(self, own: str, parents: Sequence[str]) -> "Record":
+        """With what reading has shown. `parents` has the base's digest, and then those of the other parents."""
+
+        def known(chain: tuple[Ancestor, ...], digest: str) -> tuple[Ancestor, ...]:
+            return (replace(chain[0], digest=chain[0].digest or digest), *chain[1:])
+
+        pairs = zip(self.other_parents, parents[1:], strict=True)
+        lines = [replace(line, ancestors=known(line.ancestors, digest)) for line, digest in pairs]
+        lines += self.lines[len(lines) :]
+        return replace(self, digest=own, ancestors=known(self.ancestors, parents[0]), lines=tuple(lines))
 
     def to_json(self) -> bytes:
         return json.dumps({"format": self.format, **asdict(self)}, indent=1).encode()

@@ -1,15 +1,17 @@
 """Applying a plan's steps, and holding each to what it declared."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint
+from modelops.core.data import Data
 from modelops.core.errors import CheckError
 from modelops.core.findings import Check, Finding, Metric, Note, warning
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
 from modelops.core.non_finite import non_finite_findings
+from modelops.core.parents import parents_in
 from modelops.core.plan import Planned, not_for_layout
 from modelops.core.step_errors import running
 from modelops.core.tensor import Tensor
@@ -28,6 +30,8 @@ class Outcome:
     result: Checkpoint
     findings: tuple[Finding, ...]
     has_steps: bool
+    borrowed: Set[Data] = frozenset()
+    """The other parents' values. One that is copied as it is brings nothing new, such as a NaN."""
 
     @cached_property
     def planned_ledger(self) -> Ledger:
@@ -81,7 +85,7 @@ def apply_plan(
             findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {marked.layout.name}."))
         contents = new_contents
         roots = {
-            path: tuple(dict.fromkeys(root for origin in tensor.origins for root in roots[origin]))
+            path: tuple(dict.fromkeys(root for origin in tensor.origins for root in roots.get(origin, (origin,))))
             for path, tensor in contents.tensors.items()
         }
         if problems:
@@ -91,7 +95,9 @@ def apply_plan(
 
     findings = [finding for finding in findings if not _is_outdated(finding, before, contents)]
     traced = {path: replace(tensor, origins=roots[path]) for path, tensor in contents.tensors.items()}
-    return Outcome(before, replace(contents, tensors=traced), checkpoint, tuple(findings), bool(plan))
+    parents = [parent for planned in plan for parent in parents_in(planned.params)]
+    borrowed = {tensor.data for parent in parents for tensor in parent.checkpoint.tensors().values()}
+    return Outcome(before, replace(contents, tensors=traced), checkpoint, tuple(findings), bool(plan), borrowed)
 
 
 def _is_outdated(finding: Finding, source: Contents, result: Contents) -> bool:
@@ -144,9 +150,11 @@ def _measure(outcome: Outcome) -> list[Finding]:
     for entry in ledger.entries:
         if entry.kind != "tensor" or entry.action == "dropped":
             continue
-        tensor, sources = after[entry.path], [before[origin] for origin in entry.origins]
+        tensor, sources = after[entry.path], [before[origin] for origin in entry.origins if origin in before]
         if sources and tensor.equals(sources[0]):
             identical.add(entry.path)
+        elif tensor.data in outcome.borrowed:
+            continue
         elif (found := tensor.data.facts().non_finite) > (had := sum(t.data.facts().non_finite for t in sources)):
             new.append(f"{entry.path} gained {found - had:,}")
     findings.append(Check.of("no new NaN or infinity", new))

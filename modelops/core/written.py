@@ -24,5 +24,6 @@ class Written:
     manifest: Manifest | None = None
     sidecars: Mapping[str, bytes] = field(default_factory=dict)
     """Those that are still to be stored. Of a model folder's, that is only `MLmodel`, which gains our flavour."""
-    source_digest: str | None = None
+    parent_digests: Sequence[str] = ()
+    """The base's first."""
     bundle: Bundle | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from modelops.core.ancestry import Ancestry
 from modelops.core.record import Ancestor
 from modelops.core.text import without_credentials
 from modelops.pipeline.resolve import RefLike, resolve
@@ -18,7 +19,9 @@ class Lineage:
     layout: str | None
     made_by: str | None
     ancestors: Sequence[Relative]
-    """The parent first, and last the file or object that was first imported."""
+    """Nearest first, the base before the other parents, back to the files or objects that were first imported."""
+    other_parents: Sequence[str] = ()
+    """The version's own parents besides its base, which is the first of the `ancestors`."""
     descendants: Sequence[Relative]
     """Children, then grandchildren. Each names its `parent`."""
     warnings: Sequence[str]
@@ -29,23 +32,14 @@ def lineage(ref: RefLike, *, tracking_uri: str | None = None) -> Lineage:
     store = Store.at(tracking_uri)
     origin = resolve(store, ref)
     version = origin.version
-    own, *recorded = [Ancestor(origin.ref)] if version is None else _recorded(store, version)
-    ancestors: list[Relative] = []
-    oldest = version
-    for ancestor in recorded:
-        oldest, flag = find_ancestor(store, ancestor)
-        current = ancestor.ref if oldest is None else oldest.ref
-        ancestors.append(Relative(current, ancestor.layout, ancestor.digest, ancestor.made_by, flag=flag))
-    if oldest is not None and oldest.source:
-        # Someone else registered it, so all that is known of its past is where its files are.
-        ancestors.append(Relative(str(oldest.copied_from or without_credentials(oldest.source))))
-    parents = [*(relative.ref for relative in ancestors[1:]), None]
-    ancestors = [replace(relative, parent=parent) for relative, parent in zip(ancestors, parents, strict=False)]
+    ancestry = Ancestry(Ancestor(origin.ref), {}) if version is None else _recorded(store, version)
+    own, *ancestors = _with_ancestors(store, ancestry, version)
     return Lineage(
         ref=own.ref,
         layout=own.layout,
         made_by=own.made_by,
         ancestors=ancestors,
+        other_parents=own.other_parents,
         descendants=descendants(store, own.ref, version),
         warnings=[
             f"The ancestor {relative.ref} has been deleted"
@@ -56,8 +50,26 @@ def lineage(ref: RefLike, *, tracking_uri: str | None = None) -> Lineage:
     )
 
 
-def _recorded(store: Store, version: Version) -> Sequence[Ancestor]:
+def _recorded(store: Store, version: Version) -> Ancestry:
     if not version.has_our_tags:
-        return [Ancestor(version.ref)]
+        return Ancestry(Ancestor(version.ref), {})
     with open_source(store, version, drop_unknown=True) as source:
-        return source.ancestors()
+        return Ancestry.of(source.ancestors(), source.lines())
+
+
+def _with_ancestors(store: Store, ancestry: Ancestry, version: Version | None) -> list[Relative]:
+    """The version itself, and then its ancestors, each under the name that it has today."""
+    recorded = ancestry.nearest_first()
+    found = {ancestor.key: find_ancestor(store, ancestor) for ancestor in recorded}
+    found[ancestry.top.key] = version, None
+    relatives, places = [], []
+    for ancestor in (ancestry.top, *recorded):
+        today, flag = found[ancestor.key]
+        parents = [(found[parent.key][0] or parent).ref for parent in ancestry.parents_of(ancestor)]
+        if not parents and today is not None and today.source:
+            # Someone else registered it, so all that is known of its past is where its files are.
+            parents = [str(today.copied_from or without_credentials(today.source))]
+            places.append(Relative(parents[0]))
+        relative = Relative((today or ancestor).ref, ancestor.layout, ancestor.digest, ancestor.made_by, flag=flag)
+        relatives.append(replace(relative, parent=next(iter(parents), None), other_parents=tuple(parents[1:])))
+    return relatives + places

@@ -53,7 +53,7 @@ def source_problems(source: Source, contents: Contents) -> list[str]:
     return content_problems(source.origin, contents)
 
 
-def check_source(source: Source, contents: Contents) -> Check:
+def check_source(source: Source, contents: Contents, name: str = "the source") -> Check:
     problems = source_problems(source, contents)
     if source.origin.recorded_digest:
         is_read_anew = (
@@ -61,11 +61,11 @@ def check_source(source: Source, contents: Contents) -> Check:
         )
         why = _READ_FURTHER if source.newly_kept else READ_ANEW
         detail = why if is_read_anew else counted(len(contents.tensors), "tensor")
-        return Check.of("the source matches its recorded digest", problems, detail)
+        return Check.of(f"{name} matches its recorded digest", problems, detail)
     covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())
     if problems or covered:
-        return Check.of("the source passes its CRCs", problems, counted(covered, "tensor"))
-    return Check("the source passes its CRCs", "not run", f"this {source.packing.format} file has none")
+        return Check.of(f"{name} passes its CRCs", problems, counted(covered, "tensor"))
+    return Check(f"{name} passes its CRCs", "not run", f"this {source.packing.format} file has none")
 
 
 def file_problems(folder: ModelFolder, files: Files, paths: Mapping[str, str]) -> list[str]:

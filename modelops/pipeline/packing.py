@@ -1,7 +1,7 @@
 """Choosing how a result is packed: as one file or as its source's kind of folder, and with which MLflow flavours."""
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
 from modelops.core.errors import InputError
 from modelops.core.findings import Finding, Note, failures_in, warning
-from modelops.core.ledger import sidecar_hashes
+from modelops.core.ledger import main_origin, sidecar_hashes
 from modelops.core.runner import Outcome, weights_of
 from modelops.core.text import some
 from modelops.formats.containers import TORCH, Container, Packing, has_checkpoint_suffix
@@ -35,6 +35,8 @@ class Package:
     """With only the files that will be written, and with warnings about the others."""
     container: Container
     like: Packing
+    other_parents: Sequence[Source] = ()
+    """They are checked against their digests as the result is written."""
 
     @property
     def is_folder(self) -> bool:
@@ -184,8 +186,8 @@ def _findings(source: Source, model: FolderPacking, outcome: Outcome) -> Iterato
         yield warning(f"These files may hold weights too, and were copied as they are: {some(others, 30)}.")
     heirs: dict[Data, dict[Data, str]] = {}
     for path, tensor in outcome.after.tensors.items():
-        if tensor.origins:
-            heirs.setdefault(outcome.before.tensors[tensor.origins[0]].data, {})[tensor.data] = path
+        if (origin := main_origin(tensor)) is not None:
+            heirs.setdefault(outcome.before.tensors[origin].data, {})[tensor.data] = path
     if model.kind != CHECKPOINT and (untied := [paths for paths in heirs.values() if len(paths) > 1]):
         yield warning(
             f"{some(untied[0].values())} came from one tensor, and are now apart. If the model's class ties them "

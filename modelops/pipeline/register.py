@@ -11,7 +11,7 @@ from modelops.core.errors import CheckError, InputError
 from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed
 from modelops.core.keys import job_key
 from modelops.core.ledger import Ledger
-from modelops.core.record import Record
+from modelops.core.record import Line, Record
 from modelops.core.text import some
 from modelops.core.tree import require_distinct_paths
 from modelops.formats.containers import Packing
@@ -46,6 +46,7 @@ class Registration:
     name: str
     work: str
     """The job key, by which an earlier result is found."""
+    other_parents: Sequence[Source] = ()
     _passed_over: list[str] = field(default_factory=list)
     """Warnings about the earlier results that `reuse` had to pass over."""
 
@@ -99,6 +100,7 @@ class Registration:
             output_format=request.repack.format,
             max_shard_bytes=request.repack.max_shard_bytes,
             is_folder=folder is not None,
+            lines=_lines(source, self.other_parents),
         )
         return Job(
             record,
@@ -107,6 +109,7 @@ class Registration:
             source.label,
             request.given,
             "" if is_at_top else f"{DATA}/",
+            [other.origin.version for other in self.other_parents],
             tags=request.tags,
         )
 
@@ -161,7 +164,8 @@ class Registration:
             if run is not None and run.status != "FINISHED":
                 with chore(version.ref, "finish its run", warnings):
                     finish_run(version, run)
-            warnings += tidy_up(self.store, version.ref, self.work, version.tags[tags.JOB], self.source.origin.version)
+            parents = [parent.origin.version for parent in (self.source, *self.other_parents)]
+            warnings += tidy_up(self.store, version.ref, self.work, version.tags[tags.JOB], parents)
         return Result(
             status=status,
             name=version.name,
@@ -177,6 +181,11 @@ class Registration:
             source_layout=record.parent.layout or record.layout,
             steps=record.steps,
         )
+
+
+def _lines(base: Source, others: Sequence[Source]) -> tuple[Line, ...]:
+    own = (Line(other.ancestors(), other.identity, other.checkpoint.reading.kept_classes) for other in others)
+    return (*own, *dict.fromkeys(line for parent in (base, *others) for line in parent.lines()))
 
 
 def _still_named(classes: Sequence[str], result: Checkpoint) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from modelops.core.errors import InputError
 from modelops.core.findings import Note, warning
 from modelops.core.keys import job_key
 from modelops.core.reading import ClassPolicy, class_patterns
-from modelops.core.record import Ancestor
+from modelops.core.record import Ancestor, Line
 from modelops.core.text import some
 from modelops.formats.containers import Packing
 from modelops.formats.folders.finding import CHECKPOINT, FolderPacking
@@ -30,8 +30,8 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from modelops.storage.files import Files
 
-Purpose: TypeAlias = Literal["look", "use", "import"]
-"""Why a source is opened. To use or import it, it must be a whole model. What is stored can always be looked at."""
+Purpose: TypeAlias = Literal["look", "use", "parent", "import"]
+"""Why a source is opened. What is stored can always be looked at. For the rest, it must be a whole model."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Source:
     def _doubts(self, checkpoint: Checkpoint) -> Iterator[Note]:
         if self.model is None and is_named_as_a_shard(self.entry):
             yield warning(f"{posixpath.basename(self.entry)} is named as one shard of several. Only it was read.")
-        for pattern in self.keep_classes:
+        for pattern in self.keep_classes if self.purpose != "parent" else ():
             if not any(fnmatchcase(name, pattern) for name in checkpoint.reading.kept_classes):
                 yield warning(f"Nothing was kept for the class pattern '{pattern}'.")
 
@@ -204,6 +204,14 @@ class Source:
             return (replace(own, made_by=record.made_by), *record.ancestors)
         copied = Ancestor(str(original), record.layout, record.digest, None, record.made_by)
         return (replace(own, made_by="copy"), copied, *record.ancestors)
+
+    def lines(self) -> tuple[Line, ...]:
+        """The other parents of this source and of its ancestors."""
+        stored, version = self.origin.stored, self.origin.version
+        if stored is None or version is None:
+            return ()
+        made = self.ancestors()[0 if version.copied_from is None else 1]
+        return tuple(replace(line, child=line.child or made.key) for line in stored.record.lines)
 
     def warnings(self) -> list[Note]:
         """About what no result of this source holds."""

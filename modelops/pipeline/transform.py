@@ -31,6 +31,7 @@ from modelops.formats.folders.sharding import Repack
 from modelops.pipeline.integrity import check_source
 from modelops.pipeline.output import Output
 from modelops.pipeline.packing import Package, package, repacks
+from modelops.pipeline.parents import bind_parents, opening_parents
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.register import Registration, revalidate, with_alias
 from modelops.pipeline.request import Request
@@ -45,15 +46,17 @@ from modelops.registry.store import Store
 def run_request(store: Store, source: Source, request: Request) -> Result:
     if request.output is not None:
         request.output.require_free(request.output.is_folder(source, request.repack), source)
-    transformation = _Transformation(store, source, request, _plan(source, request))
-    if request.dry_run:
-        result = transformation.dry_run()
-    elif request.output is not None:
-        result = transformation.write(request.output)
-    elif transformation.changes_nothing:
-        result = transformation.leave_unchanged()
-    else:
-        result = transformation.register()
+    with opening_parents(store, source.drop_unknown, source.keep_classes) as opener:
+        plan, others = bind_parents(_plan(source, request), opener)
+        transformation = _Transformation(store, source, request, plan, others)
+        if request.dry_run:
+            result = transformation.dry_run()
+        elif request.output is not None:
+            result = transformation.write(request.output)
+        elif transformation.changes_nothing:
+            result = transformation.leave_unchanged()
+        else:
+            result = transformation.register()
     return replace(result, warnings=[*result.warnings, *(text[0].upper() + text[1:] for text in catalogue().problems)])
 
 
@@ -83,6 +86,8 @@ class _Transformation:
     source: Source
     request: Request
     plan: tuple[Planned, ...]
+    others: Sequence[Source]
+    """The parents besides `source`."""
 
     @property
     def name(self) -> str | None:
@@ -163,7 +168,9 @@ class _Transformation:
         work = job_key(*parts, *([asdict(repack)] if is_repacked else []))
         if kept := source.newly_kept:
             work = job_key(work, "kept", kept)
-        registration = Registration(store, source, request, name, work)
+        if self.others:
+            work = job_key(work, [(other.ancestors()[0].key, other.identity) for other in self.others])
+        registration = Registration(store, source, request, name, work, self.others)
         if reused := registration.reuse():
             return reused
         if corrections := source.checkpoint.reading.corrections:
@@ -181,7 +188,8 @@ class _Transformation:
         return registration.finish(draft, version, written.ledger)
 
     def _package(self) -> Package:
-        return package(self.source, self._apply(), self.request.repack, as_one_file=self.writes_one_file)
+        packaged = package(self.source, self._apply(), self.request.repack, as_one_file=self.writes_one_file)
+        return replace(packaged, other_parents=self.others)
 
     def _planned_ledger(self, outcome: Outcome) -> Ledger:
         return with_left_out(outcome.planned_ledger, self.source.checkpoint.reading.left_out)

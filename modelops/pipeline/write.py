@@ -42,6 +42,9 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
     packed = package.container.write(result, package.like, folder, [watcher.see for watcher in watchers])
     findings += map(warning, packed.warnings)
     findings += [*(watcher.verdict() for watcher in watchers), check_source(source, outcome.before)]
+    others = [(other, Contents.of(other.checkpoint)) for other in package.other_parents]
+    findings += [check_source(other, contents, other.label) for other, contents in others]
+    parents = [(source, outcome.before), *others]
     with closing(Files(folder)) as files:
         read, stored, held = read_back(files, packed, result)
         is_whole = held is result
@@ -65,7 +68,7 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
         packed.files,
         Manifest.of(described.after),
         _still_to_store(result.sidecars, packed.is_folder),
-        source.origin.recorded_digest or Manifest.of(outcome.before).digest,
+        [parent.origin.recorded_digest or Manifest.of(contents).digest for parent, contents in parents],
     )
 
 
@@ -134,7 +137,7 @@ def copy_checked(source: Source, given: Mapping[str, bytes], folder: Location) -
         sidecars = _still_to_store(stored.sidecars, is_folder)
         if is_folder and sidecars:
             sidecars = {MLMODEL: files.location(MLMODEL).read_bytes(MAX_SIDECAR_BYTES)}
-        written = Written(findings, None, entry, table, Manifest.of(contents), sidecars, Manifest.of(as_found).digest)
+        written = Written(findings, None, entry, table, Manifest.of(contents), sidecars, [Manifest.of(as_found).digest])
         return with_loading_note(written, stored, source.packing, is_torch_file=source.packing.opens_with_torch_load)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -56,7 +56,7 @@ def attempt(store: Store, name: str, provenance: Mapping[str, str], run_tags: Ma
             raise
 
 
-def tidy_up(store: Store, result: str, work: str, job: str, parent: Version | None) -> list[str]:
+def tidy_up(store: Store, result: str, work: str, job: str, parents: Iterable[Version | None]) -> list[str]:
     """What follows a commit. It is safe to repeat, so a rerun finishes it. Returns warnings about `result`."""
     warnings: list[str] = []
     sweep_scratch()
@@ -65,7 +65,7 @@ def tidy_up(store: Store, result: str, work: str, job: str, parent: Version | No
             warnings.append(f"{borrowed} To keep them apart, {OWN_EXPERIMENT_HINT}")
     with chore(result, "clean up after earlier attempts", warnings):
         _end_abandoned_runs(store, work, job)
-    if parent is not None:
+    for parent in filter(None, parents):
         with chore(result, f"list it on the page of {parent.ref}", warnings):
             update_backlinks(store, parent)
     return warnings

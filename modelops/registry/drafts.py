@@ -26,7 +26,7 @@ from modelops.registry.model_folder import MANIFEST, model_files
 from modelops.registry.pages import report
 from modelops.registry.runs import Input, Run, param_text, safe_key
 from modelops.registry.store import AlreadyExistsError, Store
-from modelops.registry.versions import Version, job_versions
+from modelops.registry.versions import Version, job_versions, other_parent_tag
 from modelops.storage.location import Location
 from modelops.storage.transfer import staging, upload_folder
 
@@ -45,6 +45,8 @@ class Job:
     given: Mapping[str, bytes]
     prefix: str
     """Where the checkpoint goes: in `data/`, or at the top for an MLflow model that keeps its own layout."""
+    other_parents: Sequence[Version | None] = ()
+    """In the record's order. None for a file."""
     planned_ledger: Ledger | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     run_tags: Mapping[str, str] = field(default_factory=dict)
@@ -101,10 +103,7 @@ class Draft:
             hint = f"no version was made. The report is in run {run.id}."
             require_passed(record.checks, f"{job.parent_label} did not pass", hint)
         assert written.manifest is not None
-        parent = replace(record.parent, digest=record.parent.digest or written.source_digest)
-        record = self.record = replace(
-            record, digest=written.manifest.digest, ancestors=(parent, *record.ancestors[1:])
-        )
+        record = self.record = record.with_digests(written.manifest.digest, written.parent_digests)
         model_id, place = self._model.model_id, self._model.artifact_location
         ids = {
             "run_id": run.id,
@@ -189,10 +188,13 @@ def _fill_run(
     tables = json.dumps([{"path": "ledger.json", "type": "table"}] if "ledger.json" in files else [])
     shown = {"mlflow.note.content": report.run_note(record, run), "mlflow.loggedArtifacts": tables}
     run.log(record.metrics, _params(record), shown, model_id)
-    uri = record.parent.ref if job.parent is None else f"models:/{job.parent.name}/{job.parent.number}"
-    run.log_inputs(
-        [Input(record.parent.ref, uri, record.parent_identity, "parent")], job.parent.model_id if job.parent else None
-    )
+    parents = [
+        (record.parent, record.parent_identity),
+        *((line.parent, line.identity) for line in record.other_parents),
+    ]
+    for (parent, identity), version in zip(parents, (job.parent, *job.other_parents), strict=True):
+        uri = parent.ref if version is None else f"models:/{version.name}/{version.number}"
+        run.log_inputs([Input(parent.ref, uri, identity, "parent")], version.model_id if version else None)
     if model_id is not None:
         with run.store.client("log the model") as client:
             from mlflow.entities import LoggedModelOutput
@@ -202,7 +204,9 @@ def _fill_run(
 
 
 def _parent_tags(job: Job) -> dict[str, str]:
-    return {tags.PARENT: job.record.parent.ref[:5000]} | ({tags.PARENT_ID: job.parent.id} if job.parent else {})
+    base = {tags.PARENT: job.record.parent.ref[:5000]} | ({tags.PARENT_ID: job.parent.id} if job.parent else {})
+    others = (line.parent for line in job.record.other_parents)
+    return base | {other_parent_tag(parent.ref, parent.version_id): parent.ref[:5000] for parent in others}
 
 
 def _params(record: Record) -> dict[str, object]:

@@ -9,7 +9,7 @@ from modelops.core.refs import VersionRef, parse_ref
 from modelops.registry import tags
 from modelops.registry.runs import Run, search_runs
 from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import Version, get_version, tagged
+from modelops.registry.versions import Version, get_version, made_from, other_parent_tag, tagged
 
 Flag: TypeAlias = Literal["deleted", "number reused"]
 
@@ -23,6 +23,8 @@ class Relative:
     parent: str | None = None
     flag: Flag | None = None
     """`number reused` means that it was deleted, and that its ref now names an unrelated version."""
+    other_parents: tuple[str, ...] = ()
+    """Of an ancestor, those besides its base. A descendant names only the `parent` through which it descends."""
 
 
 def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Flag | None]:
@@ -44,12 +46,14 @@ def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Fla
 def descendants(store: Store, ref: str, version: Version | None) -> list[Relative]:
     """Nearest first. `version` is None for a file."""
     if version is None:
-        children = [child for child in tagged(store, tags.PARENT, ref) if child.copied_from is None]
-        found = [_node(child, ref, Run.find(store, child.run_id)) for child in children]
+        found = [_node(child, ref, Run.find(store, child.run_id)) for child in made_from(store, ref, None)]
     else:
         found = list(_children(store, _Node(Relative(ref), version.id, version)))
+    seen = {node.version_id for node in found}
     for node in found:
-        found += _children(store, node)
+        new = [child for child in _children(store, node) if child.version_id not in seen]
+        found += new
+        seen.update(child.version_id for child in new)
     return [node.relative for node in found]
 
 
@@ -61,11 +65,11 @@ class _Node:
 
 
 def _children(store: Store, parent: _Node) -> Iterator[_Node]:
-    ref, condition = parent.relative.ref, f"tags.`{tags.PARENT_ID}` = '{parent.version_id}'"
-    runs = {run.id: run for run in search_runs(store, condition, everywhere=True)}
-    for child in tagged(store, tags.PARENT_ID, parent.version_id):
-        if child.copied_from is None:
-            yield _node(child, ref, runs.pop(child.run_id or "", None))
+    ref, own_id = parent.relative.ref, parent.version_id
+    conditions = (f"tags.`{tags.PARENT_ID}` = '{own_id}'", f"tags.`{other_parent_tag(ref, own_id)}` != ''")
+    runs = {run.id: run for condition in conditions for run in search_runs(store, condition, everywhere=True)}
+    for child in made_from(store, ref, own_id):
+        yield _node(child, ref, runs.pop(child.run_id or "", None))
     for run in runs.values():
         if tags.MADE in run.tags:
             version_id, _, made = run.tags[tags.MADE].partition(" ")

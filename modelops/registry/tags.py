@@ -3,6 +3,8 @@
 PARENT = "modelops.parent"
 PARENT_ID = "modelops.parent_id"
 """`Version.id` of the parent. Searches use it, because a name cannot always be quoted in a filter."""
+OTHER_PARENT = "modelops.other_parent."
+"""Followed by `Version.id` of a parent other than the base, or by a hash of a file's ref. Its value is the ref."""
 LAYOUT = "modelops.layout"
 DIGEST = "modelops.digest"
 JOB = "modelops.job"

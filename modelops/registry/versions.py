@@ -183,8 +183,18 @@ def tag_model(store: Store, name: str, key: str, value: str | None) -> None:
 
 
 def children_of(store: Store, parent: Version) -> list[Version]:
-    found = tagged(store, tags.PARENT_ID, parent.id)
-    return [version for version in found if version.copied_from is None]
+    return made_from(store, parent.ref, parent.id)
+
+
+def made_from(store: Store, ref: str, version_id: str | None) -> list[Version]:
+    """The versions that have this version or file as their base, then those that have it as another parent."""
+    found = tagged(store, tags.PARENT, ref) if version_id is None else tagged(store, tags.PARENT_ID, version_id)
+    found += search_versions(store, f"tags.`{other_parent_tag(ref, version_id)}` != ''")
+    return list({version.id: version for version in found if version.copied_from is None}.values())
+
+
+def other_parent_tag(ref: str, version_id: str | None) -> str:
+    return tags.OTHER_PARENT + (version_id or job_key(ref)[:32])
 
 
 def paged(fetch: Callable[[str | None], Any]) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, InputError
+from modelops.core.errors import InputError, NothingToDoError
 from modelops.core.findings import Metric
 from modelops.core.places import patterns_for, tensors_in, updated
 from modelops.core.plan import raise_all
@@ -67,7 +67,7 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     }
     chosen = {path: tensor for path, tensor in other.items() if tensor.dtype.name in _CASTABLE}
     if not chosen:
-        raise CheckError(f"it matched nothing: no floating-point weight is left to convert to {params.dtype}.")
+        raise NothingToDoError(f"it matched nothing: no floating-point weight is left to convert to {params.dtype}.")
     if params.dtype == "bfloat16" and (arrays := [path for path, item in chosen.items() if item.form.kind == "array"]):
         raise InputError(f"NumPy has no bfloat16, and these are NumPy arrays: {some(arrays, 3)}.", "use float16.")
 

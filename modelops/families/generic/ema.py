@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, InputError
+from modelops.core.errors import InputError, NothingToDoError
 from modelops.core.findings import warning
 from modelops.core.places import keys_of, opened, patterns_for, updated
 from modelops.core.step import Effects, Params, step
@@ -47,7 +47,7 @@ def use_ema(checkpoint: Checkpoint, params: UseEma) -> Checkpoint:
     pair, unfit = find_pair(checkpoint, params.ema_entry, params.plain_entry)
     plain, ema, twins = pair.plain, pair.ema, pair.twins
     if all(twin.data is plain.state[key].data for key, twin in twins.items()):
-        raise CheckError(f"it matched nothing: {plain.name} already shares its weights with {ema.name}.")
+        raise NothingToDoError(f"it matched nothing: {plain.name} already shares its weights with {ema.name}.")
 
     averaged = {plain.prefix + key: twin for key, twin in twins.items()}
     result = updated(checkpoint, plain.place, lambda state: like(state, {**state, **averaged}))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError
+from modelops.core.errors import NothingToDoError
 from modelops.core.findings import warning
 from modelops.core.ledger import Contents
 from modelops.core.places import (
@@ -58,7 +58,7 @@ def strip_training_state(checkpoint: Checkpoint) -> Checkpoint:
     )
     before, after = Contents.of(checkpoint), Contents.of(result)
     if (before.tensors.keys(), before.values, before.carried) == (after.tensors.keys(), after.values, after.carried):
-        raise CheckError("it matched nothing: the checkpoint has no training state.")
+        raise NothingToDoError("it matched nothing: the checkpoint has no training state.")
     return result.with_findings(*map(warning, _lost_averages(checkpoint, result)))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError
+from modelops.core.errors import NothingToDoError
 from modelops.core.findings import warning
 from modelops.core.step import Effects, Params, step
 from modelops.core.text import some
@@ -78,7 +78,7 @@ def force_fp16(checkpoint: Checkpoint) -> Checkpoint:
     """
     result = _with_fp16(checkpoint)
     if _trained(checkpoint) and _trained(result) == _trained(checkpoint):
-        raise CheckError("it matched nothing: the networks already have num_fp16_res 4 and conv_clamp 256.")
+        raise NothingToDoError("it matched nothing: the networks already have num_fp16_res 4 and conv_clamp 256.")
     return result
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from modelops.core.data import Data
 from modelops.core.errors import InputError
+from modelops.core.ledger import main_origin
 from modelops.core.tensor import Tensor
 from modelops.core.tree import path_of
 from modelops.formats.folders.networks import Network
@@ -56,8 +57,9 @@ def _by_origin(old: Network, place: tuple[str, ...], state: Mapping[str, Any]) -
     groups: dict[str, list[str]] = {path: [] for path in old.weight_files}
     home = old.weight_files[0]
     for key, item in state.items():
-        origin = item.origins[0] if isinstance(item, Tensor) and item.origins else path_of(*place, key)
-        home = homes.get(origin, home)  # a new tensor goes with the one before it
+        origin = main_origin(item) if isinstance(item, Tensor) else None
+        # A renamed tensor stays where it was, and a new one goes with the one before it.
+        home = old.shards.get(key) or homes.get(origin or "", home)
         groups[home].append(key)
     return [keys for keys in groups.values() if keys]
 

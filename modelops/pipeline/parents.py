@@ -1,0 +1,62 @@
+"""Pinning and opening a job's other parents."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.parents import Parent, with_parents
+from modelops.core.plan import Planned
+from modelops.core.tree import require_distinct_paths
+from modelops.pipeline.source import Source, open_source
+from modelops.registry.store import Store
+from modelops.registry.versions import Version
+
+
+@dataclass
+class Opener:
+    """Opens each ref once, so that an alias that moves in mid-job still means one version."""
+
+    store: Store
+    drop_unknown: bool
+    keep_classes: tuple[str, ...]
+    _stack: ExitStack
+    _opened: dict[str, Source] = field(default_factory=dict)
+
+    def open(self, ref: str, version: Version | None = None) -> Source:
+        """The source that `ref` names, or that `version` is known by in this job."""
+        if ref not in self._opened:
+            opening = open_source(self.store, version or ref, None, self.drop_unknown, self.keep_classes, "parent")
+            source = self._stack.enter_context(opening)
+            self._opened[ref] = self._opened.setdefault(source.origin.ref, source)
+        return self._opened[ref]
+
+    def add(self, source: Source) -> None:
+        """Make known a source that is open already."""
+        self._opened[source.origin.ref] = source
+
+
+@contextmanager
+def opening_parents(store: Store, drop_unknown: bool, keep_classes: Sequence[str]) -> Iterator[Opener]:
+    with ExitStack() as stack:
+        yield Opener(store, drop_unknown, tuple(keep_classes), stack)
+
+
+def bind_parents(plan: Sequence[Planned], opener: Opener) -> tuple[tuple[Planned, ...], list[Source]]:
+    """The plan with its parents pinned and readable, and their sources in the order of their numbers."""
+    sources: dict[str, Source] = {}
+
+    def bound(parent: Parent) -> Parent:
+        source = opener.open(parent.ref)
+        sources.setdefault(source.origin.ref, source)
+        return as_parent(source, list(sources).index(source.origin.ref) + 1)
+
+    return tuple(replace(planned, params=with_parents(planned.params, bound)) for planned in plan), [*sources.values()]
+
+
+def as_parent(source: Source, number: int) -> Parent:
+    def read() -> Checkpoint:
+        require_distinct_paths(source.checkpoint.tree, source.label)
+        return source.checkpoint.with_sidecars(source.lent_sidecars)
+
+    return Parent(source.origin.ref, read, number)
