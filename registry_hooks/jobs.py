@@ -18,8 +18,10 @@ from modelops.pipeline.for_hooks import (
     fenced_to_source,
     find_version,
     open_source,
+    opening_parents,
     outcomes,
     output_tags,
+    read_fit,
     record_outcome,
     resolve,
     run_request,
@@ -28,7 +30,8 @@ from modelops.pipeline.for_hooks import (
 )
 from registry_hooks.exports import run_export
 from registry_hooks.queue import Task
-from registry_hooks.rules import ExportAction, Rule, Rules
+from registry_hooks.refs import Refs
+from registry_hooks.rules import VERSION, ExportAction, Rule, Rules
 
 _MAX_REASON = 1500
 
@@ -86,7 +89,7 @@ def wrong_layout(store: Store, rules: Rules, rule: Rule, version: Version) -> st
     if rule.layout is None:
         return None
     # An export's `file` is its data, and not the checkpoint.
-    file = None if isinstance(rule.action, ExportAction) else rule.file
+    file = None if isinstance(rule.action, ExportAction) or rule.has_other_base else rule.file
     reading = fenced_to_source(store, version, rules.allow_sources)
     with open_source(reading, version, file, rule.drop_unknown, rule.keep_classes) as source:
         return _mismatch(rule, source)
@@ -112,21 +115,28 @@ def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, versio
 def _transform(
     store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: Version, children: list[Version]
 ) -> HookOutcome:
-    reading = fenced_to_source(store, version, rules.allow_sources)
+    refs = Refs(store, rules, rule, version)
+    reading, base = refs.locate(rule.base or VERSION)
     name, tags = rule.destination_for(version.name), output_tags(version, rule.name)
-    with open_source(reading, version, rule.file, rule.drop_unknown, rule.keep_classes, "use") as source:
-        if reason := _mismatch(rule, source):
+    with (
+        open_source(reading, base, rule.file, rule.drop_unknown, rule.keep_classes, "use") as source,
+        opening_parents(store, rule.drop_unknown, rule.keep_classes, refs.locate) as opener,
+    ):
+        if reason := _mismatch(rule, opener.open(VERSION) if rule.has_other_base else source):
             return HookOutcome("skipped", reason=reason)
+        fit = None if rule.fits is None else read_fit(*refs.locate_example(rule.fits))
         request = Request(
             recipe,
             name=name,
             alias=rule.alias,
             offers_alias=True,
             repack=rule.repack,
-            validation=rule.validation,
+            into=rule.into,
+            own_steps=rule.own_steps,
+            validation=replace(rule.validation, fit=fit),
             tags=tags,
         )
-        done = run_request(widened_to_results(reading, children), source, request)
+        done = run_request(widened_to_results(reading, children), source, request, opener)
     for text in done.warnings:
         log.warning("%s on %s: %s", rule.name, version.ref, text)
     if done.version is None:

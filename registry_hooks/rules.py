@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from modelops.pipeline.for_hooks import (
     LAYOUT,
     OWN_PREFIX,
+    OwnSteps,
     Recipe,
     Repack,
     Validation,
@@ -20,6 +22,8 @@ from modelops.pipeline.for_hooks import (
 )
 from registry_hooks.events import Event, Kind
 
+VERSION = "{version}"
+"""In the place of a ref, the version that woke the rule."""
 _SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
 
@@ -43,6 +47,13 @@ class Rule:
     drop_unknown: bool = False
     keep_classes: tuple[str, ...] = ()
     repack: Repack = field(default_factory=Repack)
+    base: str | None = None
+    """What is transformed, if the version that woke the rule is only another parent."""
+    into: str | None = None
+    fits: str | None = None
+    own_steps: OwnSteps = field(default_factory=OwnSteps)
+    folder: Path = Path()
+    """The rules file's, from which its relative paths start."""
     destination: str = "{model}"
     alias: str | None = None
     validation: Validation = field(default_factory=Validation)
@@ -68,6 +79,10 @@ class Rule:
             and (self.event == "version" or any(self.subject in (None, subject) for subject in subjects))
         )
 
+    @property
+    def has_other_base(self) -> bool:
+        return self.base not in (None, VERSION)
+
     def destination_for(self, name: str) -> str:
         return self.destination.replace("{model}", name)
 
@@ -76,17 +91,21 @@ class Rule:
         """Of what the rule makes. Stored outcomes carry both keys, so their inputs must never change."""
         if isinstance(self.action, ExportAction):
             return _key(self.action.kind, self.action.params, self.file)
-        calls = [(call.step, call.params) for call in self.action.calls]
+        calls = [(call.step, call.params, *["optional"] * call.optional) for call in self.action.calls]
         repack = [] if self.repack == Repack() else [asdict(self.repack)]
-        return _key(self.action.to, calls, self.file, self.destination, *sorted(self.keep_classes), *repack)
+        plugins = [plugin.identity for plugin in self.own_steps.behind(call.step for call in self.action.calls)]
+        later = _those_set(base=self.base, into=self.into, plugins=plugins)
+        return _key(self.action.to, calls, self.file, self.destination, *sorted(self.keep_classes), *repack, *later)
 
     @cached_property
     def key(self) -> str:
         """Of everything that could make the rule end differently on a version that it has seen."""
         checks = self.validation
         # The manifest's folder is left out, because it differs between machines.
-        gates = [checks.evaluate and checks.evaluate.name, checks.part, checks.drift, checks.samples]
+        gates: list[object] = [checks.evaluate and checks.evaluate.name, checks.part, checks.drift, checks.samples]
         gates += map(str, checks.requirements)
+        function = checks.function and (checks.function.name, checks.function.script and checks.function.script.text)
+        gates += _those_set(function=function, fits=self.fits)
         return _key(self.work_key, self.layout, self.drop_unknown, self.alias, gates)
 
 
@@ -99,6 +118,11 @@ class Rules:
 def _is_value(found: str | None, wanted: str | bool) -> bool:
     """YAML reads a bare `yes` as true and forgets how it was spelled, so any spelling matches."""
     return found is not None and (found.lower() in _SPELLINGS[wanted] if isinstance(wanted, bool) else found == wanted)
+
+
+def _those_set(**settings: object) -> list[tuple[str, object]]:
+    """A rule that uses none of these keeps the key that it had before they existed."""
+    return [(name, value) for name, value in settings.items() if value]
 
 
 def _key(*parts: Any) -> str:

@@ -108,6 +108,7 @@ def _store_folder(tmp_path_factory):
 def store(_store_folder, empty_database, monkeypatch):
     """An empty embedded store, outside the test's own folder."""
     copy_store(empty_database.parent, _store_folder)
+    shutil.rmtree(_store_folder / "mlruns", ignore_errors=True)  # MLflow's first experiment logs beside the template
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{_store_folder}/mlflow.db")
     return Registry(uri, "jasper")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
 
 if TYPE_CHECKING:
@@ -16,13 +17,14 @@ if TYPE_CHECKING:
 def steps(
     context: typer.Context,
     name: Annotated[str | None, typer.Argument(metavar="[STEP]", help="Show this step's flags.")] = None,
+    plugins: options.Plugins = None,
     tracking_uri: Annotated[str | None, typer.Option("--tracking-uri", hidden=True)] = None,
 ) -> Reply:
     """List the installed steps, or one step's flags."""
     from modelops.operations.steps import steps
     from modelops.pipeline.plugins import catalogue
 
-    found = steps(name)
+    found = steps(name, plugins=plugins or ())
     if name is None:
         lines = columns(((step.name, _chosen_by(step), step.summary) for step in found), indent="")
         lines += ["", f"Formats for --as: {', '.join(sorted(catalogue().writers))}"]

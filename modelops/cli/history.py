@@ -25,11 +25,27 @@ def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply
     from modelops.registry.lineage import Relative
 
     found = lineage(ref, tracking_uri=tracking_uri)
-    chain = [*map(_label, reversed(found.ancestors)), _label(Relative(found.ref, found.layout, made_by=found.made_by))]
-    chain[-1] += "  <- this one"
-    lines = ["    " * (depth - 1) + "└── " + label if depth else label for depth, label in enumerate(chain)]
-    lines += _branches(found.descendants, found.ref, "    " * (len(chain) - 1), set())
+    base = found.ancestors[0].ref if found.ancestors else None
+    own = Relative(found.ref, found.layout, None, found.made_by, base, other_parents=tuple(found.other_parents))
+    undrawn = list(found.ancestors)
+    lines = _chain(own, undrawn)
+    lines[-1] += "  <- this one"
+    lines += _branches(found.descendants, found.ref, "    " * (len(lines) - 1), set())
+    while undrawn:
+        lines += ["", f"The parent {undrawn[0].ref}:", *_chain(undrawn.pop(0), undrawn)]
     return Reply(found, "\n".join(lines))
+
+
+def _chain(last: Relative, undrawn: list[Relative]) -> list[str]:
+    """A relative under its bases, which are taken out of `undrawn`."""
+    chain = [last]
+    while base := next((item for item in undrawn if item.ref == chain[0].parent), None):
+        undrawn.remove(base)
+        chain.insert(0, base)
+    labels = list(map(_label, chain))
+    if chain[0].parent is not None:
+        labels.insert(0, f"{chain[0].parent} (see above)")
+    return ["    " * (depth - 1) + "└── " + label if depth else label for depth, label in enumerate(labels)]
 
 
 def _branches(relatives: Sequence[Relative], parent: str, indent: str, drawn: set[int]) -> Iterator[str]:
@@ -44,19 +60,21 @@ def _branches(relatives: Sequence[Relative], parent: str, indent: str, drawn: se
 
 def _label(relative: Relative) -> str:
     parts = (relative.layout and f"({relative.layout})", relative.made_by and f"by {relative.made_by}")
-    return " ".join(filter(None, [relative.ref, *parts, relative.flag and f"[{relative.flag}]"]))
+    others = f"with {', '.join(relative.other_parents)}" if relative.other_parents else None
+    return " ".join(filter(None, [relative.ref, *parts, others, relative.flag and f"[{relative.flag}]"]))
 
 
 def verify(
     ref: options.Ref,
-    replay: Annotated[bool, typer.Option("--replay", help="Also derive it again from its parent.")] = False,
+    replay: Annotated[bool, typer.Option("--replay", help="Also derive it again from its parents.")] = False,
+    plugins: options.Plugins = None,
     file: options.File = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Read every stored file of a version against what was recorded."""
     from modelops.operations.verify import verify
 
-    found = verify(ref, replay=replay, file=file, tracking_uri=tracking_uri)
+    found = verify(ref, replay=replay, plugins=plugins or (), file=file, tracking_uri=tracking_uri)
     if found.ok:
         return Reply(found, "\n".join([f"ok: {found.ref}", *check_lines(found.checks)]))
     return Reply(

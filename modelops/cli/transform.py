@@ -22,6 +22,10 @@ def transform(
         list[str] | None, typer.Option("--set", metavar="STEP.PARAM=VALUE", help="Set a parameter. Repeatable.")
     ] = None,
     recipe: Annotated[str | None, typer.Option("--recipe", metavar="FILE", help="Run a YAML file's steps.")] = None,
+    plugins: options.Plugins = None,
+    into: Annotated[
+        str | None, typer.Option("--into", metavar="REF", help="Put the weights into a copy of this model folder.")
+    ] = None,
     sidecars: options.Sidecars = None,
     file: options.File = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Register under this name.")] = None,
@@ -39,7 +43,13 @@ def transform(
     drop_unknown: options.DropUnknown = False,
     keep_classes: options.KeepClasses = None,
     evaluate: Annotated[
-        str | None, typer.Option("--eval", metavar="MANIFEST", help="Measure the result on this data.")
+        str | None,
+        typer.Option(
+            "--eval", metavar="FILE.py:FUNCTION", help="Measure the result by this function, or on a manifest."
+        ),
+    ] = None,
+    fits: Annotated[
+        str | None, typer.Option("--fits", metavar="REF", help="Require this checkpoint's keys and shapes.")
     ] = None,
     eval_part: Annotated[
         str | None, typer.Option("--eval-part", metavar="PART", help="The weights for --eval and --drift, such as ema.")
@@ -49,7 +59,8 @@ def transform(
         int | None, typer.Option("--samples", metavar="N", help="Images to render from a generator (4; 0 skips it).")
     ] = None,
     require: Annotated[
-        list[str] | None, typer.Option("--require", metavar="GATE", help="Such as 'wer<=0.05'. Repeatable.")
+        list[str] | None,
+        typer.Option("--require", metavar="GATE", help="Such as 'wer<=0.05' or 'wer<=parent.wer'. Repeatable."),
     ] = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
@@ -66,6 +77,9 @@ def transform(
         apply=apply or (),
         params=step_settings(context.args, settings or ()),
         recipe=recipe,
+        plugins=plugins or (),
+        into=into,
+        fits=fits,
         sidecars=sidecars or (),
         name=name,
         alias=alias,

@@ -1,6 +1,10 @@
 """The errors that users see. Each kind has its own exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from modelops.core.findings import Check
 
 
 class ModelopsError(Exception):
@@ -26,6 +30,10 @@ class CheckError(ModelopsError):
     """A check failed: the data is damaged, or the result is not what was promised."""
 
     exit_code = 3
+    checks: "Sequence[Check]" = ()
+    """All of the job's checks, the failed ones among them, if it came as far as making any."""
+    run_id: str | None = None
+    """The MLflow run that has the report, if there is one."""
 
 
 class StoreError(ModelopsError):
@@ -41,8 +49,16 @@ class PermanentError(StoreError):
     retryable = False
 
 
-class NothingToDoError(CheckError):
-    """A step found nothing to work on. A recipe's optional step is then skipped."""
+class IdleStepError(ModelopsError):
+    """A step has nothing to work on, so that a recipe's optional step is skipped."""
+
+
+class NothingToDoError(CheckError, IdleStepError):
+    """The checkpoint is already as the step would leave it."""
+
+
+class NoMatchError(InputError, IdleStepError):
+    """The checkpoint lacks what the step or its parameters are about."""
 
 
 class UnsupportedError(InputError):

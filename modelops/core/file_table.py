@@ -51,12 +51,12 @@ class TallyingSink:
         self._spans: list[tuple[int, int]] = []
         self._is_in_tensor = False
 
-    def write(self, chunk: Chunk) -> int:
+    def write(self, chunk: Chunk) -> int | None:
         self._sink.write(chunk)
         if not self._is_in_tensor:
             self._sha256.update(chunk)
         self.size += len(chunk)
-        return len(chunk)
+        return None
 
     @contextmanager
     def tensor_data(self) -> Iterator[None]:

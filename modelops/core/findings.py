@@ -94,6 +94,8 @@ def notes_in(findings: Iterable[Finding], *, warnings: bool) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def require_passed(checks: Sequence[Check], heading: str, hint: str | None = None) -> None:
+def require_passed(checks: Sequence[Check], heading: str, hint: str | None = None, run_id: str | None = None) -> None:
     if failures := [f"{check.name}: {ended(check.detail)}" for check in checks if check.outcome == "failed"]:
-        raise CheckError(listed(heading, failures), hint)
+        error = CheckError(listed(heading, failures), hint)
+        error.checks, error.run_id = tuple(checks), run_id
+        raise error

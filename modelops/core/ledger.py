@@ -169,9 +169,10 @@ def build_ledger(before: Contents, after: Contents, *, by_hash: bool) -> Ledger:
 
 
 def _file_marks(side: Contents, other: Contents) -> dict[str, str]:
-    """No step can change a carried file, so it is read only if a sidecar has taken its place."""
+    """No step can change a carried file, so it is read only if another file has taken its place."""
     marks = {
-        path: data.facts().sha256 if path in other.sidecars else str(id(data)) for path, data in side.carried.items()
+        path: data.facts().sha256 if path in other.sidecars or other.carried.get(path, data) is not data else "unread"
+        for path, data in side.carried.items()
     }
     return {f"sidecar:{name}": mark for name, mark in {**side.sidecars, **marks}.items()}
 

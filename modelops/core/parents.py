@@ -51,7 +51,12 @@ def _as_parent(value: object) -> Parent:
         return value
     if not (isinstance(value, str | os.PathLike) and str(value).strip()):
         raise ValueError("it must name a checkpoint, such as model@v3 or a path")
-    return Parent(os.fspath(value))
+    return Parent(as_text(value))
+
+
+def as_text(ref: str | os.PathLike[str]) -> str:
+    """A path object is a file even if its name has an @, so it is made absolute."""
+    return ref if isinstance(ref, str) else os.path.abspath(ref)
 
 
 def origin_prefix(number: int) -> str:

@@ -11,7 +11,7 @@ from pydantic import RootModel, ValidationError
 
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import UNKNOWN
-from modelops.core.errors import InputError, listed
+from modelops.core.errors import InputError, NoMatchError, listed
 from modelops.core.step import Params, Step
 from modelops.core.text import suggest
 
@@ -24,12 +24,15 @@ class Call:
     params: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""
     """Such as `release.yaml, line 4`, for messages."""
+    optional: bool = False
 
 
 @dataclass(frozen=True)
 class Planned:
     step: Step
     params: Params
+    optional: bool = False
+    """Whether it is skipped, instead of failing, when it has nothing to do."""
 
     def as_json(self) -> dict[str, Any]:
         params = _with_sets_sorted(self.params, self.params.model_dump(mode="json"))
@@ -73,16 +76,17 @@ def make_plan(
     """
     route = _route(catalogue, source, layout, to) if to is not None or not calls else ()
     problems: list[InputError] = []
-    chosen: list[tuple[Step, dict[str, Any], str]] = [(step, {}, "") for step in route]
+    chosen: list[tuple[Step, dict[str, Any], Call]] = [(step, {}, Call(step.name)) for step in route]
     current = route[-1].to if route else layout
     for call in calls:
         try:
             step = catalogue.step(call.step)
-            if current is not None and not step.works_on(current):
+            if current is not None and not (call.optional or step.works_on(current)):
                 raise not_for_layout(step, source, current)
             # An edit such as rename-keys can turn an unknown checkpoint into anything, so the runner decides then.
             current = step.to or (None if current == UNKNOWN.name else current)
-            chosen.append((step, {param_for(key): value for key, value in call.params.items()}, call.where))
+            current = None if call.optional and step.to else current
+            chosen.append((step, {param_for(key): value for key, value in call.params.items()}, call))
         except InputError as error:
             problems.append(_at(call.where, error))
     # With a step missing, its settings would only be reported a second time.
@@ -94,11 +98,11 @@ def make_plan(
             except InputError as error:
                 problems.append(error)
     plan = []
-    for step, params, where in chosen:
+    for step, params, call in chosen:
         try:
-            plan.append(Planned(step, parse_params(step, params)))
+            plan.append(Planned(step, parse_params(step, params), call.optional))
         except InputError as error:
-            problems.append(_at(where, error))
+            problems.append(_at(call.where, error))
     raise_all("the job cannot run", problems)
     return tuple(plan)
 
@@ -108,11 +112,12 @@ def raise_all(heading: str, problems: Sequence[InputError]) -> None:
     if len(lines) == 1:
         raise problems[0]
     if lines:
-        raise InputError(listed(heading, lines))
+        kind = NoMatchError if all(isinstance(error, NoMatchError) for error in problems) else InputError
+        raise kind(listed(heading, lines))
 
 
 def not_for_layout(step: Step, source: str, layout: str) -> InputError:
-    return InputError(
+    return NoMatchError(
         f"{step.name} works on {' or '.join(step.accepts)}, but {source} is {_layout_text(layout)}.",
         f"see what it holds with `modelops inspect {source}`.",
     )
@@ -175,7 +180,9 @@ def _route(catalogue: Catalogue, source: str, layout: str, to: str | None) -> tu
     )
 
 
-def _owners(catalogue: Catalogue, key: str, chosen: Iterable[tuple[Step, dict[str, Any], str]]) -> list[dict[str, Any]]:
+def _owners(
+    catalogue: Catalogue, key: str, chosen: Iterable[tuple[Step, dict[str, Any], Call]]
+) -> list[dict[str, Any]]:
     """The parameters of each chosen step that the setting `key` is for."""
     step_name, _, word = key.rpartition(".")
     param, running = param_for(word), [(step, params) for step, params, _ in chosen]

@@ -1,5 +1,6 @@
-"""Gates on metrics, such as `wer<=0.05`."""
+"""Gates on metrics, such as `wer<=0.05` or `accuracy>=parent.accuracy-0.01`."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -9,6 +10,8 @@ from modelops.core.errors import InputError
 from modelops.core.findings import Check
 from modelops.core.text import number_text, suggest
 
+PARENT = "parent."
+"""What the names of the parent's metrics start with."""
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -17,14 +20,25 @@ _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
     ">": operator.gt,
 }
-_FORM = re.compile(r"\s*([\w.\-/]+)\s*(<=|>=|==|!=|<|>)\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*")
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_NAME = r"[\w.\-/@]+"
+# A name may hold a dash, as `top-1` does, so the parent's is first taken to be the same as the child's.
+_FORM = re.compile(
+    rf"\s*(?P<metric>{_NAME})\s*(?P<comparison><=|>=|==|!=|<|>)\s*(?:(?P<bound>{_NUMBER})"
+    rf"|(?i:parent)\.(?P<other>(?P=metric)|{_NAME}?)(?:\s*(?P<sign>[-+*])\s*(?P<operand>{_NUMBER}))?)\s*"
+)
 
 
 @dataclass(frozen=True)
 class Requirement:
+    """`metric comparison bound`, or `metric comparison reference sign bound` if it refers to the parent."""
+
     metric: str
     comparison: str
     bound: float
+    reference: str | None = None
+    sign: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Requirement":
@@ -32,18 +46,27 @@ class Requirement:
         if found is None:
             raise InputError(
                 f"'{text}' is not a requirement.",
-                "write a metric, one of <= >= < > == !=, and a number, quoted for the shell: 'wer<=0.05'.",
+                "write a metric, one of <= >= < > == !=, and a number or a metric of the parent, "
+                "quoted for the shell: 'wer<=0.05', 'wer<=parent.wer*1.02'.",
             )
-        return cls(found[1], found[2], float(found[3]))
+        bound, reference = float(found["bound"] or found["operand"] or 0), found["other"] and PARENT + found["other"]
+        return cls(found["metric"], found["comparison"], bound, reference, found["sign"])
 
     def __str__(self) -> str:
-        return f"{self.metric}{self.comparison}{self.bound:g}"
+        number = f"{self.bound:g}" if self.sign or not self.reference else ""
+        return f"{self.metric}{self.comparison}{self.reference or ''}{self.sign or ''}{number}"
 
     def check(self, metrics: Mapping[str, float]) -> Check:
         """A metric that was not measured, or is NaN, fails."""
-        name = f"requires {self}"
-        value = metrics.get(self.metric, metrics.get(self.metric.lower()))
-        if value is None:
-            return Check(name, "failed", f"{self.metric} was not measured; {suggest(self.metric, metrics)}")
-        holds = value == value and _COMPARISONS[self.comparison](value, self.bound)
-        return Check(name, "passed" if holds else "failed", f"{self.metric} is {number_text(value)}")
+        title, values = f"requires {self}", {}
+        for name in filter(None, (self.metric, self.reference)):
+            if (value := metrics.get(name, metrics.get(name.lower()))) is None:
+                return Check(title, "failed", f"{name} was not measured; {suggest(name, metrics)}")
+            values[name] = value
+        value, bound = values[self.metric], values[self.reference] if self.reference else self.bound
+        if self.sign:
+            bound = _ARITHMETIC[self.sign](bound, self.bound)
+            bound = value if math.isclose(value, bound, rel_tol=1e-14) else bound  # in binary, 0.8 - 0.1 > 0.7
+        holds = value == value and bound == bound and _COMPARISONS[self.comparison](value, bound)
+        detail = ", and ".join(f"{name} is {number_text(number)}" for name, number in values.items())
+        return Check(title, "passed" if holds else "failed", detail)

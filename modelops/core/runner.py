@@ -1,14 +1,14 @@
 """Applying a plan's steps, and holding each to what it declared."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
-from modelops.core.errors import CheckError
-from modelops.core.findings import Check, Finding, Metric, Note, warning
+from modelops.core.errors import CheckError, IdleStepError, ModelopsError, NothingToDoError
+from modelops.core.findings import Check, Finding, Metric, Note, failures_in, warning
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
 from modelops.core.non_finite import non_finite_findings
 from modelops.core.parents import parents_in
@@ -32,6 +32,17 @@ class Outcome:
     has_steps: bool
     borrowed: Set[Data] = frozenset()
     """The other parents' values. One that is copied as it is brings nothing new, such as a NaN."""
+    skipped: Mapping[int, Note] = field(default_factory=dict)
+    """Why each optional step that had nothing to do was skipped, by its place in the plan."""
+
+    @property
+    def traced(self) -> Checkpoint:
+        """The result, with origins in the job's parents instead of in the last step's input."""
+        return self.result.map_tensors(lambda path, _: self.after.tensors[path])
+
+    def findings_about(self, result: Contents) -> tuple[Finding, ...]:
+        """Without the notes on entries that `result` no longer has."""
+        return tuple(finding for finding in self.findings if not _is_outdated(finding, self.before, result))
 
     @cached_property
     def planned_ledger(self) -> Ledger:
@@ -58,23 +69,31 @@ def apply_plan(
     checkpoint, findings = source.without_unknown().with_sidecars(given or {}), list(source.findings)
     contents = before if checkpoint is source else Contents.of(checkpoint)
     roots: dict[str, tuple[str, ...]] = {path: (path,) for path in before.tensors}
-    for planned in plan:
+    skipped: dict[int, Note] = {}
+    for index, planned in enumerate(plan):
         step = planned.step
-        if not step.works_on(checkpoint.layout.name):
-            raise not_for_layout(step, name, checkpoint.layout.name)
         marked = replace(with_own_origins(checkpoint), findings=())
         try:
+            if not step.works_on(checkpoint.layout.name):
+                raise not_for_layout(step, name, checkpoint.layout.name)
             with running(step.name):
                 effects = step.effects_on(marked, planned.params)
                 result = step(marked, planned.params)
             if not isinstance(result, Checkpoint):
                 raise CheckError(f"it returned {type(result).__name__}, not a Checkpoint")
-            checkpoint = catalogue.classify(result)
-            new_contents = Contents.of(checkpoint)
-        except CheckError as error:
+            result = catalogue.classify(result)
+            ledger = build_ledger(contents, new_contents := Contents.of(result), by_hash=False)
+            if planned.optional and ledger.is_all_kept and not failures_in(result.findings):
+                raise NothingToDoError("it matched nothing.")
+            checkpoint = result
+        except ModelopsError as error:
+            if planned.optional and isinstance(error, IdleStepError):
+                skipped[index] = Note(f"Skipped the optional step {step.name}: {' '.join(error.message.split())}")
+                continue
+            if not isinstance(error, CheckError):
+                raise
             findings.append(Check(step.name, "failed", " ".join(filter(None, [error.message, error.hint]))))
             break
-        ledger = build_ledger(contents, new_contents, by_hash=False)
         problems = [f"undeclared: {effect}" for effect in ledger.undeclared(effects)]
         if ledger.is_all_kept:
             problems.append("the step matched nothing")
@@ -93,11 +112,12 @@ def apply_plan(
     else:
         findings += layout_findings(checkpoint)
 
-    findings = [finding for finding in findings if not _is_outdated(finding, before, contents)]
     traced = {path: replace(tensor, origins=roots[path]) for path, tensor in contents.tensors.items()}
     parents = [parent for planned in plan for parent in parents_in(planned.params)]
     borrowed = {tensor.data for parent in parents for tensor in parent.checkpoint.tensors().values()}
-    return Outcome(before, replace(contents, tensors=traced), checkpoint, tuple(findings), bool(plan), borrowed)
+    after = replace(contents, tensors=traced)
+    outcome = Outcome(before, after, checkpoint, tuple(findings), len(skipped) < len(plan), borrowed, skipped)
+    return replace(outcome, findings=outcome.findings_about(after))
 
 
 def _is_outdated(finding: Finding, source: Contents, result: Contents) -> bool:

@@ -62,9 +62,12 @@ def refuse_folder_of_pieces(paths: Collection[str], label: str) -> None:
     depth = 1 if "latest" in paths else 0
     if zero := [path for path in paths if _ZERO_RANK.fullmatch(posixpath.basename(path)) and path.count("/") <= depth]:
         where = "that folder" if "/" in zero[0] else "the folder above, adding `--tag` with this folder's name"
+        # Below stage 3, and without model parallelism, one file has the whole weights in the training type.
+        whole = [path for path in paths if re.fullmatch(r"(.*/)?mp_rank_\d+_model_states\.pt", path)]
+        other = f" Or pick its weights without the optimizer with --file: {whole[0]}." if len(whole) == 1 else ""
         raise UnsupportedError(
             f"{label} is a DeepSpeed ZeRO checkpoint ({some(zero, 2)}), which modelops does not read.",
-            f"join it with the script that DeepSpeed saved: run `python zero_to_fp32.py . OUTPUT` in {where}.",
+            f"join it with the script that DeepSpeed saved: run `python zero_to_fp32.py . OUTPUT` in {where}.{other}",
         )
     # A save that also joins its pieces leaves them in `sharded`, below the whole model.
     is_joined = any(re.fullmatch(r"model[^/]*\.safetensors", path) for path in paths)

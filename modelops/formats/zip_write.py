@@ -90,6 +90,10 @@ class AlignedZip:
 class _Unseekable(TallyingSink):
     """A sink as `zipfile` wants it. Having no `seek`, it gets the same bytes wherever they go."""
 
+    def write(self, chunk: Chunk) -> int:
+        super().write(chunk)
+        return len(chunk)
+
     def tell(self) -> int:
         return self.size
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, TypeAlias
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.comparison import Change, compare, pair_renames
 from modelops.core.errors import InputError
@@ -61,6 +62,7 @@ class Difference:
     warnings: Sequence[str]
 
 
+@checked_arguments
 def diff(
     before: RefLike,
     after: RefLike,

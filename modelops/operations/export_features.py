@@ -2,12 +2,14 @@
 
 import os
 
+from modelops.core.arguments import checked_arguments
 from modelops.exports.features.batches import Batching, Remainder
 from modelops.pipeline.export import Destination, Exported, run_feature_export
 from modelops.pipeline.resolve import RefLike
 from modelops.registry.store import Store
 
 
+@checked_arguments
 def export_features(
     conf: RefLike,
     *,

@@ -2,12 +2,14 @@
 
 import os
 
+from modelops.core.arguments import checked_arguments
 from modelops.exports.poses.chunks import Chunking
 from modelops.pipeline.export import Destination, Exported, run_pose_export
 from modelops.pipeline.resolve import RefLike
 from modelops.registry.store import Store
 
 
+@checked_arguments
 def export_poses(
     source: RefLike,
     *,

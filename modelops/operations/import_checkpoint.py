@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.keys import job_key
 from modelops.core.ledger import sidecar_hashes
 from modelops.pipeline.register import Registration
@@ -20,6 +21,7 @@ from modelops.registry.runs import search_runs
 from modelops.registry.store import Store
 
 
+@checked_arguments
 def import_checkpoint(
     source: RefLike,
     name: str,

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import ModelopsError
 from modelops.core.findings import notes_in
 from modelops.core.runner import weights_of
@@ -53,6 +54,7 @@ class Inspection:
     """A model folder's weight files."""
 
 
+@checked_arguments
 def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None = None) -> Inspection:
     """Describe a checkpoint from its structure. Tensor data is read only where its family needs to."""
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose="use") as source:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from modelops.core.ancestry import Ancestry
+from modelops.core.arguments import checked_arguments
 from modelops.core.record import Ancestor
 from modelops.core.text import without_credentials
 from modelops.pipeline.resolve import RefLike, resolve
@@ -27,6 +28,7 @@ class Lineage:
     warnings: Sequence[str]
 
 
+@checked_arguments
 def lineage(ref: RefLike, *, tracking_uri: str | None = None) -> Lineage:
     """The ancestors and descendants of a version, across model names. For a file, the versions made from it."""
     store = Store.at(tracking_uri)

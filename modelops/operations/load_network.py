@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import CannotRunError, InputError
 from modelops.core.findings import notes_in
 from modelops.core.ledger import Contents
@@ -16,6 +17,7 @@ from modelops.pipeline.source import open_source
 from modelops.registry.store import Store
 
 
+@checked_arguments
 def load_network(
     ref: RefLike,
     part: str | None = None,

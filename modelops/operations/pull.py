@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.core.text import some
 from modelops.formats.containers import TORCH
@@ -30,6 +31,7 @@ class Pulled:
     warnings: Sequence[str]
 
 
+@checked_arguments
 def pull(
     ref: RefLike,
     output: str | os.PathLike[str],

@@ -1,10 +1,22 @@
 """`modelops steps`: the catalogue, as users see it."""
 
-from modelops.pipeline.plugins import catalogue
+from collections.abc import Iterable
+
+from modelops.core.arguments import checked_arguments
+from modelops.pipeline.own_steps import OwnSteps, PluginLike
 from modelops.pipeline.step_info import StepInfo, describe_step
 
 
-def steps(name: str | None = None) -> list[StepInfo]:
-    """Every installed step, or only the one of that name."""
-    chosen = sorted(catalogue().steps) if name is None else [name]
-    return [describe_step(catalogue().step(item)) for item in chosen]
+@checked_arguments
+def steps(name: str | None = None, *, plugins: PluginLike | Iterable[PluginLike] = ()) -> list[StepInfo]:
+    """Describe every step with its parameters.
+
+    Args:
+        name: Describe only this step.
+        plugins: Python files whose steps are listed beside the installed ones.
+
+    Raises:
+        InputError: There is no such step, or a file cannot be loaded.
+    """
+    known = OwnSteps.load(plugins).catalogue
+    return [describe_step(known.step(item)) for item in (sorted(known.steps) if name is None else [name])]

@@ -3,14 +3,19 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import InputError
+from modelops.core.parents import as_text
 from modelops.core.plan import Call
 from modelops.core.requirements import Requirement
+from modelops.core.step import Step
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.output import Output, local_output
+from modelops.pipeline.own_metrics import EvalFunction
+from modelops.pipeline.own_steps import OwnSteps, PluginLike
+from modelops.pipeline.parents import read_fit
 from modelops.pipeline.recipes import Recipe, read_recipe
 from modelops.pipeline.request import Request, repack_of
 from modelops.pipeline.resolve import RefLike
@@ -21,13 +26,17 @@ from modelops.pipeline.transform import run_request
 from modelops.registry.store import Store
 
 
+@checked_arguments
 def transform(
     model: RefLike,
     *,
     to: str | None = None,
-    apply: str | Sequence[str] = (),
+    apply: str | Step | Sequence[str | Step] = (),
     params: Mapping[str, Any] | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    plugins: PluginLike | Iterable[PluginLike] = (),
+    into: RefLike | None = None,
+    fits: RefLike | None = None,
     sidecars: Iterable[str | os.PathLike[str]] = (),
     name: str | None = None,
     alias: str | None = None,
@@ -40,7 +49,7 @@ def transform(
     force: bool = False,
     drop_unknown: bool = False,
     keep_classes: str | Iterable[str] = (),
-    evaluate: str | os.PathLike[str] | None = None,
+    evaluate: str | os.PathLike[str] | EvalFunction | None = None,
     eval_part: str | None = None,
     drift: bool = False,
     samples: int | None = None,
@@ -49,9 +58,41 @@ def transform(
 ) -> Result:
     """Convert `model` to the layout `to`, run the `recipe` and then the steps in `apply`, and register the result.
 
-    With none of the three, it goes to its family's newest layout. `params` sets the steps' parameters, by
-    `param` or `step.param`. The other arguments are the flags of `modelops transform`: `sidecars` is `--with`,
-    `output_format` is `--as`, `keep_classes` is `--keep-class` and `evaluate` is `--eval`.
+    With none of the three, it goes to its family's newest layout.
+
+    Args:
+        model: The base, such as `jasper@v1`, a path or an S3 URI.
+        to: A layout, such as `v2`.
+        apply: Steps, by name or as objects made with `modelops.step`.
+        params: The steps' parameters, by `param` or `step.param`.
+        recipe: A YAML file of steps and gates.
+        plugins: Python files whose steps this call may use.
+        into: A model folder or MLflow model, whose copy gets the result's main weights.
+        fits: A checkpoint whose keys and shapes the result's main weights must have.
+        sidecars: Small files to store with the result, such as a config.
+        name: The model to register the result under. By default, the base's.
+        alias: An alias to move to the result once it has passed.
+        file: Which checkpoint to read, if `model` holds several.
+        output: A local file or folder to write instead of a version.
+        output_format: Such as `safetensors`.
+        max_shard_size: For a model folder, in bytes or such as `2GB`.
+        overwrite: Replace what is at `output`.
+        dry_run: Plan and check the structure, and write nothing.
+        force: Make a new version even if this job has made one before.
+        drop_unknown: Leave out values of classes that modelops does not know.
+        keep_classes: Glob patterns for such classes to carry through instead.
+        evaluate: A family's manifest of data, or a function as an object or as `FILE.py:FUNCTION`. The function
+            gets the path of a copy of the result, and then of the base, and returns a dict of numbers.
+        eval_part: The weights for a manifest or `drift`, such as `ema`.
+        drift: Measure how far the outputs move from the base's.
+        samples: How many images to render from a generator.
+        require: Gates, such as `wer<=0.05` or `accuracy>=parent.accuracy-0.01`.
+        tracking_uri: The MLflow store. By default, MLflow's own setting.
+
+    Raises:
+        InputError: The request or a source is at fault.
+        CheckError: A check or a gate failed, so nothing was made.
+        StoreError: The registry or the storage failed.
     """
     if output is None and overwrite:
         raise InputError("--overwrite is for what --output names.", "add --output PATH.")
@@ -60,26 +101,33 @@ def transform(
         output_format = "safetensors"
     if output is not None and (name is not None or alias is not None):
         raise InputError("--output writes a file instead of a version, so --name and --alias cannot go with it.")
-    steps = Recipe() if recipe is None else read_recipe(recipe)
+    applied = _several(apply)
+    own_steps = OwnSteps.load([*_several(plugins), *(item for item in applied if isinstance(item, Step))])
+    calls = [Call(item.name if isinstance(item, Step) else item) for item in applied]
+    steps = Recipe() if recipe is None else read_recipe(recipe, own_steps.catalogue)
     if to is not None and steps.to is not None:
         raise InputError("both --to and the recipe say which layout to convert to.", "leave one of them out.")
     requirements = (*steps.requirements, *map(Requirement.parse, _several(require)))
     request = Request(
-        recipe=replace(steps, to=steps.to if to is None else to, calls=(*steps.calls, *map(Call, _several(apply)))),
+        recipe=replace(steps, to=steps.to if to is None else to, calls=(*steps.calls, *calls)),
         settings=params or {},
         given=read_given(sidecars),
         name=name,
         alias=alias,
         output=None if target is None else Output(target, overwrite),
         repack=repack_of(output_format, max_shard_size),
+        into=None if into is None else as_text(into),
+        own_steps=own_steps,
         dry_run=dry_run,
         force=force,
-        validation=Validation(None if evaluate is None else Path(evaluate), eval_part, drift, samples, requirements),
+        validation=Validation.of(evaluate, eval_part, drift, samples, requirements),
     )
     store = Store.at(tracking_uri)
+    if fits is not None:
+        request = replace(request, validation=replace(request.validation, fit=read_fit(store, fits)))
     with open_source(store, model, file, drop_unknown, keep_classes, "use") as source:
         return run_request(store, source, request)
 
 
-def _several(values: str | Sequence[str]) -> Sequence[str]:
-    return [values] if isinstance(values, str) else values
+def _several(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | os.PathLike | Step) else list(values)

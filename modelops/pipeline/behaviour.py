@@ -1,6 +1,8 @@
 """Checks by behaviour: running the network, and the gates on what that measures."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,16 +11,20 @@ import numpy as np
 from modelops.core.bundle import Bundle
 from modelops.core.checkpoint import Checkpoint, Runtime
 from modelops.core.errors import CannotRunError, InputError
-from modelops.core.findings import Check, Finding, Metric, Note, failures_in, warning
+from modelops.core.findings import Check, Finding, Metric, Note, failures_in, metrics_in, warning
+from modelops.core.fitting import Fit
 from modelops.core.ledger import Contents
+from modelops.core.non_finite import non_finite_findings
 from modelops.core.plan import make_plan
-from modelops.core.requirements import Requirement
-from modelops.core.runner import apply_plan
+from modelops.core.requirements import PARENT, Requirement
+from modelops.core.runner import apply_plan, layout_findings
 from modelops.core.tensor import Tensor
 from modelops.formats.pickles.write import Pickler
+from modelops.pipeline.own_metrics import EvalFunction, Evaluator
 from modelops.pipeline.plugins import catalogue
 
 DEFAULT_SAMPLES = 4
+_OWN_FUNCTION = "leave --eval out, or give it a function of your own as FILE.py:FUNCTION."
 _DRIFT = "drift from the parent"
 _IDENTICAL = "The weights and settings are bit-identical to the parent's, so its outputs are too."
 _NO_STEP_RAN = "The result is the source itself, so their weights are identical and there is nothing to compare."
@@ -34,31 +40,59 @@ class Validation:
     samples: int | None = None
     """None asks for nothing: a new result gets the default, and an existing one is left alone."""
     requirements: tuple[Requirement, ...] = ()
+    function: Evaluator | None = None
+    """The user's own evaluation, in the place of a family's on the manifest `evaluate`."""
+    fit: Fit | None = None
+
+    @classmethod
+    def of(
+        cls,
+        evaluate: str | os.PathLike[str] | EvalFunction | None,
+        part: str | None,
+        drift: bool,
+        samples: int | None,
+        requirements: Iterable[Requirement],
+    ) -> "Validation":
+        """`evaluate` is what `--eval` takes: a manifest, or a function."""
+        function = None if evaluate is None else Evaluator.parse(evaluate)
+        manifest = None if evaluate is None or callable(evaluate) or function else Path(evaluate)
+        return cls(manifest, part, drift, samples, tuple(requirements), function)
 
     def __post_init__(self) -> None:
         if self.evaluate is not None and not self.evaluate.is_file():
             problem = "is not a file" if self.evaluate.exists() else "does not exist"
-            raise InputError(f"the manifest {self.evaluate} {problem}.", "--eval takes the path of a local file.")
+            raise InputError(
+                f"the manifest {self.evaluate} {problem}.",
+                "--eval takes the path of a local manifest, or FILE.py:FUNCTION.",
+            )
         if self.part is not None and self.evaluate is None and not self.drift:
-            raise InputError("--eval-part chooses the weights for --eval or --drift, and neither was given.")
+            raise InputError("--eval-part chooses the weights for --eval MANIFEST or --drift, and neither was given.")
         if self.samples is not None and not 0 <= self.samples <= 64:
             raise InputError(f"--samples is from 0 to 64, not {self.samples}.")
 
     @property
     def runs_the_network(self) -> bool:
         """Whether even an existing result has to be run."""
-        return bool(self.evaluate or self.drift or self.samples)
+        return bool(self.evaluate or self.function or self.drift or self.samples)
 
-    def gates(self, metrics: Mapping[str, float]) -> list[Check]:
+    @property
+    def refers_to_parent(self) -> bool:
+        return any(requirement.reference for requirement in self.requirements)
+
+    def structure(self, result: Checkpoint) -> list[Check]:
+        return [] if self.fit is None else [self.fit.check(result)]
+
+    def gates(self, metrics: Mapping[str, float], parent: Callable[[], Checkpoint]) -> list[Check]:
+        """A metric of the parent that no evaluation gave is taken from its structure, if it can be."""
+        if any(item.reference not in (None, *metrics) for item in self.requirements):
+            metrics = {**_structural_metrics(parent()), **metrics}
         return [requirement.check(metrics) for requirement in self.requirements]
 
     def require_possible(self, layout: str) -> None:
         """Refuse, before any copying, an evaluation that could never run."""
         target = catalogue().layouts.get(catalogue().newest(layout))
         if self.evaluate is not None and not (target and target.runtime and target.runtime.evaluate):
-            raise CannotRunError(
-                f"modelops has no evaluation for a checkpoint of layout {layout}.", "leave --eval out."
-            )
+            raise CannotRunError(f"modelops has no evaluation for a checkpoint of layout {layout}.", _OWN_FUNCTION)
 
     def require_ready(self, result: Checkpoint) -> None:
         """Refuse, before any copying, a manifest or a part that `result` could not be measured with."""
@@ -75,8 +109,17 @@ class Validation:
 
     def standing(self, recorded: Mapping[str, float]) -> dict[str, float]:
         """The recorded metrics, less the comparisons with the parent that are about to be made afresh."""
-        stale = ("parent.",) * (self.evaluate is not None) + ("drift.",) * self.drift
+        stale = (PARENT,) * bool(self.evaluate or self.function) + ("drift.",) * self.drift
         return {name: value for name, value in recorded.items() if not name.startswith(stale)}
+
+
+def _structural_metrics(parent: Checkpoint) -> dict[str, float]:
+    findings = list(non_finite_findings(Contents.of(parent)))
+    with suppress(InputError):
+        findings += layout_findings(parent.without_unknown())
+    with suppress(InputError):  # an old layout may be measured only as the one that it converts to
+        findings = [*layout_findings(runnable(parent)[0]), *findings]
+    return {PARENT + name: value for name, value in metrics_in(findings).items()}
 
 
 def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
@@ -142,19 +185,21 @@ def behaviour(validation: Validation, child: Checkpoint, parent: Checkpoint | No
             raise
         yield from _not_run(_DRIFT, error)
         return
-    if validation.evaluate is not None:
-        yield from _evaluate(runtime, child, validation, "")
+    measured = [] if validation.evaluate is None else list(_evaluate(runtime, child, validation, ""))
+    yield from measured
     is_evaluated = False
     try:
         parent = None if parent is None else runnable(parent)[0]
         if parent is None or _same_network(parent, child, validation.part):
             yield Note(_NO_STEP_RAN if parent is None else _IDENTICAL)
+            if validation.refers_to_parent:
+                yield from (Metric(PARENT + name, value) for name, value in metrics_in(measured).items())
             if validation.drift:
                 yield Check(_DRIFT, "not run", "there can be none: the ledger proves the weights identical")
             return
         assert parent.layout.runtime is not None
         if validation.evaluate is not None:
-            yield from _evaluate(parent.layout.runtime, parent, validation, "parent.")
+            yield from _evaluate(parent.layout.runtime, parent, validation, PARENT)
             is_evaluated = True
         if validation.drift:
             yield from _drift(parent, child, validation.part)
@@ -172,7 +217,7 @@ def _not_run(name: str, error: InputError) -> list[Finding]:
 
 def _evaluate(runtime: Runtime, checkpoint: Checkpoint, validation: Validation, prefix: str) -> Iterator[Finding]:
     if runtime.evaluate is None or validation.evaluate is None:
-        raise CannotRunError(f"modelops has no evaluation for layout {checkpoint.layout.name}.", "leave --eval out.")
+        raise CannotRunError(f"modelops has no evaluation for layout {checkpoint.layout.name}.", _OWN_FUNCTION)
     for finding in runtime.evaluate(checkpoint, validation.evaluate, validation.part):
         if isinstance(finding, Metric):
             yield Metric(prefix + finding.name, finding.value)

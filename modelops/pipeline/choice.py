@@ -72,7 +72,7 @@ def _whole_checkpoints(files: Files, pieces: Mapping[str, UnsupportedError], is_
     folders = [path for path in files.paths if _stands_for_a_folder(path) and not is_support(posixpath.dirname(path))]
     lone = [found.entry for found in container().find(files) if not is_support(found.entry)]
     if not pieces:
-        return folders + lone
+        return [path for path in folders if posixpath.dirname(path) not in map(posixpath.dirname, lone)] + lone
     whole = [path for path in lone if path not in pieces and not _TRAINER_STATE.fullmatch(posixpath.basename(path))]
     indexed = set(map(posixpath.dirname, folders))
     unjoined = [refusal for path, refusal in pieces.items() if posixpath.dirname(path) not in indexed]

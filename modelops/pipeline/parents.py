@@ -1,45 +1,48 @@
 """Pinning and opening a job's other parents."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from modelops.core.checkpoint import Checkpoint
+from modelops.core.fitting import Fit
 from modelops.core.parents import Parent, with_parents
 from modelops.core.plan import Planned
 from modelops.core.tree import require_distinct_paths
+from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.source import Source, open_source
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
+
+Locate: TypeAlias = Callable[[str], tuple[Store, str | Version]]
+"""From a ref to the store through which it may be read, and what it stands for."""
 
 
 @dataclass
 class Opener:
     """Opens each ref once, so that an alias that moves in mid-job still means one version."""
 
-    store: Store
+    locate: Locate
     drop_unknown: bool
     keep_classes: tuple[str, ...]
     _stack: ExitStack
     _opened: dict[str, Source] = field(default_factory=dict)
 
-    def open(self, ref: str, version: Version | None = None) -> Source:
-        """The source that `ref` names, or that `version` is known by in this job."""
+    def open(self, ref: str) -> Source:
         if ref not in self._opened:
-            opening = open_source(self.store, version or ref, None, self.drop_unknown, self.keep_classes, "parent")
+            opening = open_source(*self.locate(ref), None, self.drop_unknown, self.keep_classes, "parent")
             source = self._stack.enter_context(opening)
             self._opened[ref] = self._opened.setdefault(source.origin.ref, source)
         return self._opened[ref]
 
-    def add(self, source: Source) -> None:
-        """Make known a source that is open already."""
-        self._opened[source.origin.ref] = source
-
 
 @contextmanager
-def opening_parents(store: Store, drop_unknown: bool, keep_classes: Sequence[str]) -> Iterator[Opener]:
+def opening_parents(
+    store: Store, drop_unknown: bool, keep_classes: Sequence[str], locate: Locate | None = None
+) -> Iterator[Opener]:
     with ExitStack() as stack:
-        yield Opener(store, drop_unknown, tuple(keep_classes), stack)
+        yield Opener(locate or (lambda ref: (store, ref)), drop_unknown, tuple(keep_classes), stack)
 
 
 def bind_parents(plan: Sequence[Planned], opener: Opener) -> tuple[tuple[Planned, ...], list[Source]]:
@@ -60,3 +63,9 @@ def as_parent(source: Source, number: int) -> Parent:
         return source.checkpoint.with_sidecars(source.lent_sidecars)
 
     return Parent(source.origin.ref, read, number)
+
+
+def read_fit(store: Store, ref: RefLike | Version) -> Fit:
+    """What `--fits` asks for. Only the checkpoint's structure is read, and it is no parent."""
+    with open_source(store, ref, drop_unknown=True, purpose="use") as source:
+        return Fit.of(source.checkpoint, source.label)

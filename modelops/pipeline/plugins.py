@@ -42,14 +42,14 @@ def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:
     for point in points:
         plugin = f"the plug-in '{point.name}' ({point.value})"
         try:
-            offered = [item for item in _members(point.load()) if type(item) in tables]
+            offered = [item for item in members(point.load()) if type(item) in tables]
         except (Exception, SystemExit) as error:  # whatever is wrong with one, the others must keep working
             problems.append(f"{plugin} could not be loaded: {type(error).__name__}: {error}.")
             continue
         if not offered and not _is_built_in(point):
             problems.append(f"{plugin} has no steps, layouts, readers or writers.")
         for item in offered:
-            fault = None if _is_built_in(point) else _fault_in(item)
+            fault = None if _is_built_in(point) else fault_in(item)
             if fault is None and tables[type(item)].setdefault(item.name, item) is not item:
                 fault = "that name is taken"
             if fault is not None:
@@ -61,7 +61,7 @@ def _is_built_in(point: EntryPoint) -> bool:
     return point.value.startswith("modelops.")
 
 
-def _fault_in(item: Step | Layout | Reader | Writer) -> str | None:
+def fault_in(item: Step | Layout | Reader | Writer) -> str | None:
     """What would otherwise fail later, in a command that has nothing to do with this item."""
     if not isinstance(item.name, str) or item.name != item.name.strip().lower() or item.name in ("", UNKNOWN.name):
         return f"a name must be in lower case, and not '{UNKNOWN.name}'"
@@ -82,7 +82,7 @@ def _fault_in(item: Step | Layout | Reader | Writer) -> str | None:
     return None
 
 
-def _members(loaded: Any) -> list[Any]:
+def members(loaded: Any) -> list[Any]:
     if isinstance(loaded, ModuleType):
         names = getattr(loaded, "__all__", None) or [name for name in vars(loaded) if not name.startswith("_")]
         return [getattr(loaded, name) for name in names]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelops.core import limits
+from modelops.core.catalogue import Catalogue
 from modelops.core.errors import InputError
 from modelops.core.plan import Call, param_for, raise_all
 from modelops.core.requirements import Requirement
@@ -28,7 +29,7 @@ class Recipe:
     """As it was written, to be stored with the version."""
 
 
-def read_recipe(path: str | os.PathLike[str]) -> Recipe:
+def read_recipe(path: str | os.PathLike[str], known: Catalogue | None = None) -> Recipe:
     location = locate(os.fspath(path), NO_FENCE)
     name, raw = str(location), location.read_bytes(limits.MAX_SIDECAR_BYTES)
     document = load_yaml(raw, name)
@@ -40,14 +41,16 @@ def read_recipe(path: str | os.PathLike[str]) -> Recipe:
         raise InputError(
             f"{body.where('format')}: this modelops reads recipes of format {FORMAT}.", "upgrade modelops."
         )
-    recipe = recipe_in(body, problems, decode_text(raw, name))
+    recipe = recipe_in(body, problems, decode_text(raw, name), known)
     if not problems and recipe.to is None and not recipe.calls:
         problems.append(InputError(f"{name} has no steps.", _EXAMPLE))
     raise_all(f"{name} is not a valid recipe", problems)
     return recipe
 
 
-def recipe_in(body: YamlMap, problems: list[InputError], text: str | None = None) -> Recipe:
+def recipe_in(
+    body: YamlMap, problems: list[InputError], text: str | None = None, known: Catalogue | None = None
+) -> Recipe:
     """What a mapping's `to`, `steps` and `require` ask for. Faults are added to `problems`."""
     to = body.get("to")
     if to is not None and not isinstance(to, str):
@@ -57,7 +60,7 @@ def recipe_in(body: YamlMap, problems: list[InputError], text: str | None = None
     calls, requirements = [], []
     for index, item in enumerate(_as_list(body.get("steps"))):
         try:
-            if call := _call(item, body.where("steps", index), problems):
+            if call := _call(item, body.where("steps", index), problems, known or catalogue()):
                 calls.append(call)
         except InputError as error:
             problems.append(error)
@@ -78,23 +81,25 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _call(item: Any, where: str, problems: list[InputError]) -> Call | None:
-    params = None
+def _call(item: Any, where: str, problems: list[InputError], known: Catalogue) -> Call | None:
+    params, optional = None, False
     if isinstance(item, YamlMap):
-        known = len(problems)
-        entry = item.with_known_keys(("step", "with"), problems)
+        earlier = len(problems)
+        entry = item.with_known_keys(("step", "with", "optional"), problems)
         item, params, where = entry.get("step"), entry.get("with"), entry.where("step")
-        if item is None and len(problems) > known:
+        if item is None and len(problems) > earlier:
             return None  # the misspelt key has been reported
         if params is not None and not isinstance(params, YamlMap):
             raise InputError(f"{entry.where('with')}: `with` maps parameters to their values.", _EXAMPLE)
+        if not isinstance(optional := entry.get("optional", False), bool):
+            raise InputError(f"{entry.where('optional')}: `optional` is true or false.")
     if not isinstance(item, str):
         raise InputError(f"{where}: each item of `steps` needs the name of a step.", _EXAMPLE)
     try:
-        step = catalogue().step(item)
+        step = known.step(item)
     except InputError as error:
         raise InputError(f"{where}: {error.message}", error.hint) from None
-    return Call(step.name, _values(step, params, problems) if params else {}, where)
+    return Call(step.name, _values(step, params, problems) if params else {}, where, optional)
 
 
 def _values(step: Step, params: YamlMap, problems: list[InputError]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError, InputError
-from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed
 from modelops.core.keys import job_key
 from modelops.core.ledger import Ledger
 from modelops.core.record import Line, Record
@@ -19,17 +18,16 @@ from modelops.formats.folders.finding import FolderPacking
 from modelops.formats.folders.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
 from modelops.pipeline.aliases import How, move_alias
-from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
 from modelops.pipeline.request import Request
 from modelops.pipeline.resolve import resolve
 from modelops.pipeline.results import Result, Status
-from modelops.pipeline.source import Source
+from modelops.pipeline.revalidation import revalidate
+from modelops.pipeline.source import Source, kept_classes
 from modelops.pipeline.verification import DamageError, require_listed, require_verified
 from modelops.registry import tags
 from modelops.registry.attempts import chore, tidy_up
 from modelops.registry.drafts import Draft, Job, finish_run
 from modelops.registry.model_folder import DATA, ModelFolder, is_ours
-from modelops.registry.own_places import borrowed_location
 from modelops.registry.provenance import provenance
 from modelops.registry.runs import Run
 from modelops.registry.store import Store
@@ -68,6 +66,7 @@ class Registration:
         result: Checkpoint,
         like: Packing,
         steps: Sequence[Mapping[str, Any]] = (),
+        into: Source | None = None,
     ) -> Job:
         """The job that stores `result` as the file `entry`, or as a folder `like` its source."""
         source, request, folder = self.source, self.request, like if isinstance(like, FolderPacking) else None
@@ -95,12 +94,16 @@ class Registration:
             layout=result.layout.name,
             file_sha256=source.file_sha256 if operation == "import" else None,
             provenance=provenance(),
-            kept_classes=kept if operation == "import" else _still_named(kept, result),
+            kept_classes=kept
+            if operation == "import"
+            else _still_named(kept_classes([source, *self.other_parents]), result),
             parent_kept_classes=kept,
             output_format=request.repack.format,
             max_shard_bytes=request.repack.max_shard_bytes,
             is_folder=folder is not None,
             lines=_lines(source, self.other_parents),
+            into=into.origin.ref if into else None,
+            plugins=tuple(plugin.code for plugin in request.own_steps.behind(step["step"] for step in steps)),
         )
         return Job(
             record,
@@ -142,7 +145,7 @@ class Registration:
                 require_verified(self.store, version)
             result = self._result("reused", version, run, folder.record)
             child = Source.pick(origin, None, drop_unknown=True)
-            result = revalidate(result, run, child, self.source, validation)
+            result = revalidate(self.store, result, run, child, self.source, validation)
         return with_alias(self.store, version, result, self.request)
 
     def _misread_for(self, folder: ModelFolder) -> Sequence[str]:
@@ -192,33 +195,6 @@ def _still_named(classes: Sequence[str], result: Checkpoint) -> tuple[str, ...]:
     """Those of the `classes` whose values no step has removed."""
     named = Pickler(result.tree).names if classes else set()
     return tuple(name for name in classes if name in named)
-
-
-def revalidate(
-    result: Result, run: Run | None, stored: Source, parent: Source | None, validation: Validation
-) -> Result:
-    """Measure on a stored checkpoint, which has been verified, what is asked for. Log that, and enforce the gates."""
-    # What is asked for is measured again, since a recorded figure may be of other data or of another part.
-    known = validation.standing({**result.metrics, **(run.metrics if run else {})})
-    findings: list[Finding] = []
-    if validation.runs_the_network:
-        checkpoint = stored.checkpoint.without_unknown().with_sidecars(stored.lent_sidecars)
-        findings += sample(checkpoint, validation.samples) if validation.samples else ()
-        findings += behaviour(validation, checkpoint, parent_for(parent.checkpoint, checkpoint) if parent else None)
-    measured = metrics_in(findings)
-    if run is not None and findings:
-        run.log(measured, model_id=stored.origin.version.model_id if stored.origin.version else None)
-        if (pictures := pictures_in(findings)) and not borrowed_location(run.store):
-            run.log_files({picture.file_name: picture.png for picture in pictures})
-    checks = [*checks_in(findings), *validation.gates(known | measured)]
-    require_passed(checks, f"{stored.label} did not pass", "it stays as it is, and no alias was moved.")
-    return replace(
-        result,
-        metrics=known | measured,
-        checks=list({check.name: check for check in (*result.checks, *checks)}.values()),
-        notes=list(dict.fromkeys([*result.notes, *notes_in(findings, warnings=False)])),
-        warnings=list(dict.fromkeys([*result.warnings, *notes_in(findings, warnings=True)])),
-    )
 
 
 def with_alias(

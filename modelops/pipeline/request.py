@@ -9,6 +9,7 @@ from modelops.core.refs import check_alias, check_model_name
 from modelops.formats.folders.sharding import Repack, parse_size
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.output import Output
+from modelops.pipeline.own_steps import OwnSteps
 from modelops.pipeline.packing import FOLDER_FORMATS
 from modelops.pipeline.plugins import catalogue
 from modelops.pipeline.recipes import Recipe
@@ -27,6 +28,8 @@ class Request:
     """For hooks: the alias stays on a holder whose source is newer, and where the job ends without a version."""
     output: Output | None = None
     repack: Repack = field(default_factory=Repack)
+    into: str | None = None
+    own_steps: OwnSteps = field(default_factory=OwnSteps)
     dry_run: bool = False
     force: bool = False
     validation: Validation = field(default_factory=Validation)

@@ -227,6 +227,10 @@ class Source:
         return [warning(text)] if flavours else []
 
 
+def kept_classes(sources: Iterable[Source]) -> tuple[str, ...]:
+    return tuple(sorted({name for source in sources for name in source.checkpoint.reading.kept_classes}))
+
+
 def read_packed(files: Files, packing: Packing, policy: ClassPolicy) -> tuple[Checkpoint, Packing]:
     """A checkpoint, with its layout detected. A lone file's has no sidecars."""
     reader = folder_container() if isinstance(packing, FolderPacking) else container()

@@ -10,6 +10,7 @@ from modelops.core.errors import InputError
 from modelops.core.findings import (
     Check,
     Finding,
+    Note,
     StreamCheck,
     checks_in,
     failures_in,
@@ -23,19 +24,22 @@ from modelops.core.ledger import Ledger, sidecar_hashes
 from modelops.core.left_out import with_left_out
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, make_plan
-from modelops.core.runner import Outcome, apply_plan, measure
+from modelops.core.runner import Outcome, measure
+from modelops.core.tensor_stream import scan
 from modelops.core.tree import require_distinct_paths
 from modelops.formats.containers import TORCH
 from modelops.formats.folders.finding import DISTRIBUTED
 from modelops.formats.folders.sharding import Repack
+from modelops.pipeline.derivation import Derivation
 from modelops.pipeline.integrity import check_source
 from modelops.pipeline.output import Output
-from modelops.pipeline.packing import Package, package, repacks
-from modelops.pipeline.parents import bind_parents, opening_parents
+from modelops.pipeline.packing import Package, repacks
+from modelops.pipeline.parents import Opener, opening_parents
 from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.register import Registration, revalidate, with_alias
+from modelops.pipeline.register import Registration, with_alias
 from modelops.pipeline.request import Request
 from modelops.pipeline.results import Result, Status
+from modelops.pipeline.revalidation import revalidate
 from modelops.pipeline.source import Source
 from modelops.pipeline.write import with_loading_note, write_checked
 from modelops.registry.drafts import draft_version
@@ -43,12 +47,14 @@ from modelops.registry.runs import Run
 from modelops.registry.store import Store
 
 
-def run_request(store: Store, source: Source, request: Request) -> Result:
-    if request.output is not None:
-        request.output.require_free(request.output.is_folder(source, request.repack), source)
-    with opening_parents(store, source.drop_unknown, source.keep_classes) as opener:
-        plan, others = bind_parents(_plan(source, request), opener)
-        transformation = _Transformation(store, source, request, plan, others)
+def run_request(store: Store, source: Source, request: Request, opener: Opener | None = None) -> Result:
+    """Transform `source`. The `opener` is for a caller who has rules of its own on where other parents are read."""
+    with opening_parents(store, source.drop_unknown, source.keep_classes) as usual:
+        derivation, skipped = _derivation(source, request, opener or usual)
+        transformation = _Transformation(store, request, derivation, skipped)
+        if request.output is not None:
+            for parent in (source, *derivation.others):
+                request.output.require_free(not transformation.writes_one_file, parent)
         if request.dry_run:
             result = transformation.dry_run()
         elif request.output is not None:
@@ -57,24 +63,36 @@ def run_request(store: Store, source: Source, request: Request) -> Result:
             result = transformation.leave_unchanged()
         else:
             result = transformation.register()
-    return replace(result, warnings=[*result.warnings, *(text[0].upper() + text[1:] for text in catalogue().problems)])
+    problems = (text[0].upper() + text[1:] for text in catalogue().problems)
+    notes = dict.fromkeys([*(note.text for note in skipped), *result.notes])
+    return replace(result, warnings=[*result.warnings, *problems], notes=list(notes))
+
+
+def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Derivation, list[Note]]:
+    """Without the optional steps that have nothing to do, which are then no part of the job's key or record."""
+    whole = Derivation(request.own_steps.catalogue, source, _plan(source, request), request.given)
+    if not any(planned.optional for planned in whole.plan):
+        return whole.with_parents(opener, request.into), []
+    skipped = whole.with_parents(opener, None).apply().skipped
+    plan = tuple(replace(planned, optional=False) for index, planned in enumerate(whole.plan) if index not in skipped)
+    return replace(whole, plan=plan).with_parents(opener, request.into), list(skipped.values())
 
 
 def _plan(source: Source, request: Request) -> tuple[Planned, ...]:
-    recipe = request.recipe
+    recipe, known, validation = request.recipe, request.own_steps.catalogue, request.validation
     if source.recorded_layout == UNKNOWN.name and recipe.calls and recipe.to is None:
         # General steps need no layout, so a rerun need not fetch the file to see whether a plug-in knows it by now.
         with suppress(InputError):
-            return make_plan(catalogue(), source.label, UNKNOWN.name, None, recipe.calls, request.settings)
+            return make_plan(known, source.label, UNKNOWN.name, None, recipe.calls, request.settings)
     layout = source.layout
     is_distributed = source.model is not None and source.model.kind == DISTRIBUTED
-    has_class_flags = source.drop_unknown or source.keep_classes
-    is_only_carried = request.given or has_class_flags or request.repack != Repack() or is_distributed
-    if layout == UNKNOWN.name and is_only_carried and not (recipe.to or recipe.calls or request.settings):
+    is_carried = request.given or source.drop_unknown or source.keep_classes or request.repack != Repack()
+    has_other_work = is_carried or is_distributed or request.into or validation.function or validation.fit
+    if layout == UNKNOWN.name and has_other_work and not (recipe.to or recipe.calls or request.settings):
         return ()
-    plan = make_plan(catalogue(), source.label, layout, recipe.to, recipe.calls, request.settings)
+    plan = make_plan(known, source.label, layout, recipe.to, recipe.calls, request.settings)
     if layout != UNKNOWN.name:
-        request.validation.require_possible(layout)
+        validation.require_possible(layout)
     return plan
 
 
@@ -83,11 +101,13 @@ class _Transformation:
     """A planned transform."""
 
     store: Store
-    source: Source
     request: Request
-    plan: tuple[Planned, ...]
-    others: Sequence[Source]
-    """The parents besides `source`."""
+    derivation: Derivation
+    skipped: Sequence[Note]
+
+    @property
+    def source(self) -> Source:
+        return self.derivation.source
 
     @property
     def name(self) -> str | None:
@@ -95,11 +115,11 @@ class _Transformation:
 
     @property
     def steps(self) -> tuple[dict[str, Any], ...]:
-        return tuple(planned.as_json() for planned in self.plan)
+        return tuple(planned.as_json() for planned in self.derivation.plan)
 
     @property
     def changes_nothing(self) -> bool:
-        if self.plan:
+        if self.derivation.plan or self.derivation.into:
             return False
         checkpoint = self.source.checkpoint
         # A lone file that --output merely writes in another format counts as unchanged.
@@ -109,11 +129,12 @@ class _Transformation:
     @property
     def writes_one_file(self) -> bool:
         output = self.request.output
-        return output is not None and not output.is_folder(self.source, self.request.repack)
+        return output is not None and not output.is_folder(self.derivation.packed_like, self.request.repack)
 
     def dry_run(self) -> Result:
         outcome = self._package().outcome
         unmeasured = [finding.name for finding in outcome.findings if isinstance(finding, StreamCheck)]
+        unmeasured += [own.check_name] if (own := self.request.validation.function) else []
         unmeasured += [f"requires {requirement}" for requirement in self.request.validation.requirements]
         findings = [*outcome.findings, *(Check(name, "not run", "a dry run reads no data") for name in unmeasured)]
         findings += self.source.warnings()
@@ -129,8 +150,8 @@ class _Transformation:
         return replace(result, digest=written.manifest.digest, ledger=written.ledger.groups(), output=output.path)
 
     def leave_unchanged(self) -> Result:
-        source, alias, outcome = self.source, self.request.alias, self._apply()
-        package(source, outcome, self.request.repack)  # refuses a --max-shard-size that means nothing here
+        source, alias, outcome = self.source, self.request.alias, self.derivation.apply()
+        self._package()  # refuses a --max-shard-size or an evaluation that means nothing here
         findings, digest = list(outcome.findings), source.origin.recorded_digest
         own = source.origin.version
         version = own if own and own.name == self.name else None
@@ -144,7 +165,7 @@ class _Transformation:
             digest = digest or Manifest.of(outcome.before).digest
         result = replace(self._result("unchanged", outcome, findings), digest=digest)
         run = Run.find(self.store, own.run_id) if own and own.is_ours else None
-        result = revalidate(result, run, source, None, self.request.validation)
+        result = revalidate(self.store, result, run, source, None, self.request.validation)
         if version is None:
             return result
         result = replace(result, name=version.name, version=version.number, run_id=version.run_id)
@@ -157,55 +178,75 @@ class _Transformation:
                 f"{source.label} is not in the registry, so the result needs a place.",
                 "add --name NAME to register it, or --output PATH to write a file.",
             )
-        # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
-        hashes = sidecar_hashes(
-            {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
-        )
-        # A lone file is written as torch's in any case, and a job's key has only what the job uses.
-        repack = request.repack
-        is_repacked = repack != Repack() and (source.model is not None or repack != Repack(TORCH.name))
-        parts = ["transform", source.origin.ref, source.identity, source.file, self.steps, hashes, name]
-        work = job_key(*parts, *([asdict(repack)] if is_repacked else []))
-        if kept := source.newly_kept:
-            work = job_key(work, "kept", kept)
-        if self.others:
-            work = job_key(work, [(other.ancestors()[0].key, other.identity) for other in self.others])
-        registration = Registration(store, source, request, name, work, self.others)
+        registration = Registration(store, source, request, name, self._key(name), self.derivation.others)
         if reused := registration.reuse():
             return reused
         if corrections := source.checkpoint.reading.corrections:
             # The first key may belong to a version that release 1 made from its wrong reading.
-            registration = replace(registration, work=job_key(work, "corrected", corrections))
+            registration = replace(registration, work=job_key(registration.work, "corrected", corrections))
             if reused := registration.reuse():
                 return reused
         packaged = self._package()
-        outcome, like = packaged.outcome, packaged.like
-        job = registration.job("transform", packaged.container.entry_for(like), outcome.result, like, self.steps)
+        outcome, like, entry = packaged.outcome, packaged.like, packaged.container.entry_for(packaged.like)
+        job = registration.job("transform", entry, outcome.result, like, self.steps, self.derivation.into)
         with draft_version(store, replace(job, planned_ledger=self._planned_ledger(outcome))) as draft:
             written = write_checked(source, packaged, request.validation, draft.folder)
-            is_torch_file = repack.format in (None, TORCH.name)
+            is_torch_file = request.repack.format in (None, TORCH.name)
             version = draft.commit(with_loading_note(written, outcome.result, like, is_torch_file=is_torch_file))
         return registration.finish(draft, version, written.ledger)
 
+    def _key(self, name: str) -> str:
+        """It has only what the job uses, so that a job of release 1 keeps its key."""
+        source, request, others, into = self.source, self.request, self.derivation.others, self.derivation.into
+        # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
+        sidecars = {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
+        parts: list[Any] = [
+            "transform",
+            source.origin.ref,
+            source.identity,
+            source.file,
+            self.steps,
+            sidecar_hashes(sidecars),
+            name,
+        ]
+        is_folder = self.derivation.packed_like.model is not None  # a lone file is written as torch's in any case
+        if request.repack != Repack() and (is_folder or request.repack != Repack(TORCH.name)):
+            parts.append(asdict(request.repack))
+        if kept := source.newly_kept:
+            parts.append({"kept": kept})
+        if others:
+            parents = [(other.ancestors()[0].key, other.identity, other.newly_kept) for other in others]
+            parts.append({"parents": parents, "into": into.origin.ref if into else None})
+        if plugins := request.own_steps.behind(planned.step.name for planned in self.derivation.plan):
+            parts.append({"plugins": [plugin.identity or self._digest() for plugin in plugins]})
+        return job_key(*parts)
+
+    def _digest(self) -> str:
+        """Of the result, by computing it: all that can tell what a step object does."""
+        outcome = self._package().outcome
+        if failures_in(outcome.findings):
+            return ""
+        scan(outcome.after.tensors.values(), "Computing")
+        return Manifest.of(outcome.after).digest
+
     def _package(self) -> Package:
-        packaged = package(self.source, self._apply(), self.request.repack, as_one_file=self.writes_one_file)
-        return replace(packaged, other_parents=self.others)
+        require_distinct_paths(self.source.checkpoint.tree, self.source.label)
+        packaged, validation = (
+            self.derivation.package(self.request.repack, as_one_file=self.writes_one_file),
+            self.request.validation,
+        )
+        outcome = packaged.outcome
+        if not failures_in(outcome.findings):
+            validation.require_ready(
+                outcome.result.with_sidecars(self.source.lent_sidecars) if packaged.is_folder else outcome.result
+            )
+            outcome = replace(
+                outcome, findings=(*self.skipped, *outcome.findings, *validation.structure(outcome.result))
+            )
+        return replace(packaged, outcome=outcome)
 
     def _planned_ledger(self, outcome: Outcome) -> Ledger:
         return with_left_out(outcome.planned_ledger, self.source.checkpoint.reading.left_out)
-
-    def _apply(self) -> Outcome:
-        require_distinct_paths(self.source.checkpoint.tree, self.source.label)
-        outcome = apply_plan(
-            catalogue(),
-            self.source.label,
-            self.source.checkpoint,
-            self.plan,
-            {**self.source.lent_sidecars, **self.request.given},
-        )
-        if not failures_in(outcome.findings):
-            self.request.validation.require_ready(outcome.result)
-        return outcome
 
     def _result(self, status: Status, outcome: Outcome, findings: Sequence[Finding]) -> Result:
         require_passed(checks_in(findings), f"{self.source.label} did not pass", "nothing was written.")

@@ -21,10 +21,12 @@ from modelops.formats.containers import Packing
 from modelops.formats.folders.finding import FolderPacking
 from modelops.formats.folders.mlmodel import MLMODEL
 from modelops.pipeline.behaviour import Validation, behaviour, bundle_of, parent_for, sample
+from modelops.pipeline.copies import copy_files
+from modelops.pipeline.evaluation import evaluate_written
 from modelops.pipeline.integrity import check_source
 from modelops.pipeline.packing import Package
 from modelops.pipeline.read_back import read_back, read_written
-from modelops.pipeline.source import Source
+from modelops.pipeline.source import Source, kept_classes
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 
@@ -36,8 +38,9 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
     if failures_in(findings):
         return Written(findings, outcome.planned_ledger)
 
-    result = outcome.result.map_tensors(lambda path, _: outcome.after.tensors[path])  # with origins in the source
-    result = replace(result, reading=source.checkpoint.reading)  # which a step that builds a new checkpoint loses
+    # A step that builds a new checkpoint loses how its source was read.
+    reading = replace(source.checkpoint.reading, kept_classes=kept_classes([source, *package.other_parents]))
+    result = replace(outcome.traced, reading=reading)
     watchers = [finding.start(dict(outcome.after.tensors)) for finding in findings if isinstance(finding, StreamCheck)]
     packed = package.container.write(result, package.like, folder, [watcher.see for watcher in watchers])
     findings += map(warning, packed.warnings)
@@ -60,7 +63,9 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
             findings += behaviour(
                 validation, network, parent_for(source.checkpoint.with_sidecars(source.lent_sidecars), network)
             )
-            findings += validation.gates(metrics_in(findings))
+            if validation.function is not None:
+                findings += evaluate_written(validation.function, files, packed, result.sidecars, source)
+            findings += validation.gates(metrics_in(findings), lambda: source.checkpoint)
     return Written(
         findings,
         with_left_out(described.ledger, source.checkpoint.reading.left_out),
@@ -87,21 +92,6 @@ def with_loading_note(written: Written, checkpoint: Checkpoint, like: Packing, *
     else:
         bundle, note = None, Note(f"This version is a {like.kind} folder, which `modelops pull` gives back.")
     return replace(written, findings=[*written.findings, note], bundle=bundle)
-
-
-def copy_files(source: Source, folder: Location) -> dict[str, StoredFile]:
-    """Copy a source's file, or all those of a model folder, without anything that modelops added to it."""
-    if source.model is None:
-        name = posixpath.basename(source.entry)
-        return {name: source.files.copy(source.entry, folder.child(name))}
-    table = {}
-    for path in source.files.paths:
-        if path == MLMODEL and source.origin.folder and not source.file:
-            folder.child(path).write_bytes(content := source.origin.folder.own_mlmodel())
-            table[path] = StoredFile.of(content)
-        else:
-            table[path] = source.files.copy(path, folder.child(path))
-    return table
 
 
 def copy_checked(source: Source, given: Mapping[str, bytes], folder: Location) -> Written:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelops.core.errors import ModelopsError, StoreError
+from modelops.core.errors import CheckError, ModelopsError, StoreError
 from modelops.core.file_table import StoredFile
 from modelops.core.findings import Check, Note, Picture, failures_in, pictures_in, require_passed
 from modelops.core.ledger import Ledger
@@ -65,6 +65,8 @@ def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
             with staging(target) as staged:
                 yield (draft := Draft(job, own, model, target, staged, record))
         except Exception as error:
+            if isinstance(error, CheckError):
+                error.run_id = own.run.id
             if not (own.may_have_won or (draft and draft.record.failures)):
                 reason = error.message if isinstance(error, ModelopsError) else repr(error)
                 failed = replace(record, checks=(Check("the job ran to its end", "failed", reason),))

@@ -84,4 +84,4 @@ def test_steps_shows_a_steps_flags():
 
 
 def test_every_public_name_resolves():
-    assert [getattr(modelops, name).__name__ for name in modelops.__all__] == modelops.__all__
+    assert [getattr(getattr(modelops, name), "__name__", name) for name in modelops.__all__] == modelops.__all__

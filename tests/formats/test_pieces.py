@@ -48,12 +48,14 @@ def assert_refused(word, *source):
 def test_shard_that_an_index_lists_is_refused_however_it_is_named(names, index):
     sharded(names, index)
     torch.save({}, "net/training_args.bin")
-    for source in (["net"], ["net", "--file", names[0]], [f"net/{names[1]}"]):
+    for source in (["net", "--file", names[0]], [f"net/{names[1]}"]):
         assert_refused("2 shards", *source)
+    assert "give modelops the folder" in fails(2, "inspect", f"net/{names[1]}")
+    assert ok("inspect", "net")["shards"] == names
 
 
 def test_whole_checkpoint_beside_shards_is_offered_and_read():
-    sharded(SHARDS)
+    sharded(["first.bin", "second.bin"], "weights.index.json")
     torch.save(WEIGHTS, "net/whole.pt")
     assert "--file: whole.pt." in fails(2, "inspect", "net")
     assert ok("inspect", "net", "--file", "whole.pt")["warnings"] == ok("inspect", "net/whole.pt")["warnings"] == []
@@ -75,7 +77,7 @@ def test_shard_without_its_index_is_warned_of_and_refused_where_none_can_be_look
 def test_distributed_checkpoint_is_refused_whichever_part_is_named():
     distributed.save({"model": WEIGHTS}, checkpoint_id="net", no_dist=True)
     torch.save({"epoch": 1}, "net/meta.pt")
-    for source in (["net"], ["net", "--file", "__0_0.distcp"], ["net/__0_0.distcp"], ["net/.metadata"]):
+    for source in (["net", "--file", "__0_0.distcp"], ["net/__0_0.distcp"], ["net/.metadata"]):
         assert_refused("distributed checkpoint", *source)
     Path("net/__0_0.distcp").rename("renamed.pt")
     assert_refused("end to end", "renamed.pt")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, NoMatchError
 from modelops.core.places import containers, is_within, keys_of, name_of, spellings
 from modelops.core.text import some
 from modelops.core.weights import averages_in, is_array, tensor_dicts
@@ -91,7 +91,7 @@ class _Search:
     def pair_for(self, ema: Part) -> Pair:
         candidates = self._replaceable(ema)
         if not candidates:
-            raise InputError(
+            raise NoMatchError(
                 f"the checkpoint has only averaged weights already, in {ema.name}, so there are none to replace.",
                 LEAVE_OUT,
             )
@@ -137,7 +137,7 @@ class _Search:
         names = some(entry.name if keys_of(entry.place) else "one state dict" for entry in self.entries) or RAW
         usable = self._usable()
         hint = f"if the average goes by another name, give {offer('--ema-entry', usable)}." if usable else LEAVE_OUT
-        return InputError(f"the checkpoint has no EMA weights, only {names}.", hint)
+        return NoMatchError(f"the checkpoint has no EMA weights, only {names}.", hint)
 
 
 def _has_arrays(part: Part) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, NoMatchError
 from modelops.core.places import (
     Place,
     children,
@@ -100,7 +100,7 @@ def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
             error = matches_nothing("--pattern", pattern, keys)
             entries = (place for _, place, _ in children(tree, top) if re.search(pattern, name_of(place)))
             entry = next((place for place in entries if [place] != list(weights)), None)
-            problems.append(InputError(error.message, _as_entry(entry)) if entry else error)
+            problems.append(NoMatchError(error.message, _as_entry(entry)) if entry else error)
     raise_all("the patterns do not fit the checkpoint", problems)
     for place in weights:
         checkpoint = updated(checkpoint, place, lambda state: rename_keys(state, params.unless_matched))
@@ -115,7 +115,7 @@ def _place_of(checkpoint: Checkpoint, path: str) -> Place:
     top, tree = opened(checkpoint.tree)
     places, wanted = list(_places(tree, top, path.count("/"))), path.strip().rstrip("/")
     if (found := next((place for place in places if wanted in spellings(place)), None)) is None:
-        raise InputError(f"the checkpoint has no entry '{path}'.", suggest(path, map(name_of, places)))
+        raise NoMatchError(f"the checkpoint has no entry '{path}'.", suggest(path, map(name_of, places)))
     return found
 
 

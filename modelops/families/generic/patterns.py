@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, NoMatchError
 from modelops.core.text import some
 
 
@@ -27,7 +27,7 @@ def compiled(pattern: str) -> re.Pattern[str]:
 
 
 def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:
-    return InputError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
+    return NoMatchError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
 
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [compiled(text).pattern for text in texts(value)])]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
+from modelops.core.errors import InputError, NoMatchError
 from modelops.core.places import Place, keys_of, name_of, opened
 from modelops.core.weights import State
 
@@ -35,7 +35,7 @@ def find_swap(checkpoint: Checkpoint, weights: Mapping[Place, State]) -> Swap | 
 
 
 def _already(holder: str, trainer: str, raw: str) -> InputError:
-    return InputError(
+    return NoMatchError(
         f"{holder} already holds the average: {trainer} saves it there, and the raw weights {raw}.", LEAVE_OUT
     )
 

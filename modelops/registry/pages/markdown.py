@@ -55,3 +55,8 @@ def run_url(experiment_id: str, run_id: str, artifact: str | None = None) -> str
 
 def image(caption: str, run_id: str, artifact: str) -> str:
     return f"![{text(caption)}](get-artifact?path={_segment(artifact)}&run_uuid={run_id})"
+
+
+def block(lines: str) -> str:
+    """Fixed-width lines. Indented, they cannot end the block themselves."""
+    return "\n".join(f"    {line}" for line in lines.splitlines())

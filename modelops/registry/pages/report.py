@@ -2,17 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
 from modelops.core.findings import Check, Picture
 from modelops.core.ledger import Ledger
+from modelops.core.parents import origin_prefix
 from modelops.core.record import Ancestor, Record
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.core.text import counted, number_text, some
 from modelops.registry.pages import markdown as md
 from modelops.registry.pages.ancestry import ancestry_svg
 from modelops.registry.runs import Run
+from modelops.registry.versions import Version
 
 _DESCRIPTION_ROOM = 3600
 """The column holds 5,000 characters, and the list of children is added later."""
@@ -37,7 +39,7 @@ def summary(record: Record) -> str:
 def run_note(record: Record, run: Run) -> str:
     """Two lines, since the UI folds a longer note away."""
     report = md.link("Report", md.run_url(run.experiment_id, run.id, "report.md"))
-    return f"{md.text(summary(record))}\n\n**Parent:** {_ancestor(record.parent)} · {report}"
+    return f"{md.text(summary(record))}\n\n**Parent:** {_parents(record, 4)} · {report}"
 
 
 def description(record: Record, run: Run, pictures: Sequence[Picture]) -> str:
@@ -69,22 +71,18 @@ def run_files(record: Record, ledger: Ledger | None, run: Run, pictures: Sequenc
         ).encode()
     if record.recipe is not None:
         files["recipe.yaml"] = record.recipe.encode()
+    files |= {f"plugins/{code.name}": code.text.encode() for code in record.plugins if code.text}
     return files | {picture.file_name: picture.png for picture in pictures}
 
 
 def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture]) -> str:
-    checks = (
-        (f"{_MARKS[check.outcome]}: {md.text(check.name)}", md.text(check.detail))
-        for check in _worst_first(record.checks)
-    )
     parts = [
         f"# {md.text(record.name)}: {md.text(record.made_by)}",
-        f"{md.text(summary(record))} Parent: {_ancestor(record.parent)}.",
+        f"{md.text(summary(record))} Parent: {_parents(record, len(record.lines))}.",
         *_kept_classes(record.kept_classes, len(record.kept_classes)),
         *(f"**Warning:** {md.text(text)}" for text in record.warnings),
         *map(md.text, record.notes),
-        "## Checks",
-        md.table(("Check", "Detail"), checks),
+        *_checks(record.checks),
     ]
     if ledger is not None:
         # The UI gives every column the same width, and paths need the room.
@@ -99,9 +97,11 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
         full = md.link("ledger.json", md.run_url(run.experiment_id, run.id, "ledger.json"))
         parts += ["## Ledger", md.table(("What", "Path"), groups)]
         parts.append(f"{md.code('#')} stands for a number. Every entry is in {full}.")
-    if record.metrics:
-        metrics = ((md.text(name), number_text(value)) for name, value in record.metrics.items())
-        parts += ["## Metrics", md.table(("Metric", "Value"), metrics)]
+        parts += (
+            f"An origin that starts with {md.code(origin_prefix(number))} is in {_ancestor(line.parent)}."
+            for number, line in enumerate(record.other_parents, 1)
+        )
+    parts += _metrics(record.metrics)
     for picture in pictures:
         parts += [f"## {md.text(picture.caption)}", md.image(picture.caption, run.id, picture.file_name)]
     if record.steps:
@@ -111,8 +111,35 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
         )
         parts += ["## Steps", md.table(("Step", "Revision", "Parameters"), steps)]
     facts = {**record.provenance, "parent digest": record.parent.digest, "digest": record.digest, "job": record.job}
+    facts |= {f"SHA-256 of {md.text(code.name)}": code.sha256 for code in record.plugins}
     parts += ["## Provenance", md.table(("Fact", "Value"), ((key, md.code(v)) for key, v in facts.items() if v))]
     return "\n\n".join(parts) + "\n"
+
+
+def evaluation_report(
+    version: Version, what: str, checks: Sequence[Check], metrics: Mapping[str, float], notes: Sequence[str]
+) -> str:
+    link = md.link(version.ref, md.version_url(version.name, version.number))
+    parts = [f"# {md.text(version.ref)}: {md.text(what)}", f"A measurement of {link}.", *map(md.text, notes)]
+    return "\n\n".join([*parts, *_checks(checks), *_metrics(metrics)]) + "\n"
+
+
+def _checks(checks: Sequence[Check]) -> list[str]:
+    """A detail's first line goes in the table, and the rest, such as a traceback, below it."""
+    details = [(check, *check.detail.partition("\n")[::2]) for check in _worst_first(checks)]
+    rows = ((f"{_MARKS[check.outcome]}: {md.text(check.name)}", md.text(first)) for check, first, _ in details)
+    longer = (f"**{md.text(check.name)}**\n\n{md.block(rest)}" for check, _, rest in details if rest)
+    return ["## Checks", md.table(("Check", "Detail"), rows), *longer]
+
+
+def _metrics(metrics: Mapping[str, float]) -> list[str]:
+    rows = [(md.text(name), number_text(value)) for name, value in metrics.items()]
+    return ["## Metrics", md.table(("Metric", "Value"), rows)] if rows else []
+
+
+def _parents(record: Record, limit: int) -> str:
+    others = [_ancestor(line.parent) for line in record.other_parents]
+    return _ancestor(record.parent) + (f", with {some(others, limit)}" if others else "")
 
 
 def _kept_classes(names: Sequence[str], limit: int) -> list[str]:

@@ -1,0 +1,83 @@
+"""`--eval FILE.py:FUNCTION`: metrics that a user's function takes from a copy of a model's files."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from modelops.core.errors import InputError
+from modelops.core.findings import Check, Finding, Metric, Note, failures_in, warning
+from modelops.core.requirements import PARENT
+from modelops.core.text import some, suggest
+from modelops.pipeline.scripts import Script, failure_text
+
+EvalFunction: TypeAlias = Callable[[str], Mapping[str, Any]]
+FUNCTION_FORM = re.compile(r"(.+\.py)(?:::?(\w*))?", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    name: str
+    function: EvalFunction
+    script: Script | None = None
+
+    @classmethod
+    def parse(cls, given: str | os.PathLike[str] | EvalFunction) -> "Evaluator | None":
+        """None if `given` names a manifest instead."""
+        if callable(given):
+            return cls(getattr(given, "__name__", type(given).__name__), given)
+        if not (found := FUNCTION_FORM.fullmatch(os.fspath(given).strip())):
+            return None
+        script, name = Script.load(found[1]), found[2]
+        if not callable(function := getattr(script.module, name or "", None)):
+            own = script.module.__name__
+            names = [key for key, item in vars(script.module).items() if getattr(item, "__module__", None) == own]
+            if name:
+                raise InputError(f"{found[1]} has no function '{name}'.", suggest(name, names))
+            raise InputError(f"--eval {given} names no function.", f"write {found[1]}:{(names or ['FUNCTION'])[0]}.")
+        return cls(f"{script.path.name}:{name}", function, script)
+
+    @property
+    def check_name(self) -> str:
+        return f"evaluation by {self.name}"
+
+    def measure(self, path: Path) -> list[Finding]:
+        """The metrics of the model at `path`, or a failed check."""
+        with self.script.running() if self.script else nullcontext():
+            try:
+                returned = self.function(str(path))
+            except (Exception, SystemExit) as error:
+                return [Check(self.check_name, "failed", f"it raised {failure_text(error)}")]
+        if not isinstance(returned, Mapping):
+            return [Check(self.check_name, "failed", f"it returned {type(returned).__name__}, not a dict of numbers")]
+        numbers = {str(key): number for key, value in returned.items() if (number := _number(value)) is not None}
+        problems = [
+            f"it returned {key}, a name that is kept for the parent" for key in numbers if key.startswith(PARENT)
+        ]
+        if not numbers:
+            problems.append("the dict that it returned has no numbers")
+        findings: list[Finding] = [Check.of(self.check_name, problems, some(numbers, 8))]
+        if self.script:
+            findings.append(Note(f"Evaluated by {self.name}, from the file with SHA-256 {self.script.sha256}."))
+        if others := [str(key) for key in returned if str(key) not in numbers]:
+            findings.append(warning(f"{self.name} returned values that are not single numbers: {some(others)}."))
+        return findings if problems else [*findings, *(Metric(key, number) for key, number in numbers.items())]
+
+    def as_of_the_parent(self, findings: list[Finding]) -> Iterator[Finding]:
+        """The parent may be what this job mends, so a failure on it is no reason to refuse the child."""
+        for failure in failures_in(findings):
+            yield Check("evaluation of the parent", "not run", failure.detail)
+            yield warning(f"The parent was not evaluated by {self.name}: {failure.detail.splitlines()[0]}")
+        yield from (Metric(PARENT + item.name, item.value) for item in findings if isinstance(item, Metric))
+
+
+def _number(value: Any) -> float | None:
+    try:
+        value = value.item() if hasattr(value, "item") else value  # NumPy's and torch's numbers
+    except (ValueError, RuntimeError, TypeError):
+        return None
+    return int(value) if isinstance(value, int) else float(value) if isinstance(value, Real) else None

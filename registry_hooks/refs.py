@@ -1,0 +1,41 @@
+"""What the refs in a rule stand for in one job, and the fence within which each is read."""
+
+import os
+from dataclasses import dataclass
+
+from modelops.pipeline.for_hooks import (
+    FileRef,
+    Store,
+    Version,
+    VersionRef,
+    artifact_roots,
+    fenced_to_source,
+    get_version,
+    parse_ref,
+)
+from registry_hooks.rules import VERSION, Rule, Rules
+
+
+@dataclass(frozen=True)
+class Refs:
+    store: Store
+    rules: Rules
+    rule: Rule
+    version: Version
+    """The one that woke the rule."""
+
+    def locate(self, ref: str) -> tuple[Store, str | Version]:
+        """Each version gets a fence of its own, since whoever registered it chose where it points."""
+        parsed = self.version if ref == VERSION else parse_ref(ref)
+        if isinstance(parsed, Version | VersionRef):
+            version = parsed if isinstance(parsed, Version) else get_version(self.store, parsed)
+            return fenced_to_source(self.store, version, self.rules.allow_sources), version
+        return self.store.within([*self.rules.allow_sources, *artifact_roots(self.store)]), self._path(ref) or ref
+
+    def locate_example(self, ref: str) -> tuple[Store, str | Version]:
+        """For `fits`. No result holds anything of that checkpoint, so the rule's author may name any local file."""
+        return (self.store, path) if ref != VERSION and (path := self._path(ref)) else self.locate(ref)
+
+    def _path(self, ref: str) -> str | None:
+        is_path = isinstance(parse_ref(ref), FileRef) and "://" not in ref
+        return str(self.rule.folder / os.path.expanduser(ref)) if is_path else None
