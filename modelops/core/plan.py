@@ -112,8 +112,7 @@ def raise_all(heading: str, problems: Sequence[InputError]) -> None:
     if len(lines) == 1:
         raise problems[0]
     if lines:
-        kind = NoMatchError if all(isinstance(error, NoMatchError) for error in problems) else InputError
-        raise kind(listed(heading, lines))
+        raise InputError(listed(heading, lines))
 
 
 def not_for_layout(step: Step, source: str, layout: str) -> InputError:

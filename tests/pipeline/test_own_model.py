@@ -208,8 +208,9 @@ def test_optional_steps_are_skipped_only_when_they_have_nothing_to_do(net):
     assert sum("Skipped the optional step" in note for note in made["notes"]) == 6
     assert ok("verify", "net@v2", "--replay")["ok"]
     assert ok("transform", "--model", "net@v2", "--recipe", "recipe.yaml")["status"] == "unchanged"
-    Path("recipe.yaml").write_text("steps: [{step: drop-keys, with: {pattern: fc}, optional: true}]")
-    assert cli(*JOB, "--recipe", "recipe.yaml").code == 2
+    for faulty in ("drop-keys, with: {pattern: fc}", "rename-keys, with: {rule: [fc -> head, absent -> x]}"):
+        Path("recipe.yaml").write_text(f"steps: [{{step: {faulty}, optional: true}}]")
+        assert cli(*JOB, "--recipe", "recipe.yaml").code == 2
     Path("recipe.yaml").write_text("steps: [{step: use-ema, optional: maybe}]")
     assert "true or false" in fails(2, *JOB, "--recipe", "recipe.yaml")
 

@@ -48,7 +48,9 @@ def python_api():
             found.setdefault(name, [])
             for attribute in (attribute for attribute in vars(item) if not attribute.startswith(("_", "model_"))):
                 member = getattr(item, attribute)
-                found[f"{name}.{attribute}"] = _parameters(member) if inspect.isroutine(member) else []
+                found[f"{name}.{attribute}"] = (
+                    _parameters(member) if inspect.isroutine(member) and callable(member) else []
+                )
     return found
 
 

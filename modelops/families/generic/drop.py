@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError, NoMatchError
+from modelops.core.errors import InputError
 from modelops.core.places import (
     Place,
     children,
@@ -21,13 +21,12 @@ from modelops.core.places import (
     updated,
     without_place,
 )
-from modelops.core.plan import raise_all
 from modelops.core.state_dicts import rename_keys
 from modelops.core.step import Effects, Params, step
 from modelops.core.text import suggest
 from modelops.core.tree import holds_tensor
 from modelops.core.weights import find_weights
-from modelops.families.generic.patterns import Patterns, matches_nothing, texts
+from modelops.families.generic.patterns import Patterns, matches_nothing, require_matches, texts
 from modelops.families.generic.reach import optimizer_warnings, require_weights, skipped_warnings
 
 
@@ -53,7 +52,7 @@ class DropKeys(Params):
 
 
 def _effects(checkpoint: Checkpoint, params: DropKeys) -> Effects:
-    entries = [_place_of(checkpoint, path) for path in params.entry]
+    entries = _entries(checkpoint, params)
     weights = patterns_for(*find_weights(checkpoint)) if params.pattern else ()
     # A container that loses its last entry or tensor becomes one value, and a list holds None for what it lost.
     around = tuple(pattern_for(place[:length]) for place in map(entry_at, entries) for length in range(len(place) + 1))
@@ -68,7 +67,7 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     """
     result = checkpoint
     # Deepest first, since one entry may lie within another.
-    for place in sorted(dict.fromkeys(_place_of(checkpoint, path) for path in params.entry), key=len, reverse=True):
+    for place in sorted(_entries(checkpoint, params), key=len, reverse=True):
         result = without_place(result, place)
     if params.pattern:
         skipped = skipped_warnings(result, "drop-keys", params.matches)
@@ -100,8 +99,9 @@ def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
             error = matches_nothing("--pattern", pattern, keys)
             entries = (place for _, place, _ in children(tree, top) if re.search(pattern, name_of(place)))
             entry = next((place for place in entries if [place] != list(weights)), None)
-            problems.append(NoMatchError(error.message, _as_entry(entry)) if entry else error)
-    raise_all("the patterns do not fit the checkpoint", problems)
+            problems.append(InputError(error.message, _as_entry(entry)) if entry else error)
+    has_any = bool(params.entry) or any(map(params.matches, keys))
+    require_matches("the patterns do not fit the checkpoint", problems, has_any=has_any)
     for place in weights:
         checkpoint = updated(checkpoint, place, lambda state: rename_keys(state, params.unless_matched))
     return checkpoint
@@ -111,11 +111,23 @@ def _as_entry(place: Place) -> str:
     return f"for the entry '{name_of(place)}', use --entry {shlex.quote(name_of(place))} in that pattern's place."
 
 
+def _entries(checkpoint: Checkpoint, params: DropKeys) -> list[Place]:
+    places, problems = [], []
+    for path in params.entry:
+        try:
+            places.append(_place_of(checkpoint, path))
+        except InputError as error:
+            problems.append(error)
+    has_any = bool(places) or any(params.matches(key) for state in find_weights(checkpoint).values() for key in state)
+    require_matches("the entries do not fit the checkpoint", problems, has_any=has_any)
+    return list(dict.fromkeys(places))
+
+
 def _place_of(checkpoint: Checkpoint, path: str) -> Place:
     top, tree = opened(checkpoint.tree)
     places, wanted = list(_places(tree, top, path.count("/"))), path.strip().rstrip("/")
     if (found := next((place for place in places if wanted in spellings(place)), None)) is None:
-        raise NoMatchError(f"the checkpoint has no entry '{path}'.", suggest(path, map(name_of, places)))
+        raise InputError(f"the checkpoint has no entry '{path}'.", suggest(path, map(name_of, places)))
     return found
 
 

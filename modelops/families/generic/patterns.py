@@ -1,12 +1,13 @@
 """Regular expressions as parameters."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 from pydantic import BeforeValidator
 
 from modelops.core.errors import InputError, NoMatchError
+from modelops.core.plan import raise_all
 from modelops.core.text import some
 
 
@@ -27,7 +28,15 @@ def compiled(pattern: str) -> re.Pattern[str]:
 
 
 def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:
-    return NoMatchError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
+    return InputError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
+
+
+def require_matches(heading: str, problems: Sequence[InputError], *, has_any: bool) -> None:
+    """Raise the `problems`. If nothing matched at all, an optional step may be skipped for them."""
+    try:
+        raise_all(heading, problems)
+    except InputError as error:
+        raise error if has_any else NoMatchError(error.message, error.hint) from None
 
 
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [compiled(text).pattern for text in texts(value)])]

@@ -11,11 +11,10 @@ from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
 from modelops.core.findings import Finding
 from modelops.core.places import patterns_for, updated
-from modelops.core.plan import raise_all
 from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
 from modelops.core.weights import find_weights, optimizers_in
-from modelops.families.generic.patterns import compiled, matches_nothing, texts
+from modelops.families.generic.patterns import compiled, matches_nothing, require_matches, texts
 from modelops.families.generic.reach import optimizer_note, require_weights, skipped_warnings
 
 _ARROW = "->"
@@ -77,7 +76,7 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
         names = [pattern.sub(replacement, name) for name in names]
     if emptied := [key for key, name in zip(keys, names, strict=True) if key and not name]:
         problems.append(InputError(f"the rules leave '{emptied[0]}' without a name.", "to remove it, use drop-keys."))
-    raise_all("the rules do not fit the checkpoint", problems)
+    require_matches("the rules do not fit the checkpoint", problems, has_any=names != keys)
 
     result = checkpoint
     for place in weights:
