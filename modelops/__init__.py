@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from modelops.operations.inspect import inspect as inspect
     from modelops.operations.lineage import Lineage as Lineage
     from modelops.operations.lineage import lineage as lineage
+    from modelops.operations.list_models import Listing as Listing
+    from modelops.operations.list_models import list_models as list_models
     from modelops.operations.load_network import load_network as load_network
     from modelops.operations.promote import promote as promote
     from modelops.operations.promote import rollback as rollback
@@ -80,6 +82,7 @@ _NAMES_BY_MODULE = {
     "operations.import_checkpoint": "import_checkpoint",
     "operations.inspect": "inspect Inspection",
     "operations.lineage": "lineage Lineage",
+    "operations.list_models": "list_models Listing",
     "operations.load_network": "load_network",
     "operations.promote": "promote rollback",
     "operations.pull": "pull Pulled",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli import catalogue, checkpoints, diff, export, history, transform, upkeep
+from modelops.cli import catalogue, checkpoints, diff, export, history, listing, transform, upkeep
 from modelops.cli.options import EPILOG, command_group
 from modelops.cli.replies import Reply, announce
 
@@ -15,6 +15,7 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "transform": transform.transform,
     "pull": checkpoints.pull,
     "steps": catalogue.steps,
+    "list": listing.list_,
     "inspect": checkpoints.inspect,
     "diff": diff.diff,
     "lineage": history.lineage,

@@ -2,14 +2,20 @@
 
 import json
 from collections import Counter
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from modelops.cli import options
-from modelops.cli.replies import Reply, columns, first_rows, sections
+from modelops.cli.replies import Reply, columns, sections
 from modelops.cli.result_text import result_text
+from modelops.cli.tables import cut_to_width, fitted
+from modelops.core.path_patterns import by_pattern
 from modelops.core.text import counted, size_text, some
+
+if TYPE_CHECKING:
+    from modelops.operations.inspect import TensorInfo
 
 
 def import_(
@@ -21,6 +27,7 @@ def import_(
     force: options.Force = False,
     drop_unknown: options.DropUnknown = False,
     keep_classes: options.KeepClasses = None,
+    verbose: options.Verbose = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Register a checkpoint or a model folder, with its bytes unchanged."""
@@ -37,7 +44,7 @@ def import_(
         keep_classes=keep_classes or (),
         tracking_uri=tracking_uri,
     )
-    return Reply(result, result_text(result))
+    return Reply(result, result_text(result, tracking_uri, verbose))
 
 
 def pull(
@@ -93,11 +100,29 @@ def inspect(
     lines = [f"{found.ref} ({found.layout})", *columns((key, value) for key, value in facts.items() if value)]
     lines += sections(
         *_detail_sections(dict(found.details)),
-        ("Entries", first_rows(entries, everything)),
-        ("Tensors", first_rows([(item.path, item.dtype, list(item.shape)) for item in found.tensors], everything)),
-        ("Values", first_rows(sorted(found.values.items(), key=lambda item: item[0].count("/")), everything)),
+        ("Entries", fitted(entries, everything)),
+        ("Tensors", fitted(_tensor_rows(found.tensors, None if everything else 20), everything)),
+        ("Values", fitted(_value_rows(found.values, None if everything else 20), everything)),
     )
-    return Reply(found, "\n".join(lines))
+    return Reply(found, cut_to_width(lines, everything))
+
+
+def _tensor_rows(tensors: "Sequence[TensorInfo]", limit: int | None) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for pattern, same in by_pattern(tensors, lambda tensor: tensor.path, limit).items():
+        types, shapes = dict.fromkeys(item.dtype for item in same), {item.shape for item in same}
+        shape = list(same[0].shape) if len(shapes) == 1 else f"{len(shapes)} shapes"
+        rows.append((pattern, ", ".join(types), shape, counted(len(same), "tensor") if len(same) > 1 else ""))
+    return rows
+
+
+def _value_rows(values: Mapping[str, str], limit: int | None) -> list[tuple[str, str]]:
+    """Those at the top, such as the epoch, are each shown. Deeper ones are summed up."""
+    top = [(path, text) for path, text in values.items() if "/" not in path]
+    groups = by_pattern((path for path in values if "/" in path), str, limit and max(limit - len(top), 5))
+    return top + [
+        (name, values[same[0]] if len(same) == 1 else counted(len(same), "value")) for name, same in groups.items()
+    ]
 
 
 def _detail_sections(details: dict[str, Any]) -> list[tuple[str, list[str]]]:

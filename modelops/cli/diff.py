@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelops.cli import options
-from modelops.cli.replies import Reply, columns, first_rows, sections
-from modelops.cli.result_text import ledger_lines
+from modelops.cli.replies import Reply, columns, sections
+from modelops.cli.result_text import ledger_rows
+from modelops.cli.tables import cut_to_width, fitted
+from modelops.core.path_patterns import by_pattern
 from modelops.core.text import counted, number_text, some
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ def diff(
     entries = [Entry("tensor", "renamed", item.after, (item.before,)) for item in found.renamed]
     entries += [Entry("tensor", "added", path) for path in found.added]
     entries += [Entry("tensor", "dropped", path) for path in found.removed]
-    groups = Ledger(tuple(entries)).groups(None if everything else 24)
+    groups = Ledger(tuple(entries)).groups(None if everything else 20)
     counts = {"renamed": found.renamed, "changed": found.changed, "added": found.added, "removed": found.removed}
     summary = ", ".join([f"{found.kept:,} kept", *(f"{len(items):,} {word}" for word, items in counts.items())])
     values = [(item.action, item.path, " -> ".join(filter(None, [item.before, item.after]))) for item in found.values]
@@ -48,13 +50,26 @@ def diff(
         for item in found.sidecars
         for line in [*columns([(item.action, item.name)]), *columns(zip(item.lines), "    ")]
     ]
+    changes = by_pattern(found.changed, lambda change: change.path, None if everything else 20)
+    moves = [(action.replace("dropped", "removed"), *rest) for action, *rest in ledger_rows(groups)]
     lines = sections(
-        ("Changed", first_rows([(change.path, _extent(change)) for change in found.changed], everything)),
-        ("Renamed, added and removed", [line.replace("dropped", "removed", 1) for line in ledger_lines(groups)]),
-        ("Other values", first_rows(values, everything)),
+        ("Changed", fitted([(name, _extents(same)) for name, same in changes.items()], everything)),
+        ("Renamed, added and removed", fitted(moves, everything)),
+        ("Other values", fitted(values, everything)),
         ("Sidecars", sidecars),
     )
-    return Reply(found, "\n".join([f"{found.before} -> {found.after}", f"  tensors: {summary}", *lines]))
+    return Reply(found, cut_to_width([f"{found.before} -> {found.after}", f"  tensors: {summary}", *lines], everything))
+
+
+def _extents(changes: list[Change]) -> str:
+    if len(changes) == 1:
+        return _extent(changes[0])
+    types = {(change.before.partition("[")[0], change.after.partition("[")[0]) for change in changes}
+    gaps = [change.max_abs_difference for change in changes if change.max_abs_difference is not None]
+    parts = [counted(len(changes), "tensor"), *(f"{old} -> {new}" for old, new in sorted(types) if old != new)]
+    if reshaped := sum(change.before.partition("[")[2] != change.after.partition("[")[2] for change in changes):
+        parts.append(f"{reshaped:,} with another shape")
+    return "; ".join([*parts, *([f"largest difference {number_text(max(gaps))}"] if gaps else [])])
 
 
 def _extent(change: Change) -> str:

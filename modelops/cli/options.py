@@ -49,3 +49,4 @@ def command_group(summary: str) -> typer.Typer:
 Plugins = Annotated[
     list[str] | None, typer.Option("--plugin", metavar="FILE.py", help="Load the steps in this file. Repeatable.")
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show the whole ledger, and every check, metric and note.")]

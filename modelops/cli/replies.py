@@ -32,8 +32,12 @@ class Terminal:
     """About the command line itself. They go with the reply or the error, whichever command it is."""
 
     def show(self, reply: Reply) -> None:
-        data = self._warned(jsonable(reply.data))
-        say(json.dumps(data, indent=2) if self.as_json else printable(reply.text), self.stdout)
+        data = jsonable(reply.data)
+        if not self.as_json:
+            say(printable(reply.text), self.stdout)  # first, so that warnings come last, where they are seen
+        data = self._warned(data)
+        if self.as_json:
+            say(json.dumps(data, indent=2), self.stdout)
 
     def show_error(self, message: str, hint: str | None) -> None:
         data = self._warned({"error": message, "hint": hint})
@@ -67,7 +71,11 @@ def announce(reply: Reply) -> None:
 
 def jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {item.name: jsonable(getattr(value, item.name)) for item in dataclasses.fields(value)}
+        return {
+            item.name: jsonable(getattr(value, item.name))
+            for item in dataclasses.fields(value)
+            if item.metadata.get("json", True)
+        }
     if isinstance(value, Mapping):
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

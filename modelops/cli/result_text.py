@@ -3,24 +3,61 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from modelops.cli.replies import columns, sections
-from modelops.core.text import counted, number_text
+from modelops.core.text import counted, number_text, some
 
 if TYPE_CHECKING:
     from modelops.core.findings import Check
     from modelops.core.ledger import Group
     from modelops.pipeline.results import Result
 
+_ACTIONS = ("renamed", "changed", "added", "dropped", "kept")
 
-def result_text(result: Result) -> str:
-    facts = {"alias": result.alias, "run": result.run_id, "digest": result.digest}
+
+def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
+    """A few lines, unless `verbose` or a dry run asks for everything."""
+    link = _link(result, tracking_uri)
+    if verbose or result.status == "planned":
+        return _in_full(result, link)
+    counts = [f"{int(count):,} {action}" for action in _ACTIONS if (count := result.metrics.get(f"tensors.{action}"))]
+    tally = Counter(check.outcome for check in result.checks)
+    metrics = [f"{name} {number_text(result.metrics[name])}" for name in result.asked_for]
+    facts = {
+        "steps": ", ".join(str(step["step"]) for step in result.steps),
+        "tensors": ", ".join(counts) if result.status != "unchanged" else "",
+        "checks": f"{counted(tally['passed'], 'check')} passed"
+        + f", {tally['not run']} not run" * ("not run" in tally),
+        "metrics": some(metrics, 12),
+        "alias": result.alias,
+        "review": link,
+    }
+    return "\n".join([_headline(result), *columns((key, value) for key, value in facts.items() if value)])
+
+
+def _link(result: Result, tracking_uri: str | None) -> str | None:
+    from modelops.registry.pages.markdown import version_url
+    from modelops.registry.store import Store
+
+    if result.name is None or result.version is None:
+        return None
+    store, page = Store.at(tracking_uri), version_url(result.name, result.version)
+    return (
+        f"{store!r}".rstrip("/") + f"/{page}"
+        if store.is_server
+        else f"http://127.0.0.1:5000/{page} (after `modelops ui`)"
+    )
+
+
+def _in_full(result: Result, link: str | None) -> str:
+    facts = {"alias": result.alias, "run": result.run_id, "digest": result.digest, "review": link}
     lines = [_headline(result), *columns((key, value) for key, value in facts.items() if value)]
     lines += sections(
         ("Steps", columns((step["step"], json.dumps(step["params"], ensure_ascii=False)) for step in result.steps)),
-        ("Ledger", ledger_lines(result.ledger)),
+        ("Ledger", columns(ledger_rows(result.ledger))),
         ("Checks", check_lines(result.checks)),
         ("Metrics", columns((name, number_text(value)) for name, value in result.metrics.items())),
         ("Notes", [f"  {note}" for note in result.notes]),
@@ -28,11 +65,11 @@ def result_text(result: Result) -> str:
     return "\n".join(lines)
 
 
-def ledger_lines(groups: Iterable[Group]) -> list[str]:
-    return columns(
+def ledger_rows(groups: Iterable[Group]) -> list[tuple[str, str, str]]:
+    return [
         (group.action, counted(group.count, group.kind), " -> ".join(filter(None, [group.origin, group.path])))
         for group in groups
-    )
+    ]
 
 
 def check_lines(checks: Iterable[Check]) -> list[str]:

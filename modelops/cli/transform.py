@@ -62,6 +62,7 @@ def transform(
         list[str] | None,
         typer.Option("--require", metavar="GATE", help="Such as 'wer<=0.05' or 'wer<=parent.wer'. Repeatable."),
     ] = None,
+    verbose: options.Verbose = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Apply steps to a checkpoint and register the result.
@@ -99,7 +100,7 @@ def transform(
         require=require or (),
         tracking_uri=tracking_uri,
     )
-    return Reply(result, result_text(result))
+    return Reply(result, result_text(result, tracking_uri, verbose))
 
 
 def step_settings(words: Sequence[str], assignments: Sequence[str]) -> dict[str, Any]:

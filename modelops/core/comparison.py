@@ -3,16 +3,21 @@
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from modelops.core.dtypes import Array
+from modelops.core.limits import CHUNK_BYTES
+from modelops.core.streams import ahead
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import scan
 
 _ROWS_LISTED = 100
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS = 1 << 16
+"""Few enough for a block and its differences to stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -54,48 +59,75 @@ def _likeness(path: str, tensor: Tensor, same_entry: bool, tail: int) -> object:
     return repr(tensor), tensor.sha256(), entry, tuple(re.split(r"[./]", path)[-tail:]) if tail else ()
 
 
-def compare(path: str, old: Tensor, new: Tensor) -> Change:
+def compare(path: str, old: Tensor, new: Tensor) -> Change | None:
+    """None if they are the same. Each is read once, side by side, and neither is hashed."""
     same_type = old.dtype == new.dtype
     has_values = all(tensor.dtype.numpy or tensor.dtype.name == "bfloat16" for tensor in (old, new))
     if old.shape != new.shape or not (same_type or has_values):
+        scan([old, new], "Reading")  # for their CRCs
         return Change(path, repr(old), repr(new))
-    row_length = math.prod(old.shape[1:])
-    rows: list[int] = []
-    start = elements = row_count = 0
-    last_row, largest = -1, 0.0
-    for raw_before, raw_after in zip(_blocks(old), _blocks(new), strict=True):
-        if has_values:
-            before, after = old.dtype.decode(raw_before.data), new.dtype.decode(raw_after.data)
-        if same_type:
-            differs = (raw_before != raw_after).reshape(-1, old.dtype.size).any(axis=1)
-        else:
-            differs = (before != after) & ((before == before) | (after == after))
-        if (places := np.flatnonzero(differs)).size:
-            touched = np.unique((start + places) // row_length)
-            touched = touched[touched > last_row]
-            rows += touched[: _ROWS_LISTED - len(rows)].tolist()
-            elements, row_count = elements + places.size, row_count + touched.size
-            last_row = (start + int(places[-1])) // row_length
+    tally, largest = _RowTally(math.prod(old.shape[1:])), 0.0
+    word = f"u{math.gcd(old.dtype.size, 8)}"
+    with closing(_blocks(old)) as old_blocks, closing(_blocks(new)) as new_blocks:
+        for raw_before, raw_after in zip(old_blocks, new_blocks, strict=True):
             if has_values:
-                largest = max(largest, _largest_gap(before[places], after[places]))
-        start += differs.size
-    return Change(path, repr(old), repr(new), elements, row_count, rows, largest if has_values else None)
+                before, after = old.dtype.decode(raw_before.data), new.dtype.decode(raw_after.data)
+            if not same_type:
+                differs = (before != after) & ((before == before) | (after == after))
+            elif (differs := raw_before.view(word) != raw_after.view(word)).size * old.dtype.size > raw_before.size:
+                differs = differs.reshape(raw_before.size // old.dtype.size, -1).any(axis=1)
+            if tally.add(differs) and has_values:
+                largest = max(largest, _largest_gap(before, after, differs))
+    if same_type and not tally.elements:
+        return None
+    gap = largest if has_values else None
+    return Change(path, repr(old), repr(new), tally.elements, tally.row_count, tally.rows, gap)
 
 
-def _largest_gap(before: Array, after: Array) -> float:
-    wide = np.result_type(before, after, np.float64)
+@dataclass
+class _RowTally:
+    """Which rows have differences, gathered from consecutive blocks of elements."""
+
+    row_length: int
+    elements: int = 0
+    row_count: int = 0
+    rows: list[int] = field(default_factory=list)
+    _position: int = 0
+    _last_row: int = -1
+
+    def add(self, differs: Array) -> int:
+        start, self._position = self._position, self._position + differs.size
+        if count := int(np.count_nonzero(differs)):
+            first = start // self.row_length
+            cuts = np.arange(first * self.row_length - start, differs.size, self.row_length).clip(0)
+            touched = first + np.flatnonzero(differs if self.row_length == 1 else np.logical_or.reduceat(differs, cuts))
+            new = touched[1:] if touched[0] == self._last_row else touched
+            self.rows += new[: _ROWS_LISTED - len(self.rows)].tolist()
+            self.elements, self.row_count = self.elements + count, self.row_count + new.size
+            self._last_row = int(touched[-1])
+        return count
+
+
+def _largest_gap(before: Array, after: Array, differs: Array) -> float:
     with np.errstate(invalid="ignore", over="ignore"):
-        largest = float(np.abs(after.astype(wide) - before.astype(wide)).max())
+        gaps = np.abs(np.subtract(after, before, dtype=np.result_type(before, after, np.float64)))
+        # A NaN or an infinity that both have is no difference.
+        largest = float(gaps.max())
+        largest = float(gaps[differs].max()) if math.isnan(largest) else largest
     return math.inf if math.isnan(largest) else largest
 
 
-def _blocks(tensor: Tensor) -> Iterator[Array]:
+def _blocks(tensor: Tensor) -> Generator[Array, None, None]:
     """Its bytes, the same number of elements at a time whatever its type and however its file delivers them."""
-    size, pending = _BLOCK_ELEMENTS * tensor.dtype.size, bytearray()
-    for chunk in tensor.chunks():
-        pending += chunk
-        while len(pending) >= size:
-            yield np.frombuffer(pending[:size], "u1")
-            del pending[:size]
-    if pending:
-        yield np.frombuffer(pending, "u1")
+    size, pending = _BLOCK_ELEMENTS * tensor.dtype.size, np.empty(0, "u1")
+    chunks = (chunk for chunk in tensor.data.produce())
+    with closing(ahead(chunks) if tensor.nbytes > CHUNK_BYTES else chunks) as arriving:
+        for chunk in arriving:
+            pending = (
+                np.concatenate([pending, np.frombuffer(chunk, "u1")]) if pending.size else np.frombuffer(chunk, "u1")
+            )
+            while pending.size >= size:
+                yield pending[:size]
+                pending = pending[size:]
+    if pending.size:
+        yield pending

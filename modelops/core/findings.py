@@ -28,6 +28,15 @@ class Check:
 class Metric:
     name: str
     value: float
+    shown_as: str | None = None
+    """For a number that is no quantity, what the pages say instead, such as `row 2`."""
+
+
+@dataclass(frozen=True)
+class Headline:
+    """What a step did, in a few words, such as `Cast to bfloat16`. A version's description starts with these."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,7 @@ class StreamCheck:
     start: Callable[[dict[str, Tensor]], Watcher]
 
 
-Finding: TypeAlias = Check | Metric | Note | Picture | StreamCheck
+Finding: TypeAlias = Check | Headline | Metric | Note | Picture | StreamCheck
 
 
 def warning(text: str) -> Note:
@@ -87,6 +96,11 @@ def pictures_in(findings: Iterable[Finding]) -> list[Picture]:
 
 def metrics_in(findings: Iterable[Finding]) -> dict[str, float]:
     return {finding.name: finding.value for finding in findings if isinstance(finding, Metric)}
+
+
+def headline_in(findings: Iterable[Finding]) -> str:
+    first, *rest = [finding.text for finding in findings if isinstance(finding, Headline)] or [""]
+    return "; ".join([first, *(text[:1].lower() + text[1:] for text in rest)])
 
 
 def notes_in(findings: Iterable[Finding], *, warnings: bool) -> list[str]:

@@ -1,6 +1,5 @@
 """Whether one checkpoint's weights have another's keys and shapes."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -8,6 +7,7 @@ from typing import TypeAlias
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
 from modelops.core.findings import Check
+from modelops.core.path_patterns import pattern_of
 from modelops.core.places import Place, name_of
 from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some
@@ -16,7 +16,6 @@ from modelops.core.weights import State, find_weights, named_weights
 Shapes: TypeAlias = Mapping[str, tuple[int, ...] | None]
 """By key. None for an entry that is not a tensor."""
 
-_NUMBER = re.compile(r"(?<![^./])\d+(?![^./])")
 _PATTERNS_SHOWN = 12
 
 
@@ -53,7 +52,7 @@ def _text(shape: tuple[int, ...] | None) -> str:
 def _by_pattern(keys: Iterable[tuple[str, str]]) -> list[str]:
     groups: dict[tuple[str, str], list[str]] = {}
     for key, remark in keys:
-        groups.setdefault((_NUMBER.sub("#", key), remark), []).append(key)
+        groups.setdefault((pattern_of(key), remark), []).append(key)
     return [
         f"{same[0]}{remark}" if len(same) == 1 else f"{pattern} ({len(same)} keys){remark}"
         for (pattern, remark), same in groups.items()

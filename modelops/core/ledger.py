@@ -1,7 +1,6 @@
 """What happened to every tensor, other value and sidecar. The runner builds it; steps have no say."""
 
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Literal, TypeAlias
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
 from modelops.core.parents import is_foreign
+from modelops.core.path_patterns import LEVELS, pattern_of
 from modelops.core.step import Effects
 from modelops.core.tensor import Tensor
 from modelops.core.tree import leaves, value_sha256
@@ -105,7 +105,7 @@ class Ledger:
         rows = {action: _grouped(by_action[action], 0) for action in order}
         # The action with the most rows is summed up first, so that a few changes stay visible among many renames.
         while limit is not None and sum(map(len, rows.values())) > limit:
-            coarser = [action for action in reversed(order) if levels[action] < len(_LEVELS) - 1]
+            coarser = [action for action in reversed(order) if levels[action] < len(LEVELS) - 1]
             if not coarser:
                 break
             action = max(coarser, key=lambda action: len(rows[action]))
@@ -117,7 +117,7 @@ class Ledger:
 def _grouped(entries: list[Entry], level: int) -> list[Group]:
     found: dict[tuple[Kind, Action, str, str], list[Entry]] = {}
     for entry in entries:
-        key = (entry.kind, entry.action, _pattern(entry.path, level), _pattern(_moved_from(entry), level))
+        key = (entry.kind, entry.action, pattern_of(entry.path, level), pattern_of(_moved_from(entry), level))
         found.setdefault(key, []).append(entry)
     return [
         Group(*key, len(same)) if len(same) > 1 else Group(key[0], key[1], same[0].path, _moved_from(same[0]), 1)
@@ -127,20 +127,6 @@ def _grouped(entries: list[Entry], level: int) -> list[Group]:
 
 def _moved_from(entry: Entry) -> str:
     return entry.origins[0] if entry.origins and entry.origins[0] != entry.path else ""
-
-
-_INDEX = re.compile(r"(?<![^./])\d+(?![^./])")
-_PART = re.compile(r"[^./]*[./]?")
-_LEVELS = (None, 100, 4, 3, 2, 1, 0)
-"""How many parts of a path each level of detail keeps. The first level keeps the numbers too."""
-
-
-def _pattern(path: str, level: int) -> str:
-    if (parts := _LEVELS[level]) is None or path.startswith("sidecar:"):
-        return path
-    path = _INDEX.sub("#", path)
-    head = "".join(_PART.findall(path)[:parts])
-    return path if head == path else f"{head}*"
 
 
 def with_own_origins(checkpoint: Checkpoint) -> Checkpoint:

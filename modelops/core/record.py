@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from modelops.core.findings import Check, Finding, checks_in, failures_in, metrics_in, notes_in
+from modelops.core.findings import Check, Finding, Metric, checks_in, failures_in, headline_in, metrics_in, notes_in
 from modelops.core.stored import read_record, stored_json
 
 FORMAT = 2
@@ -91,6 +91,9 @@ class Record:
     into: str | None = None
     """The other parent that `--into` named."""
     plugins: tuple[Code, ...] = ()
+    headline: str = ""
+    """What was done, in a few words. Empty in a record of release 1."""
+    metrics_shown_as: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def format(self) -> int:
@@ -122,6 +125,10 @@ class Record:
             self,
             checks=tuple(checks_in(findings)),
             metrics=metrics_in(findings),
+            metrics_shown_as={
+                item.name: item.shown_as for item in findings if isinstance(item, Metric) and item.shown_as
+            },
+            headline=headline_in(findings) or self.headline,
             notes=tuple(notes_in(findings, warnings=False)),
             warnings=tuple(notes_in(findings, warnings=True)),
         )

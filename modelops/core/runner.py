@@ -1,6 +1,6 @@
 """Applying a plan's steps, and holding each to what it declared."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,13 +8,15 @@ from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
 from modelops.core.errors import CheckError, IdleStepError, ModelopsError, NothingToDoError
-from modelops.core.findings import Check, Finding, Metric, Note, failures_in, warning
+from modelops.core.findings import Check, Finding, Headline, Metric, Note, failures_in, headline_in, metrics_in, warning
+from modelops.core.fitting import main_weights
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
 from modelops.core.non_finite import non_finite_findings
 from modelops.core.parents import parents_in
 from modelops.core.plan import Planned, not_for_layout
 from modelops.core.step_errors import running
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import distinct
 from modelops.core.tree import path_of, value_sha256
 from modelops.core.weights import find_weights
 
@@ -99,6 +101,8 @@ def apply_plan(
             problems.append("the step matched nothing")
         if step.to not in (None, checkpoint.layout.name):
             problems.append(f"the result is {checkpoint.layout.name}, not {step.to}")
+        if not headline_in(checkpoint.findings):
+            findings.append(Headline(f"Converted to {step.to}" if step.to else f"Applied {step.name}"))
         findings += [*checkpoint.findings, Check.of(f"{step.name} did only what it declares", problems)]
         if step.to is None and marked.layout.name not in (checkpoint.layout.name, "unknown"):
             findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {marked.layout.name}."))
@@ -151,6 +155,19 @@ def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return found or checkpoint.tensors()
 
 
+def size_metrics(contents: Contents, known: Iterable[Finding] = ()) -> list[Metric]:
+    """What every version logs, so that any two can be compared. A family's own count among `known` stands."""
+    states = main_weights(contents.checkpoint).values()
+    main = [item for state in states for item in state.values() if isinstance(item, Tensor)]
+    sizes = {
+        "tensors": len(contents.tensors),
+        "tensor_bytes": sum(tensor.nbytes for tensor in distinct(contents.tensors.values())),
+        "parameters": sum(tensor.numel for tensor in distinct(main or contents.tensors.values())),
+    }
+    taken = metrics_in(known)
+    return [Metric(name, value) for name, value in sizes.items() if name not in taken]
+
+
 def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]:
     """What the hashes show, once the tensors have been read. `as_stored` is the result as its format holds it."""
     findings = _measure(as_stored or outcome)
@@ -162,7 +179,7 @@ def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]
 def _measure(outcome: Outcome) -> list[Finding]:
     before, after, ledger = outcome.before.tensors, outcome.after.tensors, outcome.ledger
     findings: list[Finding] = [Metric(name, count) for name, count in ledger.counts().items()]
-    findings += non_finite_findings(outcome.after)
+    findings += [*size_metrics(outcome.after, outcome.findings), *non_finite_findings(outcome.after)]
     if not outcome.has_steps:
         return findings
 

@@ -27,3 +27,5 @@ class Written:
     parent_digests: Sequence[str] = ()
     """The base's first."""
     bundle: Bundle | None = None
+    evaluated: Sequence[str] = ()
+    """The names of the metrics that running the network gave."""

@@ -71,23 +71,28 @@ def diff(
     after_file: str | None = None,
     tracking_uri: str | None = None,
 ) -> Difference:
-    """Compare the bytes that two refs hold now. `file` and `after_file` pick a checkpoint in each folder."""
+    """Compare the bytes that two refs hold now.
+
+    Args:
+        before: A version, a path or a URI.
+        after: Another.
+        file: Which checkpoint to read, if `before` holds several.
+        after_file: The same for `after`.
+        tracking_uri: The MLflow store.
+
+    Raises:
+        InputError: One of them cannot be read as a checkpoint.
+        CheckError: One of them fails a CRC.
+        StoreError: The registry or the storage failed.
+    """
     store = Store.at(tracking_uri)
     with open_source(store, before, file, True) as first, open_source(store, after, after_file, True) as second:
         old, new = Contents.of(first.checkpoint), Contents.of(second.checkpoint)
-        for source, contents in ((first, old), (second, new)):
-            scan(contents.tensors.values(), f"Reading {source.label}")
         removed = {path: tensor for path, tensor in old.tensors.items() if path not in new.tensors}
         added = {path: tensor for path, tensor in new.tensors.items() if path not in old.tensors}
-        renames = pair_renames(removed, added)
-        differing = [
-            path for path, item in new.tensors.items() if path in old.tensors and not item.equals(old.tensors[path])
-        ]
-        changed = []
-        with track("Comparing", sum(new.tensors[path].nbytes for path in differing)) as advance:
-            for path in differing:
-                changed.append(compare(path, old.tensors[path], new.tensors[path]))
-                advance(new.tensors[path].nbytes)
+        for source, tensors in ((first, removed), (second, added)):
+            scan(tensors.values(), f"Reading {source.label}")
+        renames, changed = pair_renames(removed, added), _changes(old, new)
         values = list(_value_changes(first.checkpoint, second.checkpoint, old, new))
         sidecars = [
             SidecarChange(
@@ -109,6 +114,16 @@ def diff(
             sidecars=sidecars,
             warnings=notes_in([*first.checkpoint.findings, *second.checkpoint.findings], warnings=True),
         )
+
+
+def _changes(old: Contents, new: Contents) -> list[Change]:
+    shared = {path: tensor for path, tensor in new.tensors.items() if path in old.tensors}
+    found = {}
+    with track("Comparing", sum(tensor.nbytes for tensor in shared.values())) as advance:
+        for path in sorted(shared, key=lambda path: shared[path].data.position):
+            found[path] = compare(path, old.tensors[path], shared[path])
+            advance(shared[path].nbytes)
+    return [change for path in shared if (change := found[path])]
 
 
 def _actions(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, Action]]:

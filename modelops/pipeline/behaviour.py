@@ -17,7 +17,7 @@ from modelops.core.ledger import Contents
 from modelops.core.non_finite import non_finite_findings
 from modelops.core.plan import make_plan
 from modelops.core.requirements import PARENT, Requirement
-from modelops.core.runner import apply_plan, layout_findings
+from modelops.core.runner import apply_plan, layout_findings, size_metrics
 from modelops.core.tensor import Tensor
 from modelops.formats.pickles.write import Pickler
 from modelops.pipeline.own_metrics import EvalFunction, Evaluator
@@ -114,12 +114,12 @@ class Validation:
 
 
 def _structural_metrics(parent: Checkpoint) -> dict[str, float]:
-    findings = list(non_finite_findings(Contents.of(parent)))
+    findings = list(non_finite_findings(contents := Contents.of(parent)))
     with suppress(InputError):
         findings += layout_findings(parent.without_unknown())
     with suppress(InputError):  # an old layout may be measured only as the one that it converts to
         findings = [*layout_findings(runnable(parent)[0]), *findings]
-    return {PARENT + name: value for name, value in metrics_in(findings).items()}
+    return {PARENT + name: value for name, value in metrics_in([*size_metrics(contents), *findings]).items()}
 
 
 def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError, InputError
-from modelops.core.findings import Check, Finding, Note, warning
+from modelops.core.findings import Check, Finding, Headline, Note, warning
 from modelops.core.fitting import main_weights, misfits, shapes_of
 from modelops.core.places import Place, keys_of, name_of, updated
 from modelops.core.tensor import Tensor
@@ -47,7 +47,10 @@ def filled(target: Checkpoint, label: str, result: Checkpoint) -> Checkpoint:
     stale = [path for path in target.carried if is_training_file(path)]
     target = replace(target, carried={path: data for path, data in target.carried.items() if path not in stale})
     count = counted(sum(len(filling.state) for filling in fillings), "key")
-    findings: list[Finding] = [Check(check_name(label), "passed", f"{count}, with their shapes")]
+    findings: list[Finding] = [
+        Headline(f"Put into {label.rstrip('/').rpartition('/')[2]}"),
+        Check(check_name(label), "passed", f"{count}, with their shapes"),
+    ]
     if omitted := [f"{key} (as {twin})" for filling in fillings for key, twin in filling.omitted.items()]:
         findings.append(Note(f"These tied weights are left out, as they are in {label}: {some(omitted)}."))
     if stale:

@@ -1,5 +1,6 @@
 """The ending that imports and transforms share: a version, reused or new, its gates, and then its alias."""
 
+import logging
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -11,7 +12,7 @@ from modelops.core.errors import CheckError, InputError
 from modelops.core.keys import job_key
 from modelops.core.ledger import Ledger
 from modelops.core.record import Line, Record
-from modelops.core.text import some
+from modelops.core.text import size_text, some
 from modelops.core.tree import require_distinct_paths
 from modelops.formats.containers import Packing
 from modelops.formats.folders.finding import FolderPacking
@@ -33,6 +34,8 @@ from modelops.registry.runs import Run
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, job_versions, tag_version
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Registration:
@@ -52,6 +55,7 @@ class Registration:
         """The version that this job made earlier, if it is whole, held to today's gates."""
         found = () if self.request.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
         for version in found:
+            log.info("found %s, which this job made earlier", version.ref)
             try:
                 if reused := self._reuse(version):
                     return reused
@@ -101,6 +105,7 @@ class Registration:
             output_format=request.repack.format,
             max_shard_bytes=request.repack.max_shard_bytes,
             is_folder=folder is not None,
+            headline=self._headline(operation),
             lines=_lines(source, self.other_parents),
             into=into.origin.ref if into else None,
             plugins=tuple(plugin.code for plugin in request.own_steps.behind(step["step"] for step in steps)),
@@ -116,8 +121,20 @@ class Registration:
             tags=request.tags,
         )
 
+    def _headline(self, operation: str) -> str:
+        """For a job in which no step says what was done."""
+        repack, source = self.request.repack, self.source
+        if operation == "import":
+            return f"Imported {source.origin.label.rstrip('/').rpartition('/')[2]}"
+        if repack.max_shard_bytes is not None:
+            return f"Resharded to {size_text(repack.max_shard_bytes)}"
+        if repack.format is None and self.request.given:
+            return f"Added {some(self.request.given)}"
+        return f"Repacked as {repack.format}" if repack.format else "Rewritten as one torch file"
+
     def finish(self, draft: Draft, version: Version, ledger: Ledger | None) -> Result:
         """The result of a draft that has been committed. The alias moves last."""
+        log.info("registered %s", version.ref)
         is_own = version.run_id == draft.run.id
         run = draft.run if is_own else Run.find(self.store, version.run_id)
         result = replace(
@@ -208,6 +225,7 @@ def with_alias(
 ) -> Result:
     if request.alias is None:
         return result
+    log.info("moving the alias %s to %s", request.alias, version.ref)
     how: How = "offer" if request.offers_alias else "move"
     moved = move_alias(store, version, request.alias, how, file=file, is_just_written=is_just_written)
     alias = request.alias if moved.version == version.number else None

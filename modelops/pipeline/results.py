@@ -31,6 +31,8 @@ class Result:
     """By pattern. Empty when no step had to run."""
     output: Path | None = None
     alias: str | None = None
+    asked_for: Sequence[str] = field(default=(), repr=False, compare=False, metadata={"json": False})
+    """The names of the metrics that an evaluation gave or a gate names, which the terminal shows."""
 
     @property
     def ref(self) -> str | None:

@@ -35,6 +35,7 @@ def revalidate(
     return replace(
         result,
         metrics=known | measured,
+        asked_for=tuple(measured),
         checks=list({check.name: check for check in (*result.checks, *checks)}.values()),
         notes=list(dict.fromkeys([*result.notes, *notes])),
         warnings=list(dict.fromkeys([*result.warnings, *notes_in(findings, warnings=True)])),

@@ -1,6 +1,7 @@
 """The checkpoint that a job reads. Nothing is opened until it is needed, so a rerun is recognised without reading."""
 
 import glob
+import logging
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -30,6 +31,7 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from modelops.storage.files import Files
 
+log = logging.getLogger(__name__)
 Purpose: TypeAlias = Literal["look", "use", "parent", "import"]
 """Why a source is opened. What is stored can always be looked at. For the rest, it must be a whole model."""
 
@@ -249,4 +251,5 @@ def open_source(
 ) -> Iterator[Source]:
     """Resolve `ref`. Its tensors can be read until the block ends."""
     with closing(resolve(store, ref)) as origin:
+        log.info("reading %s", origin.label)
         yield Source.pick(origin, file, drop_unknown, class_patterns(keep_classes), purpose)

@@ -1,5 +1,6 @@
 """One transform, from its plan to one of its four endings: a dry run, written, unchanged or registered."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -46,12 +47,15 @@ from modelops.registry.drafts import draft_version
 from modelops.registry.runs import Run
 from modelops.registry.store import Store
 
+log = logging.getLogger(__name__)
+
 
 def run_request(store: Store, source: Source, request: Request, opener: Opener | None = None) -> Result:
     """Transform `source`. The `opener` is for a caller who has rules of its own on where other parents are read."""
     with opening_parents(store, source.drop_unknown, source.keep_classes) as usual:
         derivation, skipped = _derivation(source, request, opener or usual)
         transformation = _Transformation(store, request, derivation, skipped)
+        log.info("planned: %s", ", ".join(planned.step.name for planned in derivation.plan) or "no step")
         if request.output is not None:
             for parent in (source, *derivation.others):
                 request.output.require_free(not transformation.writes_one_file, parent)
@@ -65,7 +69,9 @@ def run_request(store: Store, source: Source, request: Request, opener: Opener |
             result = transformation.register()
     problems = (text[0].upper() + text[1:] for text in catalogue().problems)
     notes = dict.fromkeys([*(note.text for note in skipped), *result.notes])
-    return replace(result, warnings=[*result.warnings, *problems], notes=list(notes))
+    gated = (name for gate in request.validation.requirements for name in (gate.metric, gate.reference))
+    asked_for = [name for name in dict.fromkeys([*gated, *result.asked_for]) if name and name in result.metrics]
+    return replace(result, warnings=[*result.warnings, *problems], notes=list(notes), asked_for=asked_for)
 
 
 def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Derivation, list[Note]]:
@@ -147,7 +153,13 @@ class _Transformation:
         outcome, written = packaged.outcome, write(self.source, packaged, self.request.validation)
         result = self._result("unchanged" if self.changes_nothing else "written", outcome, written.findings)
         assert written.manifest is not None and written.ledger is not None
-        return replace(result, digest=written.manifest.digest, ledger=written.ledger.groups(), output=output.path)
+        return replace(
+            result,
+            digest=written.manifest.digest,
+            ledger=written.ledger.groups(),
+            output=output.path,
+            asked_for=written.evaluated,
+        )
 
     def leave_unchanged(self) -> Result:
         source, alias, outcome = self.source, self.request.alias, self.derivation.apply()
@@ -193,7 +205,7 @@ class _Transformation:
             written = write_checked(source, packaged, request.validation, draft.folder)
             is_torch_file = request.repack.format in (None, TORCH.name)
             version = draft.commit(with_loading_note(written, outcome.result, like, is_torch_file=is_torch_file))
-        return registration.finish(draft, version, written.ledger)
+        return replace(registration.finish(draft, version, written.ledger), asked_for=written.evaluated)
 
     def _key(self, name: str) -> str:
         """It has only what the job uses, so that a job of release 1 keeps its key."""

@@ -1,5 +1,6 @@
 """Streaming a checkpoint to its place, and checking it on the way and once it is there."""
 
+import logging
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -8,13 +9,13 @@ from dataclasses import replace
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, StoreError
 from modelops.core.file_table import StoredFile
-from modelops.core.findings import Check, Finding, Metric, Note, StreamCheck, failures_in, metrics_in, warning
+from modelops.core.findings import Check, Finding, Note, StreamCheck, failures_in, metrics_in, warning
 from modelops.core.ledger import Contents, sidecar_hashes
 from modelops.core.left_out import with_left_out
 from modelops.core.limits import MAX_SIDECAR_BYTES
 from modelops.core.manifest import Manifest
 from modelops.core.non_finite import non_finite_findings
-from modelops.core.runner import layout_findings, measure
+from modelops.core.runner import layout_findings, measure, size_metrics
 from modelops.core.text import some
 from modelops.core.written import Written
 from modelops.formats.containers import Packing
@@ -30,6 +31,8 @@ from modelops.pipeline.source import Source, kept_classes
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 
+log = logging.getLogger(__name__)
+
 
 def write_checked(source: Source, package: Package, validation: Validation, folder: Location) -> Written:
     """Write a transform's result into `folder`, read it back, and measure what `validation` asks for."""
@@ -42,13 +45,16 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
     reading = replace(source.checkpoint.reading, kept_classes=kept_classes([source, *package.other_parents]))
     result = replace(outcome.traced, reading=reading)
     watchers = [finding.start(dict(outcome.after.tensors)) for finding in findings if isinstance(finding, StreamCheck)]
+    log.info("writing the result of %s to %s", source.label, folder)
     packed = package.container.write(result, package.like, folder, [watcher.see for watcher in watchers])
     findings += map(warning, packed.warnings)
     findings += [*(watcher.verdict() for watcher in watchers), check_source(source, outcome.before)]
     others = [(other, Contents.of(other.checkpoint)) for other in package.other_parents]
     findings += [check_source(other, contents, other.label) for other, contents in others]
     parents = [(source, outcome.before), *others]
+    evaluated: list[Finding] = []
     with closing(Files(folder)) as files:
+        log.info("checking what was written")
         read, stored, held = read_back(files, packed, result)
         is_whole = held is result
         described = outcome if is_whole else replace(outcome, after=Contents.of(held), result=held)
@@ -60,11 +66,12 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
                 replace(network, sidecars={**network.sidecars, **source.lent_sidecars}) if packed.is_folder else network
             )
             findings += sample(network, validation.samples)
-            findings += behaviour(
+            evaluated += behaviour(
                 validation, network, parent_for(source.checkpoint.with_sidecars(source.lent_sidecars), network)
             )
             if validation.function is not None:
-                findings += evaluate_written(validation.function, files, packed, result.sidecars, source)
+                evaluated += evaluate_written(validation.function, files, packed, result.sidecars, source)
+            findings += evaluated
             findings += validation.gates(metrics_in(findings), lambda: source.checkpoint)
     return Written(
         findings,
@@ -74,6 +81,7 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
         Manifest.of(described.after),
         _still_to_store(result.sidecars, packed.is_folder),
         [parent.origin.recorded_digest or Manifest.of(contents).digest for parent, contents in parents],
+        evaluated=tuple(metrics_in(evaluated)),
     )
 
 
@@ -96,6 +104,7 @@ def with_loading_note(written: Written, checkpoint: Checkpoint, like: Packing, *
 
 def copy_checked(source: Source, given: Mapping[str, bytes], folder: Location) -> Written:
     """Copy an import's files into `folder`. Its digest is taken from the copy, so it describes what was written."""
+    log.info("copying %s to %s", source.label, folder)
     table, is_folder = copy_files(source, folder), source.model is not None
     entry = source.entry if is_folder else posixpath.basename(source.entry)
     for path, file in table.items():
@@ -120,8 +129,8 @@ def copy_checked(source: Source, given: Mapping[str, bytes], folder: Location) -
             *source.warnings(),
             intact,
             Check("the stored copy reads back", "passed", "every tensor was read from it and hashed"),
-            *_as_advice(stored.without_unknown().with_sidecars(source.lent_sidecars)),
-            Metric("tensors", len(contents.tensors)),
+            *(advice := list(_as_advice(stored.without_unknown().with_sidecars(source.lent_sidecars)))),
+            *size_metrics(contents, advice),
             *non_finite_findings(contents),
         ]
         sidecars = _still_to_store(stored.sidecars, is_folder)

@@ -125,9 +125,13 @@ def get_model(store: Store, name: str) -> Any:
 
 
 def model_names(store: Store) -> list[str]:
+    return list(aliases_by_model(store))
+
+
+def aliases_by_model(store: Store) -> dict[str, dict[str, int]]:
     with store.client("list the models") as client:
         found = paged(lambda token: client.search_registered_models(max_results=1000, page_token=token))
-        return [model.name for model in found]
+        return {model.name: {alias: int(number) for alias, number in model.aliases.items()} for model in found}
 
 
 def versions_of(store: Store, name: str) -> list[Version]:

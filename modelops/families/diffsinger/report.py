@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.findings import Finding, Metric, Note
+from modelops.core.findings import Finding, Headline, Metric, Note
+from modelops.core.text import some
 from modelops.families.diffsinger.roster import Drop
 from modelops.families.diffsinger.sidecars import read_names
 from modelops.families.diffsinger.tables import Table, speaker_tables, table_keys
@@ -45,6 +46,7 @@ def speaker_findings(drop: Drop, fill: str) -> Iterator[Finding]:
     def text(rows: Iterable[int]) -> str:
         return ", ".join(f"{row} ({by_row[row]})" if row in by_row else str(row) for row in rows)
 
+    yield Headline(f"Dropped {some(by_row.get(row, f'row {row}') for row in dropped)}")
     yield Note(f"Dropped rows: {text(dropped)}. They were filled with: {fill}.")
     yield Note(f"Kept rows: {text(kept)}.")
     if earlier := sorted(roster.vacant.rows - set(dropped)):
@@ -61,7 +63,9 @@ def speaker_findings(drop: Drop, fill: str) -> Iterator[Finding]:
     yield Metric("speakers.kept", len(kept))
     for fate, rows in (("dropped", dropped), ("kept", kept)):
         if len(rows) <= _MOST_METRICS:
-            yield from (Metric(f"speakers.{fate}.{label}", row) for row, label in _labels(rows, by_row).items())
+            yield from (
+                Metric(f"speakers.{fate}.{label}", row, f"row {row}") for row, label in _labels(rows, by_row).items()
+            )
 
 
 def _names_by_row(names: Mapping[str, int]) -> dict[int, str]:

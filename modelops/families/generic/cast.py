@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, NothingToDoError
-from modelops.core.findings import Metric
+from modelops.core.findings import Headline, Metric
 from modelops.core.places import patterns_for, tensors_in, updated
 from modelops.core.plan import raise_all
 from modelops.core.step import Effects, Params, sidecar_patterns, step
@@ -82,6 +82,7 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
         result = updated(result, place, converted)
     result = with_dtype(result, params.dtype, {path.partition("/")[0] for path in chosen})
     result = result.with_findings(
+        Headline(f"Cast to {params.dtype}"),
         Metric("cast.bytes_saved", sum(old.size - new.data.size for old, new in roundings.items())),
         underflow_check([(path, key, roundings[tensor.data]) for path, key, tensor in floats if path in chosen]),
         *skipped_warnings(checkpoint, "cast"),

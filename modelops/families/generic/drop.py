@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
+from modelops.core.findings import Headline
 from modelops.core.places import (
     Place,
     children,
@@ -23,7 +24,7 @@ from modelops.core.places import (
 )
 from modelops.core.state_dicts import rename_keys
 from modelops.core.step import Effects, Params, step
-from modelops.core.text import suggest
+from modelops.core.text import counted, some, suggest
 from modelops.core.tree import holds_tensor
 from modelops.core.weights import find_weights
 from modelops.families.generic.patterns import Patterns, matches_nothing, require_matches, texts
@@ -76,6 +77,10 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     before, after = find_weights(checkpoint), find_weights(result)
     if before and not after:
         raise InputError("drop-keys would leave no weights.", "see what the checkpoint holds with `modelops inspect`.")
+    gone = len(checkpoint.tensors()) - len(result.tensors())
+    result = result.with_findings(
+        Headline(f"Dropped {counted(gone, 'tensor') if params.pattern else some(params.entry)}")
+    )
     if any(len(state) < len(before.get(place, ())) for place, state in after.items()):
         text = "goes by position, so it is misaligned if any dropped key was a parameter, and cannot then be resumed."
         return result.with_findings(*optimizer_warnings(result, text))

@@ -7,7 +7,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, NothingToDoError
-from modelops.core.findings import warning
+from modelops.core.findings import Headline, warning
 from modelops.core.places import keys_of, opened, patterns_for, updated
 from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
@@ -58,6 +58,7 @@ def use_ema(checkpoint: Checkpoint, params: UseEma) -> Checkpoint:
     if unfit:
         result = result.with_warning(f"use-ema took {ema.name}, and skipped what fits no weights: {some(unfit)}.")
     return result.with_findings(
+        Headline("Took the EMA weights"),
         *map(warning, _mismatches(pair)),
         *optimizer_warnings(result, "belongs to the plain weights, not to the averaged ones."),
     )

@@ -9,10 +9,11 @@ from pydantic import BeforeValidator, Field
 from modelops.core import state_dicts
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
-from modelops.core.findings import Finding
+from modelops.core.findings import Finding, Headline
 from modelops.core.places import patterns_for, updated
 from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
+from modelops.core.text import counted
 from modelops.core.weights import find_weights, optimizers_in
 from modelops.families.generic.patterns import compiled, matches_nothing, require_matches, texts
 from modelops.families.generic.reach import optimizer_note, require_weights, skipped_warnings
@@ -82,7 +83,8 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
     for place in weights:
         result = updated(result, place, lambda state: state_dicts.rename_keys(state, rename))
     skipped = skipped_warnings(checkpoint, "rename-keys", lambda key: rename(key) != key)
-    return result.with_findings(*skipped, *_optimizer_findings(checkpoint))
+    renamed = Headline(f"Renamed {counted(sum(map(str.__ne__, keys, names)), 'key')}")
+    return result.with_findings(renamed, *skipped, *_optimizer_findings(checkpoint))
 
 
 def _optimizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import NothingToDoError
-from modelops.core.findings import warning
+from modelops.core.findings import Headline, warning
 from modelops.core.ledger import Contents
 from modelops.core.places import (
     Place,
@@ -59,7 +59,7 @@ def strip_training_state(checkpoint: Checkpoint) -> Checkpoint:
     before, after = Contents.of(checkpoint), Contents.of(result)
     if (before.tensors.keys(), before.values, before.carried) == (after.tensors.keys(), after.values, after.carried):
         raise NothingToDoError("it matched nothing: the checkpoint has no training state.")
-    return result.with_findings(*map(warning, _lost_averages(checkpoint, result)))
+    return result.with_findings(Headline("Stripped training state"), *map(warning, _lost_averages(checkpoint, result)))
 
 
 def _by_convention(checkpoint: Checkpoint) -> Checkpoint:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import NothingToDoError
-from modelops.core.findings import warning
+from modelops.core.findings import Headline, warning
 from modelops.core.step import Effects, Params, step
 from modelops.core.text import some
 from modelops.families.stylegan.converted import ATTRIBUTES, Part, stored_part
@@ -79,7 +79,7 @@ def force_fp16(checkpoint: Checkpoint) -> Checkpoint:
     result = _with_fp16(checkpoint)
     if _trained(checkpoint) and _trained(result) == _trained(checkpoint):
         raise NothingToDoError("it matched nothing: the networks already have num_fp16_res 4 and conv_clamp 256.")
-    return result
+    return result.with_findings(Headline("Forced half precision"))
 
 
 def as_pytorch(checkpoint: Checkpoint) -> Checkpoint:

@@ -1,0 +1,32 @@
+"""Summing up many paths as a few patterns, in which `#` stands for a number and `*` for the rest of a name."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_INDEX = re.compile(r"(?<![^./])\d+(?![^./])")
+_PART = re.compile(r"[^./]*[./]?")
+LEVELS = (None, 100, 4, 3, 2, 1, 0)
+"""How many parts of a path each level of detail keeps. The first level keeps the numbers too."""
+
+
+def pattern_of(path: str, level: int = 1) -> str:
+    if (parts := LEVELS[level]) is None or path.startswith("sidecar:"):
+        return path
+    path = _INDEX.sub("#", path)
+    head = "".join(_PART.findall(path)[:parts])
+    return path if head == path else f"{head}*"
+
+
+def by_pattern(items: Iterable[T], path_of: Callable[[T], str], limit: int | None) -> dict[str, list[T]]:
+    """The items under the finest patterns of which there are at most `limit`. A lone item keeps its own path."""
+    paths = [(path_of(item), item) for item in items]
+    for level in range(len(LEVELS)):
+        groups: dict[str, list[T]] = {}
+        for path, item in paths:
+            groups.setdefault(pattern_of(path, level), []).append(item)
+        if limit is None or len(groups) <= limit:
+            break
+    return {pattern if len(same) > 1 else path_of(same[0]): same for pattern, same in groups.items()}
