@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from modelops.core.errors import ModelopsError, PermanentError
 from modelops.pipeline.for_hooks import HookOutcome, NotFoundError, Store, Version, aliases, outcomes, search_versions
 from registry_hooks.queue import JobQueue, QueuedJob, Task
 from registry_hooks.rules import Rule
@@ -62,7 +63,7 @@ def _matches(store: Store, rules: Sequence[Rule], versions: Sequence[Version]) -
     def holders(name: str) -> dict[str, int]:
         try:
             return aliases(store, name)
-        except NotFoundError:
+        except (NotFoundError, PermanentError):  # deleted or hidden since the search
             return {}
 
     def held(rule: Rule, version: Version) -> list[str]:
@@ -77,5 +78,6 @@ def _stands(job: QueuedJob, outcome: HookOutcome, rule: Rule, patient: bool) -> 
     if outcome.retryable and patient:
         finished = job.finished or job.created
         return time.time() * 1000 - finished < min(finished - job.created, _DAY_MS)
-    # A job that killed its workers waits for `hooks retry`.
-    return outcome.rule_key == rule.key or (outcome.rule_key is None and outcome.exit_code == 1)
+    # A job that killed its workers, or was refused before it could look at its rule, waits for `hooks retry`.
+    waits = outcome.exit_code in (ModelopsError.exit_code, PermanentError.exit_code) and not outcome.retryable
+    return outcome.rule_key == rule.key or (outcome.rule_key is None and waits)

@@ -69,7 +69,8 @@ def run(argv: Sequence[str]) -> int:
         if "--debug" in argv:
             say(without_credentials(traceback.format_exc()), sys.stderr)
         message, hint, code = _explain(error)
-        screen.show_error(without_credentials(message), hint and without_credentials(hint))
+        retryable = error.retryable if isinstance(error, ModelopsError) else code == _INTERRUPTED
+        screen.show_error(without_credentials(message), hint and without_credentials(hint), retryable=retryable)
         return code
     finally:
         terminal.reset(terminal_token)

@@ -35,8 +35,8 @@ class Terminal:
         data = self._warned(jsonable(reply.data))
         say(json.dumps(data, indent=2) if self.as_json else printable(reply.text), self.stdout)
 
-    def show_error(self, message: str, hint: str | None) -> None:
-        data = self._warned({"error": message, "hint": hint})
+    def show_error(self, message: str, hint: str | None, *, retryable: bool) -> None:
+        data = self._warned({"error": message, "hint": hint, "retryable": retryable})
         if self.as_json:
             say(json.dumps(data, indent=2), self.stdout)
         say(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), sys.stderr)

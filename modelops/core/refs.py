@@ -91,6 +91,10 @@ def _models_ref(text: str, rest: str) -> Ref:
 def check_model_name(name: str) -> None:
     if not name.strip() or name in (".", "..") or len(name) > 256 or re.search(r"[/:\x00-\x1f]", name):
         raise InputError(f"{name!r} cannot be a model's name.", "a name has 1 to 256 characters, without / or :.")
+    if name.startswith(".."):
+        raise InputError(f"{name!r} cannot be a model's name.", "MLflow refuses a name that starts with two dots.")
+    if name[0].isspace():
+        raise InputError(f"{name!r} cannot be a model's name.", "a ref cannot start with a space, so leave it out.")
 
 
 def check_alias(alias: str) -> None:

@@ -3,13 +3,16 @@
 import os
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from modelops.core.errors import ModelopsError, StoreError
+from modelops.core.errors import ModelopsError, PermanentError, StoreError
 from modelops.core.text import counted, some, without_credentials
 from modelops.pipeline.plugins import catalogue
 from modelops.registry.artifacts import artifact_location
+from modelops.registry.destination import require_logged_models
+from modelops.registry.failures import DeniedError, NoEndpointError
 from modelops.registry.own_places import OWN_EXPERIMENT_HINT, borrowed_location, future_location
 from modelops.registry.store import Store
 from modelops.registry.versions import model_names, search_versions
@@ -41,13 +44,15 @@ def doctor(*, tracking_uri: str | None = None) -> Health:
         first = _diagnose("store", _store, store)
     else:
         first = Diagnosis("store", "not run", f"there is none at {store!r} yet.", "`modelops import` creates it.")
-    checks = [first]
-    for name, check in (("artifacts", _artifacts), ("s3", _s3), ("webhook", _webhook)):
-        is_possible = first.outcome == "passed"
-        checks.append(
-            _diagnose(name, check, store) if is_possible else Diagnosis(name, "not run", "it needs the store.")
-        )
-    checks.append(_plugins())
+    lacking = None if first.outcome == "passed" else "the store"
+
+    def run(name: str, check: Callable[[Store], Diagnosis], lacking: str | None) -> Diagnosis:
+        return Diagnosis(name, "not run", f"it needs {lacking}.") if lacking else _diagnose(name, check, store)
+
+    experiment = run("experiment", _experiment, lacking)
+    lacking_for_files = lacking or ("the experiment" if experiment.outcome == "failed" else None)
+    files = [run("artifacts", _artifacts, lacking_for_files), run("s3", _s3, lacking_for_files)]
+    checks = [first, *files, run("webhook", _webhook, lacking), _plugins(), experiment]
     return Health(all(check.outcome != "failed" for check in checks), checks)
 
 
@@ -59,7 +64,17 @@ def _diagnose(name: str, check: Callable[[Store], Diagnosis], store: Store) -> D
 
 
 def _store(store: Store) -> Diagnosis:
-    return Diagnosis("store", "passed", f"{store!r} has {counted(len(model_names(store)), 'model')}.")
+    models = counted(len(model_names(store)), "model")
+    require_logged_models(store)
+    return Diagnosis("store", "passed", f"{store!r} has {models}{' that you may read' * store.is_server}.")
+
+
+def _experiment(store: Store) -> Diagnosis:
+    found = store.experiments.find()
+    detail = found.remark or f"runs go to '{found.name}'."
+    if found.id is None:
+        return Diagnosis("experiment", "not run", f"{detail} It does not exist yet, and the first job creates it.")
+    return Diagnosis("experiment", "passed", detail)
 
 
 def _artifacts(store: Store) -> Diagnosis:
@@ -69,17 +84,32 @@ def _artifacts(store: Store) -> Diagnosis:
     root = future_location(store)
     if root is None:
         return Diagnosis("artifacts", "not run", "MLflow chooses their place when the first run starts.")
-    folder, content = f"{root.rstrip('/')}/doctor-{uuid.uuid4().hex}", os.urandom(64)
     try:
-        upload_files({"probe": content}, artifact_location(store, folder))
-        try:
-            if artifact_location(store, folder).child("probe").read_bytes(len(content)) != content:
-                raise StoreError(f"a file in {root} came back changed.")
-        finally:
-            artifact_location(store, folder).remove()
+        return _probe(store, root)
     except ModelopsError as error:
+        is_proxy_refusal = isinstance(error, PermanentError) and root.startswith("mlflow-artifacts:")
+        if is_proxy_refusal and store.experiments.find().id is None:
+            detail = "the server takes your files only inside an experiment, and yours does not exist yet."
+            return Diagnosis("artifacts", "not run", detail)
         hint = f"this process must be able to write, read and delete in {without_credentials(root)}"
         raise StoreError(error.message, f"{hint}; {_how_to_reach(root)}") from error
+
+
+def _probe(store: Store, root: str) -> Diagnosis:
+    folder, content = artifact_location(store, f"{root.rstrip('/')}/doctor-{uuid.uuid4().hex}"), os.urandom(64)
+    upload_files({"probe": content}, folder)
+    try:
+        if folder.child("probe").read_bytes(len(content)) != content:
+            raise StoreError(f"a file in {without_credentials(root)} came back changed.")
+    except ModelopsError:
+        with suppress(ModelopsError):
+            folder.remove()
+        raise
+    try:
+        folder.remove()
+    except PermanentError as error:
+        detail = f"wrote and read a file, but may not delete it, so a failed job's files will stay too: {error.message}"
+        return Diagnosis("artifacts", "warning", detail, error.hint)
     return Diagnosis("artifacts", "passed", f"wrote, read and deleted a file in {without_credentials(root)}.")
 
 
@@ -111,7 +141,13 @@ def _s3(store: Store) -> Diagnosis:
 def _webhook(store: Store) -> Diagnosis:
     if not store.is_server:
         return Diagnosis("webhook", "not run", "only a server sends webhooks.", NEEDS_SERVER)
-    webhooks = [webhook for webhook in list_webhooks(store) if webhook.is_ours]
+    try:
+        webhooks = [webhook for webhook in list_webhooks(store) if webhook.is_ours]
+    except DeniedError:
+        return Diagnosis("webhook", "not run", "only an admin may see webhooks.", "ask one to run `modelops doctor`.")
+    except NoEndpointError:
+        hint = "they came with MLflow 3.3. Without them, `hooks serve` and `hooks reconcile` still find new versions."
+        return Diagnosis("webhook", "not run", "this server has no webhooks.", hint)
     if not webhooks:
         return Diagnosis("webhook", "not run", "none is installed.", f"for automatic transforms, {_INSTALL}")
     for webhook in webhooks:

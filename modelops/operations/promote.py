@@ -15,7 +15,7 @@ def promote(ref: str, alias: str, *, file: str | None = None, tracking_uri: str 
 
 def rollback(name: str, alias: str, *, tracking_uri: str | None = None) -> AliasMove:
     """Give `alias` back to the version that held it before, once that is verified. Repeat it to go further back."""
-    check_model_name(name)
+    check_model_name(name.lstrip() or name)  # a model that exists may have a leading space
     check_alias(alias)
     store = Store.at(tracking_uri)
     return move_alias(store, previous_holder(store, name, alias), alias, "undo")

@@ -9,6 +9,7 @@ from modelops.pipeline.verification import DamageError, require_verified
 from modelops.registry.alias_turns import alias_turn
 from modelops.registry.aliases import Alias
 from modelops.registry.attempts import chore
+from modelops.registry.destination import require_edit
 from modelops.registry.hook_tags import recency
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, find_version
@@ -37,6 +38,8 @@ def move_alias(
     is_just_written: bool = False,
 ) -> AliasMove:
     """Point the alias `name` at `version`. Raises `DamageError`, and moves nothing, if its files are damaged."""
+    if not is_just_written:  # verifying reads every file, so a refusal should come first
+        require_edit(store, version.name, f"move the alias {name}")
     warnings = [] if is_just_written else _verify(store, version, how, file)
     with alias_turn(store, version.name, name):
         alias = Alias.read(store, version.name, name)

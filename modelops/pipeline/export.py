@@ -118,6 +118,8 @@ def _deliver(store: Store, exporter: Exporter, source: InputFile, to: Destinatio
 
 
 def _as_run(store: Store, export: Export, model: Version | None, force: bool) -> Exported:
+    if store.exists:
+        store.experiments.find()  # refuses, before any input is read, an experiment that would not take the run
     run, is_new = None if force or not store.exists else find_export(store, export.key()), False
     if run is None:
         # The whole export is made before its run, so that bad input leaves nothing in the store.

@@ -16,7 +16,7 @@ from modelops.core.stored import read_record, stored_json
 from modelops.registry import tags
 from modelops.registry.provenance import now, user
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, find_version, get_model, get_version, tag_model, tag_version
+from modelops.registry.versions import Version, edit_on, find_version, get_model, get_version, tag_model, tag_version
 
 _KEPT_MOVES = 20
 _MOVE = re.compile(r"(?:none|v([0-9]+)) to v([0-9]+)( \(undoing\))?")
@@ -139,7 +139,9 @@ class Alias:
     def _point_at(self, version: Version) -> None:
         model, name, number = self.model, self.name, str(version.number)
         self.store.upsert(
-            f"set the alias {name}", lambda client: client.set_registered_model_alias(model, name, number)
+            f"set the alias {name}",
+            lambda client: client.set_registered_model_alias(model, name, number),
+            edit_on(model),
         )
 
 

@@ -15,7 +15,7 @@ from modelops.registry.owners import is_alive, ownership
 from modelops.registry.pages.backlinks import update_backlinks
 from modelops.registry.runs import Run, search_runs
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, search_versions
+from modelops.registry.versions import Version, versions_from_run
 from modelops.storage.scratch import sweep_scratch
 
 _DAY_MS = 24 * 3600 * 1000
@@ -61,6 +61,7 @@ def tidy_up(store: Store, result: str, work: str, job: str, parents: Iterable[Ve
     warnings: list[str] = []
     sweep_scratch()
     with chore(result, "look up its experiment", warnings):
+        warnings += filter(None, [store.experiment.remark])
         if borrowed := borrowed_location(store):
             warnings.append(f"{borrowed} To keep them apart, {OWN_EXPERIMENT_HINT}")
     with chore(result, "clean up after earlier attempts", warnings):
@@ -91,7 +92,7 @@ def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
         # Its process may have finished it and gone between the search and the check for life.
         if (run := Run.find(store, listed.id)) is None or run.status == "FINISHED":
             continue
-        has_version = bool(search_versions(store, f"run_id = '{run.id}'"))
+        has_version = bool(versions_from_run(store, run.id))
         if run.status == "RUNNING":
             run.end("FINISHED" if has_version else "KILLED")
         # After --force, the unforced export is still undecided, and its dead candidates can still be elected.

@@ -22,11 +22,13 @@ from modelops.core.written import Written
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
 from modelops.registry.attempts import Attempt, attempt
+from modelops.registry.destination import create_model, links_to, require_registrable
+from modelops.registry.failures import DeniedError
 from modelops.registry.model_folder import MANIFEST, model_files
 from modelops.registry.pages import report
 from modelops.registry.runs import Input, Run, param_text, safe_key
-from modelops.registry.store import AlreadyExistsError, Store
-from modelops.registry.versions import Version, job_versions, other_parent_tag
+from modelops.registry.store import Store
+from modelops.registry.versions import Version, edit_on, job_versions, other_parent_tag
 from modelops.storage.location import Location
 from modelops.storage.transfer import staging, upload_folder
 
@@ -56,14 +58,16 @@ class Job:
 def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
     """A run and a logged model to write a version into. If the block fails, only the run and its report stay."""
     record = job.record
+    require_registrable(store, record.name)
     run_tags = {tags.JOB: record.job, tags.WORK: job.work, **_parent_tags(job), **job.run_tags}
     with attempt(store, f"{record.name}: {record.made_by}", record.provenance, run_tags) as own:
         draft = None
         try:
             model = _create_logged_model(own.run, record)
+            links = links_to(store, model)
             target = artifact_location(store, model.artifact_location)
             with staging(target) as staged:
-                yield (draft := Draft(job, own, model, target, staged, record))
+                yield (draft := Draft(job, own, model, links, target, staged, record))
         except Exception as error:
             if not (own.may_have_won or (draft and draft.record.failures)):
                 reason = error.message if isinstance(error, ModelopsError) else repr(error)
@@ -79,6 +83,8 @@ class Draft:
     _attempt: Attempt
     _model: Any
     """MLflow's `LoggedModel`."""
+    _links: Mapping[str, str]
+    """The ids that the version is registered with."""
     _target: Location
     _staged: Location
     record: Record
@@ -117,30 +123,32 @@ class Draft:
         sizes = {job.prefix + name: file.size for name, file in written.files.items()}
         upload_folder(self._staged, self._target, sizes | {path: len(content) for path, content in files.items()})
         _fill_run(run, job, record, written.ledger, pictures, model_id)
-        winner, *_ = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
-        if winner.run_id != run.id:
+        standing = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
+        if all(version.run_id != run.id for version in standing):
             self._attempt.concede()
-        return winner
+        return standing[0]
 
     def _results(self) -> list[Version]:
         return job_versions(self.run.store, self.record.name, self.record.job, self.job.parent)
 
     def _register(self, pictures: Sequence[Picture], manifest_sha256: str) -> list[Version]:
+        """Create the version. Gives the job's versions, lowest first, without our own if that was withdrawn."""
         store, record, name = self.run.store, self.record, self.record.name
         own_tags = {tags.LAYOUT: record.layout, tags.DIGEST: record.digest, tags.JOB: record.job}
         own_tags[tags.MANIFEST] = manifest_sha256
-        with suppress(AlreadyExistsError), store.client(f"register the model {name}") as client:
-            client.create_registered_model(name)
+        if "run_id" not in self._links:
+            own_tags[tags.RUN] = self.run.id
+        create_model(store, name)
         self._attempt.may_have_won = True
         failure: ModelopsError = StoreError(f"the new version of {name} was deleted as soon as it was made.")
         try:
-            with store.client("create the version") as client:
+            with store.client("create the version", edit_on(name)) as client:
                 client.create_model_version(
                     name,
                     # Given `models:/ID`, MLflow would look the model up in the process-wide store instead of this one.
                     self._model.artifact_location,
-                    run_id=self.run.id,
-                    model_id=self._model.model_id,
+                    run_id=self._links.get("run_id"),
+                    model_id=self._links.get("model_id"),
                     tags={**self.job.tags, **_parent_tags(self.job), **own_tags},
                     description=report.description(record, self.run, pictures),
                     await_creation_for=0,
@@ -148,18 +156,21 @@ class Draft:
         except ModelopsError as error:
             failure = error  # the server may have acted before its reply was lost, so only a search can tell
         if not (found := self._results()):
+            self._attempt.may_have_won = failure.retryable  # after an outage, the call may still arrive
             raise failure
         for version in found[1:]:
             if version.run_id == self.run.id:
-                with store.client("withdraw a duplicate version") as client:
+                # Deleting needs MANAGE. Without it the duplicate stays, and so must its files.
+                with suppress(DeniedError), store.client("withdraw a duplicate version") as client:
                     client.delete_model_version(name, str(version.number))
+                    found.remove(version)
         return found
 
 
 def finish_run(version: Version, run: Run) -> None:
     """End the run that made `version`, which its own process may not have lived to do."""
-    if version.model_id and not run.store.is_server:
-        # A server writes this tag itself. The UI needs it to link the logged model to its version.
+    if version.model_id and not (run.store.is_server and run.store.registry_uri == run.store.tracking_uri):
+        # A server that has both stores writes this tag itself. The UI needs it to link the logged model to its version.
         with run.store.client("tag the logged model") as client:
             link = json.dumps([{"name": version.name, "version": version.number}])
             client.set_logged_model_tags(version.model_id, {"mlflow.modelVersions": link})

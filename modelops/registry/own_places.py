@@ -11,6 +11,7 @@ from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from modelops.registry.artifacts import version_uri
+from modelops.registry.failures import DeniedError
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
 
@@ -43,8 +44,8 @@ def artifact_roots(store: Store) -> list[str]:
 
 
 def default_root(store: Store) -> str | None:
-    """Where the store puts an experiment that names no location, as MLflow's first experiment shows."""
-    with suppress(NotFoundError), store.client("find the default artifact root") as client:
+    """Where the store puts an experiment that names no location, as MLflow's first experiment shows, if it is readable."""
+    with suppress(NotFoundError, DeniedError), store.client("find the default artifact root") as client:
         location = str(client.get_experiment("0").artifact_location)
         return location.removesuffix("0") if location.endswith("/0") else None
     return None
@@ -52,24 +53,20 @@ def default_root(store: Store) -> str | None:
 
 def experiment_location(store: Store) -> str:
     """Where new versions and runs are written."""
-    experiment_id = store.experiment_id
-    with store.client("find the experiment") as client:
-        return str(client.get_experiment(experiment_id).artifact_location)
+    return str(store.experiment.location)
 
 
 def future_location(store: Store) -> str | None:
     """The same place, or the one that it will be made in, found without creating the experiment."""
-    with store.client("find the experiment") as client:
-        is_new = client.get_experiment_by_name(store.experiment_name) is None
-    if not is_new:
-        return experiment_location(store)
+    if location := store.experiments.find().location:
+        return location
     database = store.database
     return default_root(store) if database is None else (database.parent / "mlruns").as_uri()
 
 
 def own_folder(store: Store, version: Version) -> str | None:
     """The folder of the run or logged model that holds the version's files, if that is on a disk or in a bucket."""
-    with suppress(NotFoundError):
+    with suppress(NotFoundError, DeniedError):
         if ids := _ID_FOLDER.findall(version_uri(store, version)):
             with store.client(f"find the files of {version.ref}") as client:
                 if ids[0].startswith("m-"):

@@ -4,11 +4,14 @@ import json
 import re
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from modelops.core.keys import job_key
 from modelops.registry.artifacts import artifact_location
+from modelops.registry.experiments import WRITE_RIGHT
+from modelops.registry.failures import DeniedError
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import paged
 from modelops.storage.transfer import upload_files
@@ -58,17 +61,18 @@ class Run:
         own = {f"modelops.{key}": value[:5000] for key, value in provenance.items() if key not in ("user", "time")}
         own["modelops.version"] = own.pop("modelops.modelops", "unknown")
         experiment_id = store.experiment_id
-        with store.client("create the run") as client:
+        with store.client(f"create a run in the experiment '{store.experiment.name}'", WRITE_RIGHT) as client:
             return cls.of(
                 store, client.create_run(experiment_id, tags=shown | own | dict(run_tags), run_name=name[:250])
             )
 
     @classmethod
     def find(cls, store: Store, run_id: str | None) -> "Run | None":
+        """None if it has been deleted, or is in an experiment that this user may not read."""
         try:
             with store.client("find the run") as client:
                 found = client.get_run(run_id) if run_id else None
-        except NotFoundError:
+        except (NotFoundError, DeniedError):
             return None
         return cls.of(store, found) if found is not None and found.info.lifecycle_stage == "active" else None
 
@@ -79,7 +83,7 @@ class Run:
         run_tags: Mapping[str, str] | None = None,
         model_id: str | None = None,
     ) -> None:
-        with self.store.client("log the metrics") as client:
+        with self.store.client("log the metrics", f"EDIT on experiment {self.experiment_id}") as client:
             from mlflow.entities import Metric, Param, RunTag
 
             now = int(time.time() * 1000)
@@ -101,8 +105,13 @@ class Run:
             # MLflow keeps the first source that it sees for a name and digest, so the digest covers the place.
             dataset = Dataset(item.name[-500:], job_key(item.uri, item.identity)[:32], kind, source)
             datasets.append(DatasetInput(dataset, [InputTag("mlflow.data.context", item.context)]))
-        models = [LoggedModelInput(model_id)] if model_id else None
-        self.store.upsert("log the inputs", lambda client: client.log_inputs(self.id, datasets, models))
+        if model_id:
+            # The link to a logged model needs EDIT on that model's experiment, and the model must still exist.
+            with suppress(DeniedError, NotFoundError):
+                models = [LoggedModelInput(model_id)]
+                self.store.upsert("log the inputs", lambda client: client.log_inputs(self.id, datasets, models))
+                return
+        self.store.upsert("log the inputs", lambda client: client.log_inputs(self.id, datasets))
 
     def log_files(self, files: Mapping[str, bytes]) -> None:
         upload_files(files, artifact_location(self.store, self.artifact_uri))

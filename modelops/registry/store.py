@@ -1,4 +1,4 @@
-"""Finding the MLflow store, connecting to it, and turning its failures into ours."""
+"""Finding the MLflow store, and connecting to it."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.text import without_credentials
+from modelops.registry import servers
+from modelops.registry.experiments import Experiment, Experiments
+from modelops.registry.failures import Call, explain
+from modelops.registry.failures import NotFoundError as NotFoundError
+from modelops.registry.provenance import user
 from modelops.storage.atomic import move_into_place
 from modelops.storage.fence import NO_FENCE, Fence
 from modelops.storage.local import os_errors
@@ -22,14 +27,7 @@ from modelops.storage.scratch import locked, scratch_folder
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-
-
-class NotFoundError(InputError):
-    """MLflow has no such model, version, alias or run."""
-
-
-class AlreadyExistsError(StoreError):
-    """MLflow already has something of that name."""
+    from mlflow.tracking._model_registry.client import ModelRegistryClient
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Store:
 
     @property
     def is_server(self) -> bool:
-        return self.registry_uri.startswith(("http://", "https://"))
+        return servers.is_server(self.registry_uri)
 
     @property
     def database(self) -> Path | None:
@@ -83,56 +81,58 @@ class Store:
                         move_into_place(folder / path.name, path, overwrite=True)
 
     @contextmanager
-    def client(self, action: str) -> Iterator[MlflowClient]:
-        """The client, for calls that `action` describes, such as "create the run"."""
-        with self._errors(action):
+    def client(self, action: str, right: str | None = None) -> Iterator[MlflowClient]:
+        """The client, for calls that `action` describes, such as "create the run". A refusal names the `right`."""
+        with self._errors(action, right):
             yield self._client
 
-    def upsert(self, action: str, write: Callable[[MlflowClient], object]) -> None:
+    @contextmanager
+    def registry(self, action: str, right: str | None = None) -> Iterator[ModelRegistryClient]:
+        """The client's lower layer, which does not hide prompts, and so need not load a whole model for each call."""
+        with self.client(action, right) as client:
+            yield client._get_registry_client()
+
+    def upsert(self, action: str, write: Callable[[MlflowClient], object], right: str | None = None) -> None:
         """A write that may be repeated. MLflow looks before it inserts, so of two at once, one can fail."""
-        with suppress(StoreError), self.client(action) as client:
-            write(client)
-            return
-        with self.client(action) as client:
-            write(client)
+        try:
+            with self.client(action, right) as client:
+                write(client)
+        except StoreError as error:
+            if not error.retryable:
+                raise
+            with self.client(action, right) as client:
+                write(client)
 
     @property
-    def experiment_name(self) -> str:
-        return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "modelops"
+    def experiments(self) -> Experiments:
+        login = servers.login_name(self.tracking_uri) or user() if servers.is_server(self.tracking_uri) else None
+        # An id means nothing in another store than its own, and `mlflow.set_experiment` leaves one in the environment.
+        is_usual_store = _absolute(os.environ.get("MLFLOW_TRACKING_URI") or self.tracking_uri) == self.tracking_uri
+        wanted_id = os.environ.get("MLFLOW_EXPERIMENT_ID", "").strip() if is_usual_store else None
+        # Left to MLflow, a SQLite store's artifacts would go under whichever folder is current.
+        location = None if self.database is None else (self.database.parent / "mlruns" / "modelops").as_uri()
+        return Experiments(self.client, login, wanted_id, location)
 
     @cached_property
+    def experiment(self) -> Experiment:
+        """The one that runs go to, which is created if need be."""
+        return self.experiments.find_or_create()
+
+    @property
     def experiment_id(self) -> str:
-        """Of the experiment that runs go to, which is created if need be."""
-        name = self.experiment_name
-        with self.client("find the experiment") as client:
-            experiment = client.get_experiment_by_name(name)
-        if experiment is None:
-            # Left to MLflow, a SQLite store's artifacts would go under whichever folder is current.
-            database = self.database
-            location = None if database is None else (database.parent / "mlruns" / "modelops").as_uri()
-            try:
-                with self.client("create the experiment") as client:
-                    return str(client.create_experiment(name, location))
-            except AlreadyExistsError:
-                with self.client("find the experiment") as client:
-                    experiment = client.get_experiment_by_name(name)
-        if experiment is None or experiment.lifecycle_stage != "active":
-            raise StoreError(
-                f"the experiment '{name}' has been deleted.",
-                "restore it with `mlflow experiments restore`, or set MLFLOW_EXPERIMENT_NAME to another.",
-            )
-        return str(experiment.experiment_id)
+        return str(self.experiment.id)
 
     @cached_property
     def _client(self) -> MlflowClient:
+        servers.require_supported(self.registry_uri)
+        servers.require_supported(self.tracking_uri)
         if missing := self._missing_files():
             raise NotFoundError(
                 f"there is no MLflow store at {missing[0]}.",
                 "set MLFLOW_TRACKING_URI or --tracking-uri, or start a store with `modelops import`.",
             )
         for uri in {self.tracking_uri, self.registry_uri}:
-            if uri.startswith(("http://", "https://")):
-                _require_answer(uri)
+            servers.require_answer(uri)
         from mlflow import MlflowClient
 
         return MlflowClient(self.tracking_uri, self.registry_uri)
@@ -142,7 +142,7 @@ class Store:
         return [path for path in paths if not path.is_file() or not path.stat().st_size]
 
     @contextmanager
-    def _errors(self, action: str) -> Iterator[None]:
+    def _errors(self, action: str, right: str | None = None) -> Iterator[None]:
         try:
             yield
         except ModelopsError:
@@ -150,15 +150,7 @@ class Store:
         except Exception as error:  # MLflow lets errors of SQLAlchemy, requests and the system through
             if type(error).__module__ == "builtins" and not isinstance(error, OSError | ImportError):
                 raise  # a TypeError or the like is a bug, which no retry mends
-            code = getattr(error, "error_code", None)
-            reason = without_credentials(" ".join(str(error).partition("\n[SQL")[0].split()))[:400].rstrip(".")
-            if code == "RESOURCE_DOES_NOT_EXIST":
-                raise NotFoundError(f"cannot {action}: {reason}.") from error
-            if "disk is full" in reason or "No space left" in reason:
-                raise StoreError(f"cannot {action}: the disk is full (no space left).", "free some space.") from error
-            kind = AlreadyExistsError if code == "RESOURCE_ALREADY_EXISTS" else StoreError
-            hint = "if the cause has passed, run it again: finished work is not repeated."
-            raise kind(f"cannot {action} in {self!r}: {reason}.", hint) from error
+            raise explain(error, Call(action, repr(self), servers.login_name(self.registry_uri), right)) from error
 
 
 def import_mlflow() -> None:
@@ -195,18 +187,3 @@ def _create_database(path: Path, artifacts: Path) -> None:
 
     quoted = str(path).replace("%", "%25").replace("?", "%3F")
     SqlAlchemyStore(f"sqlite:///{quoted}", artifacts.as_uri()).engine.dispose()
-
-
-def _require_answer(uri: str) -> None:
-    import requests
-
-    try:
-        requests.get(f"{uri.rstrip('/')}/health", timeout=(4, 8), allow_redirects=False)
-    except requests.exceptions.SSLError:
-        pass  # it is there, and MLflow's own settings decide whether to trust it
-    except requests.RequestException as error:
-        cause = "it did not answer in time" if isinstance(error, requests.Timeout) else "the connection failed"
-        raise StoreError(
-            f"cannot reach the MLflow server at {without_credentials(uri)}: {cause}.",
-            "check MLFLOW_TRACKING_URI or --tracking-uri, and that the server is running.",
-        ) from None

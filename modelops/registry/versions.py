@@ -12,6 +12,7 @@ from modelops.core.keys import job_key
 from modelops.core.refs import VersionRef
 from modelops.core.text import some, suggest
 from modelops.registry import tags
+from modelops.registry.failures import DeniedError
 from modelops.registry.store import NotFoundError, Store
 
 
@@ -32,7 +33,7 @@ class Version:
             found.name,
             int(found.version),
             found.source or "",
-            found.run_id or None,
+            found.run_id or found.tags.get(tags.RUN),
             dict(found.tags),
             found.description or "",
             found.creation_timestamp,
@@ -79,8 +80,11 @@ def get_version(store: Store, ref: VersionRef) -> Version:
                 with store.client(f"find {ref}") as client:
                     return Version.of(client.get_model_version(ref.name, str(ref.selector)))
         except NotFoundError:
-            pass
-        aliases(store, ref.name)
+            aliases(store, ref.name)
+        except DeniedError:
+            # With authentication this is also the answer for a model that does not exist.
+            aliases(store, ref.name)
+            raise
     elif ref.selector != "latest":
         holders = aliases(store, ref.name)
         if ref.selector in holders:
@@ -102,9 +106,10 @@ def get_version(store: Store, ref: VersionRef) -> Version:
 
 
 def find_version(store: Store, name: str, number: int) -> Version | None:
+    """None if it does not exist, or is hidden from this user. A server may not say which."""
     try:
         return get_version(store, VersionRef(name, number))
-    except NotFoundError:
+    except (NotFoundError, DeniedError):
         return None
 
 
@@ -122,6 +127,17 @@ def get_model(store: Store, name: str) -> Any:
         raise NotFoundError(
             f"there is no model named '{name}' in {store!r}.", suggest(name, model_names(store))
         ) from None
+    except DeniedError as error:
+        raise DeniedError(
+            f"there is no model named '{name}' in {store!r}, or you may not read it (403).",
+            f"if it exists, you need READ on it. If not: {suggest(name, model_names(store))}",
+        ) from error
+
+
+def download_uri(store: Store, version: Version) -> str:
+    """Where the registry says that a version's files are. It may still be a `runs:/` URI."""
+    with store.registry(f"find the files of {version.ref}", f"READ on the model {version.name}") as registry:
+        return str(registry.get_model_version_download_uri(version.name, str(version.number)))
 
 
 def model_names(store: Store) -> list[str]:
@@ -171,15 +187,25 @@ def job_versions(store: Store, name: str, job: str, parent: Version | None) -> l
 
 def tag_version(store: Store, version: Version, key: str, value: str) -> None:
     name, number = version.name, str(version.number)
-    store.upsert(f"tag {version.ref}", lambda client: client.set_model_version_tag(name, number, key, value))
+    store.upsert(
+        f"tag {version.ref}", lambda client: client.set_model_version_tag(name, number, key, value), edit_on(name)
+    )
 
 
 def tag_model(store: Store, name: str, key: str, value: str | None) -> None:
     """Set a registered model's tag or, given None, delete it."""
     if value is None:
-        store.upsert(f"untag {name}", lambda client: client.delete_registered_model_tag(name, key))
+        store.upsert(f"untag {name}", lambda client: client.delete_registered_model_tag(name, key), edit_on(name))
     else:
-        store.upsert(f"tag {name}", lambda client: client.set_registered_model_tag(name, key, value))
+        store.upsert(f"tag {name}", lambda client: client.set_registered_model_tag(name, key, value), edit_on(name))
+
+
+def edit_on(name: str) -> str:
+    return f"EDIT on the model {name}"
+
+
+def versions_from_run(store: Store, run_id: str) -> list[Version]:
+    return search_versions(store, f"run_id = '{run_id}'") or tagged(store, tags.RUN, run_id)
 
 
 def children_of(store: Store, parent: Version) -> list[Version]:

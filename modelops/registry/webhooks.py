@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from modelops.core.errors import InputError, StoreError
+from modelops.core.errors import InputError, PermanentError, StoreError
 from modelops.core.text import without_credentials
 from modelops.registry.store import Store
 from modelops.registry.versions import paged
@@ -15,6 +15,7 @@ KEY_SETTING = "MLFLOW_WEBHOOK_SECRET_ENCRYPTION_KEY"
 LOCAL_SETTINGS = {"MLFLOW_WEBHOOK_ALLOWED_SCHEMES": "http,https", "MLFLOW_WEBHOOK_ALLOW_PRIVATE_IPS": "true"}
 NEEDS_SERVER = "start one with `modelops ui`, and export the MLFLOW_TRACKING_URI that it prints."
 
+_ADMIN = "an admin's account. Without a webhook, `hooks serve` and `hooks reconcile` still find new versions"
 _DESCRIPTION = "Sends registry events to `modelops hooks serve`."
 _SETTINGS_HINT = (
     "for a plain http or private address, restart the MLflow server with "
@@ -47,7 +48,7 @@ class Webhook:
 
 
 def list_webhooks(store: Store) -> list[Webhook]:
-    with _explained(), store.client("list the webhooks") as client:
+    with _explained(), store.client("list the webhooks", _ADMIN) as client:
         return [Webhook.of(found) for found in paged(lambda token: client.list_webhooks(page_token=token))]
 
 
@@ -57,7 +58,7 @@ def save_webhook(store: Store, name: str, url: str, secret: str) -> tuple[Webhoo
         raise InputError(f"{store!r} is not an MLflow server, and only a server sends webhooks.", NEEDS_SERVER)
     existing = next((webhook for webhook in list_webhooks(store) if webhook.name == name), None)
     settings: dict[str, Any] = {"url": url, "events": list(EVENTS), "secret": secret, "status": "ACTIVE"}
-    with _explained(), store.client("save the webhook") as client:
+    with _explained(), store.client("save the webhook", _ADMIN) as client:
         if existing is None:
             return Webhook.of(client.create_webhook(name, description=_DESCRIPTION, **settings)), True
         return Webhook.of(client.update_webhook(existing.id, description=_DESCRIPTION, **settings)), False
@@ -65,7 +66,7 @@ def save_webhook(store: Store, name: str, url: str, secret: str) -> tuple[Webhoo
 
 def require_delivery(store: Store, webhook: Webhook) -> None:
     """Have the server send its test event, and raise unless the receiver accepts it."""
-    with _explained(), store.client("test the webhook") as client:
+    with _explained(), store.client("test the webhook", _ADMIN) as client:
         result = client.test_webhook(webhook.id)
     if result.success:
         return
@@ -79,7 +80,7 @@ def require_delivery(store: Store, webhook: Webhook) -> None:
         raise StoreError(f"{heading} was answered with {result.response_status}.", hint)
     reason = without_credentials(result.error_message or "")
     if _is_refusal(reason):
-        raise StoreError(f"{heading} was not sent: {reason[:400]}.", _SETTINGS_HINT)
+        raise PermanentError(f"{heading} was not sent: {reason[:400]}.", _SETTINGS_HINT)
     cause = "the connection was refused" if "Connection refused" in reason else reason[:400]
     raise StoreError(
         f"{heading} did not arrive: {cause}.",

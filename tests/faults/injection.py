@@ -21,10 +21,12 @@ def _targets():
     from botocore.exceptions import EndpointConnectionError
     from mlflow import MlflowClient
     from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
+    from mlflow.tracking._model_registry.client import ModelRegistryClient
 
-    for name in vars(MlflowClient):
-        if name.startswith(_MLFLOW_VERBS):
-            yield MlflowClient, name, lambda: ConnectionError("injected")
+    for client in (MlflowClient, ModelRegistryClient):
+        for name in vars(client):
+            if name.startswith(_MLFLOW_VERBS):
+                yield client, name, lambda: ConnectionError("injected")
     for name in ("log_artifact", "list_artifacts", "download_artifacts", "delete_artifacts"):
         yield HttpArtifactRepository, name, lambda: ConnectionError("injected")
     yield BaseClient, "_make_api_call", lambda: EndpointConnectionError(endpoint_url="injected")

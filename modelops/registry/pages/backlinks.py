@@ -8,7 +8,7 @@ from modelops.registry import tags
 from modelops.registry.pages import markdown as md
 from modelops.registry.runs import search_runs
 from modelops.registry.store import Store
-from modelops.registry.versions import Version, children_of, get_version
+from modelops.registry.versions import Version, children_of, edit_on, get_version
 
 _BEGIN, _END = "<!-- modelops:begin -->", "<!-- modelops:end -->"
 _BLOCK = re.compile(f"{_BEGIN}(?:(?!{_BEGIN}).)*?{_END}", re.S)
@@ -24,7 +24,7 @@ def update_backlinks(store: Store, parent: Version) -> None:
         wanted = _with_block(current.description, items)
         if wanted == current.description or current.id != parent.id:
             return
-        with store.client(f"update the page of {parent.ref}") as client:
+        with store.client(f"update the page of {parent.ref}", edit_on(parent.name)) as client:
             client.update_model_version(parent.name, str(parent.number), wanted)
 
 
