@@ -10,7 +10,7 @@ from modelops.core.errors import MissingError
 from modelops.core.progress import track
 from modelops.core.text import without_credentials
 from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import Version
+from modelops.registry.versions import Version, download_uri
 from modelops.storage.local import LocalFile
 from modelops.storage.locate import locate
 from modelops.storage.location import Location, safe_path
@@ -19,8 +19,7 @@ from modelops.storage.scratch import scratch_folder
 
 def version_uri(store: Store, version: Version) -> str:
     """The URI of the storage that holds a version's files."""
-    with store.client(f"find the files of {version.ref}") as client:
-        return resolve_uri(store, client.get_model_version_download_uri(version.name, str(version.number)))
+    return resolve_uri(store, download_uri(store, version))
 
 
 def resolve_uri(store: Store, uri: str) -> str:
