@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
-from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.core.errors import InputError, ModelopsError, PermanentError, StoreError
 from modelops.pipeline.for_hooks import (
     HookOutcome,
     NotFoundError,
@@ -49,12 +49,12 @@ def attempt(store: Store, rules: Rules, task: Task) -> HookOutcome:
             return HookOutcome("skipped", reason="the rule no longer applies.")
         try:
             outcome = replace(_apply(store, rules, rule, version), rule_key=rule.key, work_key=rule.work_key)
-        except StoreError:
-            raise
         except Exception as error:
+            if isinstance(error, StoreError) and error.retryable:
+                raise
             outcome = replace(failure(error), rule_key=rule.key)
         if outcome.status != "skipped":
-            with suppress(NotFoundError):
+            with suppress(NotFoundError, PermanentError):  # where the source cannot be tagged, the queue alone knows
                 record_outcome(store, version, rule.name, outcome)
         return outcome
     except Exception as error:
