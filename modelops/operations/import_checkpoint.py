@@ -1,5 +1,6 @@
 """`modelops import`: register a checkpoint file exactly as it is."""
 
+from modelops.registry.destination import require_registrable
 import os
 import posixpath
 from collections.abc import Iterable
@@ -40,6 +41,7 @@ def import_checkpoint(
     request, store = Request(given=read_given(sidecars), name=name, alias=alias, force=force), Store.at(tracking_uri)
     with open_source(store, source, file, drop_unknown, keep_classes, "import") as opened:
         checkpoint = opened.checkpoint.with_sidecars(request.given)
+        require_registrable(store, name)  # before the whole file is read for its hash
         hashes, kept = sidecar_hashes(checkpoint.sidecars), checkpoint.reading.kept_classes
         etag = None if opened.model else opened.files.open(opened.entry).identity
         origin = None if etag is None else job_key(opened.origin.ref, opened.file, etag, hashes, name, *kept)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, InputError
-from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed
+from modelops.core.errors import CheckError, InputError, PermanentError
+from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed, warning
 from modelops.core.keys import job_key
 from modelops.core.ledger import Ledger
 from modelops.core.record import Line, Record
@@ -207,9 +207,12 @@ def revalidate(
         findings += behaviour(validation, checkpoint, parent_for(parent.checkpoint, checkpoint) if parent else None)
     measured = metrics_in(findings)
     if run is not None and findings:
-        run.log(measured, model_id=stored.origin.version.model_id if stored.origin.version else None)
-        if (pictures := pictures_in(findings)) and not borrowed_location(run.store):
-            run.log_files({picture.file_name: picture.png for picture in pictures})
+        try:
+            run.log(measured, model_id=stored.origin.version.model_id if stored.origin.version else None)
+            if (pictures := pictures_in(findings)) and not borrowed_location(run.store):
+                run.log_files({picture.file_name: picture.png for picture in pictures})
+        except PermanentError as error:  # the run may be someone else's
+            findings.append(warning(f"What was measured is not in the run of {stored.label}: {error.message}"))
     checks = [*checks_in(findings), *validation.gates(known | measured)]
     require_passed(checks, f"{stored.label} did not pass", "it stays as it is, and no alias was moved.")
     return replace(

@@ -1,5 +1,6 @@
 """Walking the registry from a version to its relatives, and noticing those that are gone."""
 
+from modelops.registry.failures import DeniedError
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
@@ -35,6 +36,8 @@ def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Fla
         holder = get_version(store, ref)
     except NotFoundError:
         holder = None
+    except DeniedError:
+        return None, None  # hidden from this user, so only the record can speak of it
     if holder is not None and ancestor.version_id in (None, holder.id):
         return holder, None
     twins = tagged(store, tags.DIGEST, ancestor.digest) if ancestor.digest else []
