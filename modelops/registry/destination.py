@@ -113,7 +113,7 @@ def _exists(store: Store, name: str) -> bool:
         )
     if found.name != name:
         raise InputError(
-            f"this store takes '{name}' for its model '{found.name}', and a second spelling would break its model list.",
+            f"this store takes '{name}' for its model '{found.name}', and a second spelling breaks its model list.",
             f"write '{found.name}', or {_ANOTHER_NAME}.",
         )
     return True

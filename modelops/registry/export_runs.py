@@ -65,7 +65,7 @@ def _note(run: Run, export: ExportManifest, model: Version | None) -> str:
         links.insert(0, f"**Model:** {md.link(model.ref, md.version_url(model.name, model.number))}")
     parts = [md.text(f"Exported {export.account.summary}"), " · ".join(links)]
     if PREVIEW in export.files:
-        parts.append(md.image("Preview", run.id, PREVIEW))
+        parts.append(md.image("Preview", run.experiment_id, run.id, PREVIEW))
     rows = ((md.text(name), number_text(value)) for name, value in export.account.metrics.items())
     parts.append(md.table(("Metric", "Value"), rows, padded=True))
     page = "\n\n".join([*parts, *(f"**Warning:** {md.text(text)}" for text in export.account.warnings)])

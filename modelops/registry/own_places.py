@@ -44,7 +44,7 @@ def artifact_roots(store: Store) -> list[str]:
 
 
 def default_root(store: Store) -> str | None:
-    """Where the store puts an experiment that names no location, as MLflow's first experiment shows, if it is readable."""
+    """Where the store puts an experiment that names no location, if MLflow's first experiment may be read."""
     with suppress(NotFoundError, DeniedError), store.client("find the default artifact root") as client:
         location = str(client.get_experiment("0").artifact_location)
         return location.removesuffix("0") if location.endswith("/0") else None

@@ -44,14 +44,29 @@ def _segment(name: str) -> str:
 
 def version_url(name: str, number: int) -> str:
     # The UI decodes the name twice.
-    return f"#/models/{_segment(name.replace('%', '%25'))}/versions/{number}"
+    return _in_workspace(f"#/models/{_segment(name.replace('%', '%25'))}/versions/{number}")
 
 
 def run_url(experiment_id: str, run_id: str, artifact: str | None = None) -> str:
     page = f"/artifacts/{artifact}" if artifact else ""
     # Without the query, the UI opens in its GenAI mode.
-    return f"#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning"
+    return _in_workspace(f"#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning")
 
 
-def image(caption: str, run_id: str, artifact: str) -> str:
+def image(caption: str, experiment_id: str, run_id: str, artifact: str) -> str:
+    if _workspace() not in (None, "default"):
+        # The server learns a workspace only from a header, which a browser does not send for an image.
+        return link(caption, run_url(experiment_id, run_id, _segment(artifact)))
     return f"![{text(caption)}](get-artifact?path={_segment(artifact)}&run_uuid={run_id})"
+
+
+def _in_workspace(url: str) -> str:
+    name = _workspace()
+    return f"{url}{'&' if '?' in url else '?'}workspace={_segment(name)}" if name else url
+
+
+def _workspace() -> str | None:
+    """The one in which MLflow's client is working."""
+    from mlflow.utils.workspace_context import get_request_workspace
+
+    return get_request_workspace()

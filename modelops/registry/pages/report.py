@@ -43,8 +43,8 @@ def run_note(record: Record, run: Run) -> str:
 def description(record: Record, run: Run, pictures: Sequence[Picture]) -> str:
     head = [f"{run_note(record, run)} · {md.link('Run', md.run_url(run.experiment_id, run.id))}"]
     head += _kept_classes(record.kept_classes, 8)
-    head.append(md.image("Ancestry", run.id, "ancestry.svg"))
-    head += [md.image(picture.caption, run.id, picture.file_name) for picture in pictures[:2]]
+    head.append(md.image("Ancestry", run.experiment_id, run.id, "ancestry.svg"))
+    head += [md.image(picture.caption, run.experiment_id, run.id, picture.file_name) for picture in pictures[:2]]
     checks = [(md.text(check.name), _MARKS[check.outcome]) for check in _worst_first(record.checks)]
     metrics = [(md.text(name), number_text(value)) for name, value in record.metrics.items()]
     remarks = [f"**Warning:** {md.text(text)}" for text in record.warnings] + list(map(md.text, record.notes))
@@ -103,7 +103,7 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
         metrics = ((md.text(name), number_text(value)) for name, value in record.metrics.items())
         parts += ["## Metrics", md.table(("Metric", "Value"), metrics)]
     for picture in pictures:
-        parts += [f"## {md.text(picture.caption)}", md.image(picture.caption, run.id, picture.file_name)]
+        parts += [f"## {md.text(picture.caption)}", md.image(picture.caption, run.experiment_id, run.id, picture.file_name)]
     if record.steps:
         steps = (
             (md.text(step["step"]), str(step["revision"]), md.code(json.dumps(step["params"], ensure_ascii=False)))
