@@ -5,6 +5,7 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from unittest import mock
 
 import requests
@@ -29,6 +30,8 @@ auth_cache_ttl_seconds = 3600
 class Team:
     url: str
     database_url: str
+    folder: Path
+    """The proxy keeps its files in `artifacts` there."""
 
     @cached_property
     def client(self):
@@ -71,4 +74,4 @@ def team_server(folder):
     with postgres() as url:
         database_url = url.replace("postgresql:", "postgresql+psycopg:")
         with servers.mlflow_server(folder, env, database_url, ["--app-name", "basic-auth"]) as server_url:
-            yield Team(server_url, database_url)
+            yield Team(server_url, database_url, folder)
