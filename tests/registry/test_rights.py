@@ -1,5 +1,7 @@
 """What users with few rights can do on a real server with authentication, and what they are told of the rest."""
 
+from modelops.registry.aliases import Alias
+from modelops.registry.versions import Version
 import json
 import uuid
 from contextlib import suppress
@@ -8,6 +10,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import soundfile
+import torch
 
 from modelops.core.errors import PermanentError
 from modelops.registry import drafts
@@ -77,20 +81,22 @@ def test_read_is_enough_to_transform_into_a_model_of_ones_own(team, source, read
     assert [child["ref"] for child in ok("lineage", source.ref)["descendants"]] == [f"{mine}@v1"]
     assert ok("status", source.name)["behind"][0]["migrated_to"] == [f"{mine}@v1"]
 
+    soundfile.write("a.wav", np.sin(np.arange(4000) / 9) / 2, 16000)
+    Path("dev.jsonl").write_text('{"audio_filepath": "a.wav", "text": "hello"}')
     colleague = team.new_user("colleague")
     team.grant(colleague, "READ", model=mine, experiment_id=run.info.experiment_id)
     with team.logged_in(colleague):
         [parent, _] = ok("lineage", f"{mine}@v1")["ancestors"]
         assert (parent["ref"], parent["flag"]) == (source.ref, None)  # hidden, which is not deleted
-        measured = ok("transform", "--model", f"{mine}@v1", "--eval", "synthetic")
+        measured = ok("transform", "--model", f"{mine}@v1", "--eval", "dev.jsonl")
         assert (measured["status"], "wer" in measured["metrics"]) == ("unchanged", True)
         assert f"not in the run of {mine}@v1" in measured["warnings"][-1]
 
 
 def test_read_is_enough_to_export_for_a_model(team, source, reader):
-    np.save("poses.npy", np.random.default_rng(0).normal(size=(8, 17, 3)).astype("float32"))
+    torch.save({"outputs": torch.ones(2, 8, 5, 2), "reference": torch.zeros(2, 8, 5, 2)}, "poses.pt")
 
-    made = ok("export", "poses", "poses.npy", "--chunk-size", 4, "--model", source.ref)
+    made = ok("export", "poses", "poses.pt", "--chunk-frames", 4, "--model", source.ref)
 
     [run] = runs_of(team, f"modelops-{reader}")
     assert (run.info.run_id, run.info.status, run.data.params["model"]) == (made["run_id"], "FINISHED", source.ref)
@@ -115,7 +121,7 @@ def test_a_write_that_would_be_refused_is_refused_before_any_work(team, source, 
     monkeypatch.setattr("modelops.pipeline.aliases.require_verified", lambda *args: pytest.fail("it was verified"))
 
     assert f"EDIT on the model {source.name}; or choose another name" in refusal("transform", "--model", source.ref)
-    assert f"EDIT on the model {source.name}" in refusal("promote", source.ref, "champion")
+    assert f"EDIT on the model {source.name}" in refusal("promote", source.ref, "--alias", "champion")
     assert "choose another name" in refusal("import", jasper_v1, "--name", hidden)
     assert runs_of(team, f"modelops-{reader}") == []
     with team.logged_in(reader, experiment=source.name):
@@ -238,20 +244,20 @@ def test_a_job_that_is_refused_before_it_reads_its_rule_is_not_queued_again(sour
 
 
 def test_an_alias_history_fits_in_postgresql_whatever_the_users_name(team, jasper_v1):
-    from modelops.registry.aliases import Alias
-    from modelops.registry.versions import versions_of
-
-    with team.logged_in(user := team.new_user("名" * 120)):
-        for flags in ((), ("--force",)):
-            ok("import", jasper_v1, "--name", name := f"jasper-{user[-8:]}", *flags)
+    with team.logged_in(team.new_user("名" * 120)):
+        # MLflow's proxy cannot log such a user in, so the files are on this disk.
+        experiment_id = team.client.create_experiment(name := fresh("jasper"), Path("files").absolute().as_uri())
+        run = team.client.create_run(experiment_id).info
+        team.client.log_artifact(run.run_id, jasper_v1)
+        team.client.create_registered_model(name)
         store = Store.at()
-        versions = versions_of(store, name)
+        versions = [Version.of(team.client.create_model_version(name, run.artifact_uri, run.run_id)) for _ in range(2)]
         for turn in range(20):
             alias = Alias.read(store, name, "champion")
             alias.move_to(versions[turn % 2])
             alias.log(versions[turn % 2].number, alias.holder)
 
-        assert ok("rollback", name, "champion")["version"] == 1
+        assert ok("rollback", name, "--alias", "champion")["version"] == 1
         assert "名" * 64 in team.client.get_model_version(name, "2").tags["modelops.alias.champion"]
 
 
