@@ -70,3 +70,8 @@ def _workspace() -> str | None:
     from mlflow.utils.workspace_context import get_request_workspace
 
     return get_request_workspace()
+
+
+def block(lines: str) -> str:
+    """Fixed-width lines. Indented, they cannot end the block themselves."""
+    return "\n".join(f"    {line}" for line in lines.splitlines())
