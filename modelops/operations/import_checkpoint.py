@@ -1,6 +1,5 @@
 """`modelops import`: register a checkpoint file exactly as it is."""
 
-from modelops.registry.destination import require_registrable
 import os
 import posixpath
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from modelops.pipeline.sidecars import read_given
 from modelops.pipeline.source import open_source
 from modelops.pipeline.write import copy_checked
 from modelops.registry import tags
+from modelops.registry.destination import require_registrable
 from modelops.registry.drafts import draft_version
 from modelops.registry.runs import search_runs
 from modelops.registry.store import Store

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed
+from modelops.core.errors import PermanentError
+from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed, warning
 from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
 from modelops.pipeline.evaluation import evaluate_stored
 from modelops.pipeline.results import Result
@@ -21,10 +22,13 @@ def revalidate(
     known = validation.standing({**result.metrics, **(run.metrics if run else {})})
     findings, version = _measure(stored, parent, validation), stored.origin.version
     measured, notes = metrics_in(findings), notes_in(findings, warnings=False)
-    if run is not None and measured:
-        run.log(measured, model_id=version.model_id if version else None)
-    if run is not None and (pictures := pictures_in(findings)) and not borrowed_location(run.store):
-        run.log_files({picture.file_name: picture.png for picture in pictures})
+    try:
+        if run is not None and measured:
+            run.log(measured, model_id=version.model_id if version else None)
+        if run is not None and (pictures := pictures_in(findings)) and not borrowed_location(run.store):
+            run.log_files({picture.file_name: picture.png for picture in pictures})
+    except PermanentError as error:  # the run may be someone else's
+        findings.append(warning(f"What was measured is not in the run of {stored.label}: {error.message}"))
     checks = [*checks_in(findings), *validation.gates(known | measured, lambda: (parent or stored).checkpoint)]
     hint, report = "it stays as it is, and no alias was moved.", None
     if version is not None and validation.function is not None:

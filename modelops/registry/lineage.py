@@ -1,6 +1,5 @@
 """Walking the registry from a version to its relatives, and noticing those that are gone."""
 
-from modelops.registry.failures import DeniedError
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
@@ -8,6 +7,7 @@ from typing import Literal, TypeAlias
 from modelops.core.record import Ancestor
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.registry import tags
+from modelops.registry.failures import DeniedError
 from modelops.registry.runs import Run, search_runs
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version, get_version, made_from, other_parent_tag, tagged

@@ -1,7 +1,5 @@
 """What users with few rights can do on a real server with authentication, and what they are told of the rest."""
 
-from modelops.registry.aliases import Alias
-from modelops.registry.versions import Version
 import json
 import uuid
 from contextlib import suppress
@@ -15,7 +13,9 @@ import torch
 
 from modelops.core.errors import PermanentError
 from modelops.registry import drafts
+from modelops.registry.aliases import Alias
 from modelops.registry.store import Store
+from modelops.registry.versions import Version
 from registry_hooks import jobs
 from tests.registry_hooks.support import write_rules
 from tests.support.command_line import cli, fails, ok
