@@ -6,9 +6,8 @@ from typing import Any
 
 from modelops.core.errors import InputError, PermanentError
 from modelops.core.text import without_credentials
-from modelops.registry import tags
-from modelops.registry.failures import AlreadyExistsError, DeniedError, NoEndpointError, NotFoundError
-from modelops.registry.servers import is_server
+from modelops.registry.failures import AlreadyExistsError, DeniedError, NoEndpointError, NotFoundError, only_denial
+from modelops.registry.servers import is_http, is_server
 from modelops.registry.store import Store
 from modelops.registry.versions import edit_on
 
@@ -53,10 +52,10 @@ def create_model(store: Store, name: str) -> None:
 
 
 def require_edit(store: Store, name: str, action: str, otherwise: str = "") -> None:
-    """Deleting a tag that is never set changes nothing, and needs the same right as a new version or an alias."""
-    if store.is_server:
-        with suppress(NotFoundError), store.registry(action, edit_on(name) + otherwise) as registry:
-            registry.delete_registered_model_tag(name, tags.NEVER_SET)
+    """Raise `DeniedError` unless the user may tag the model, which takes the same right as a version or an alias."""
+    if is_http(store.registry_uri):
+        with only_denial(), store.registry(action, edit_on(name) + otherwise) as registry:
+            registry.set_registered_model_tag(name, "", "")
 
 
 def links_to(store: Store, model: Any) -> dict[str, str]:

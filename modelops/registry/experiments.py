@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from modelops.core.errors import PermanentError, StoreError
-from modelops.registry import tags
-from modelops.registry.failures import AlreadyExistsError, DeniedError, NoEndpointError, NotFoundError
+from modelops.registry.failures import AlreadyExistsError, DeniedError, NotFoundError, only_denial
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,8 +44,8 @@ class Experiments:
     """A store's experiments, as one user finds them."""
 
     client: Callable[[str, str | None], AbstractContextManager[MlflowClient]]
-    user: str | None
-    """None for a store that has no rights to refuse."""
+    user: str
+    can_tell_rights: bool
     wanted_id: str | None
     new_location: str | None
 
@@ -92,22 +91,12 @@ class Experiments:
         return self._usable(found, False)
 
     def _usable(self, found: Any, is_substitute: bool) -> Experiment:
-        if self.user is not None:
-            self._require_edit(found)
+        if self.can_tell_rights:
+            with only_denial(), self.client(f"write to the experiment '{found.name}'", WRITE_RIGHT) as client:
+                client.set_experiment_tag(found.experiment_id, "", "")
         if found.lifecycle_stage != "active":
             raise PermanentError(
                 f"the experiment '{found.name}' has been deleted.",
                 "restore it with `mlflow experiments restore`, or set MLFLOW_EXPERIMENT_NAME to another.",
             )
         return Experiment(found.name, str(found.experiment_id), str(found.artifact_location), is_substitute)
-
-    def _require_edit(self, found: Any) -> None:
-        """Deleting a tag that is never set changes nothing, and needs the same right as starting a run."""
-        try:
-            with self.client(f"write to the experiment '{found.name}'", WRITE_RIGHT) as client:
-                client.delete_experiment_tag(found.experiment_id, tags.NEVER_SET)
-        except (NotFoundError, NoEndpointError):
-            pass  # it was allowed, or the server is too old to tell before the run starts
-        except PermanentError as error:
-            if isinstance(error, DeniedError) or found.lifecycle_stage == "active":
-                raise

@@ -1,6 +1,8 @@
 """MLflow's failures as ours: which may pass, which will not, and what is missing then."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from modelops.core.errors import InputError, ModelopsError, PermanentError, StoreError
@@ -110,3 +112,16 @@ def _right_hint(call: Call, text: str) -> str:
     if found := _PROXIED_EXPERIMENT.search(f"{call.action} {text}"):
         return f"these files belong to experiment {found[1]}: READ on it reads them, EDIT writes and MANAGE deletes."
     return "ask the server's admin for that right; docs/stores.md lists what each command needs."
+
+
+@contextmanager
+def only_denial() -> Iterator[None]:
+    """Around a write that is invalid on purpose, such as a tag without a key, to learn whether the user may write.
+
+    MLflow's server checks rights before arguments, so nothing changes either way. Only a denial or an outage is raised.
+    """
+    try:
+        yield
+    except ModelopsError as error:
+        if error.retryable or isinstance(error, DeniedError):
+            raise

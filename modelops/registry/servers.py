@@ -18,6 +18,11 @@ def is_server(uri: str) -> bool:
     return re.match(r"https?://|arn:|databricks(:|$)", uri) is not None
 
 
+def is_http(uri: str) -> bool:
+    """Whether it is MLflow's own server, where one right covers all writes. A cloud's rights go call by call."""
+    return uri.startswith(("http://", "https://"))
+
+
 def require_supported(uri: str) -> None:
     for pattern, reason in _CANNOT_WORK.items():
         if re.match(pattern, uri):
@@ -29,7 +34,7 @@ def require_supported(uri: str) -> None:
 
 def require_answer(uri: str) -> None:
     """Fail at once where MLflow's client would retry for minutes. Only an HTTP URI can be tried."""
-    if not uri.startswith(("http://", "https://")):
+    if not is_http(uri):
         return
     import requests
     from mlflow.utils.credentials import get_default_host_creds

@@ -105,13 +105,13 @@ class Store:
 
     @property
     def experiments(self) -> Experiments:
-        login = servers.login_name(self.tracking_uri) or user() if servers.is_server(self.tracking_uri) else None
+        login = servers.login_name(self.tracking_uri) or user()
         # An id means nothing in another store than its own, and `mlflow.set_experiment` leaves one in the environment.
         is_usual_store = _absolute(os.environ.get("MLFLOW_TRACKING_URI") or self.tracking_uri) == self.tracking_uri
         wanted_id = os.environ.get("MLFLOW_EXPERIMENT_ID", "").strip() if is_usual_store else None
         # Left to MLflow, a SQLite store's artifacts would go under whichever folder is current.
         location = None if self.database is None else (self.database.parent / "mlruns" / "modelops").as_uri()
-        return Experiments(self.client, login, wanted_id, location)
+        return Experiments(self.client, login, servers.is_http(self.tracking_uri), wanted_id, location)
 
     @cached_property
     def experiment(self) -> Experiment:

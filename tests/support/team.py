@@ -54,11 +54,13 @@ class Team:
                 grant = {"resource_type": kind, "resource_id": resource, "permission": permission}
                 self.as_admin("3.0/mlflow/users/permissions/grant", username=user, **grant)
 
+    def settings(self, user):
+        return {"MLFLOW_TRACKING_URI": self.url, "MLFLOW_TRACKING_USERNAME": user, "MLFLOW_TRACKING_PASSWORD": PASSWORD}
+
     def logged_in(self, user, experiment=None):
         """A context in which commands and `client` act as `user`, in `experiment` if one is named."""
-        settings = {"MLFLOW_TRACKING_USERNAME": user, "MLFLOW_TRACKING_PASSWORD": PASSWORD}
-        settings |= {"MLFLOW_EXPERIMENT_NAME": experiment} if experiment else {}
-        return mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=self.url, **settings)
+        chosen = {"MLFLOW_EXPERIMENT_NAME": experiment} if experiment else {}
+        return mock.patch.dict(os.environ, self.settings(user) | chosen)
 
     def as_admin(self, endpoint, **body):
         reply = requests.post(f"{self.url}/api/{endpoint}", json=body, auth=(ADMIN, PASSWORD), timeout=60)
@@ -73,5 +75,7 @@ def team_server(folder):
     env = {"MLFLOW_AUTH_CONFIG_PATH": str(config), "MLFLOW_FLASK_SERVER_SECRET_KEY": "made-up-key-for-tests"}
     with postgres() as url:
         database_url = url.replace("postgresql:", "postgresql+psycopg:")
-        with servers.mlflow_server(folder, env, database_url, ["--app-name", "basic-auth"]) as server_url:
+        with servers.mlflow_server(
+            folder, env, database_url=database_url, flags=["--app-name", "basic-auth"]
+        ) as server_url:
             yield Team(server_url, database_url, folder)
