@@ -10,6 +10,8 @@ DIGEST = "modelops.digest"
 JOB = "modelops.job"
 MANIFEST = "modelops.manifest"
 """The SHA-256 of manifest.json, whose file table covers every other file."""
+RUN = "modelops.run"
+"""The id of the version's run, where the registry would not take it because it is on another server."""
 DAMAGED = "modelops.damaged"
 """What was found wrong with the version's files. No job takes such a version for its result."""
 
