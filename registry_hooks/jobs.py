@@ -23,6 +23,7 @@ from modelops.pipeline.for_hooks import (
     output_tags,
     read_fit,
     record_outcome,
+    refresh_pages,
     resolve,
     run_request,
     widened_to_results,
@@ -58,7 +59,7 @@ def attempt(store: Store, rules: Rules, task: Task) -> HookOutcome:
             outcome = replace(failure(error), rule_key=rule.key)
         if outcome.status != "skipped":
             with suppress(NotFoundError, PermanentError):  # where the source cannot be tagged, the queue alone knows
-                record_outcome(store, version, rule.name, outcome)
+                _record(store, version, rule.name, outcome)
         return outcome
     except Exception as error:
         return failure(error)
@@ -69,7 +70,15 @@ def report_giving_up(store: Store, task: Task, outcome: HookOutcome) -> None:
     with suppress(ModelopsError):
         version = find_version(store, task.name, task.number)
         if version is not None and version.id == task.version_id:
-            record_outcome(store, version, task.rule, outcome)
+            _record(store, version, task.rule, outcome)
+
+
+def _record(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
+    """The version's page lists a rule's failure, for as long as that is how the rule last ended."""
+    earlier = outcomes(version).get(rule)
+    record_outcome(store, version, rule, outcome)
+    if "failed" in (outcome.status, earlier and earlier.status):
+        refresh_pages(store, [version])
 
 
 def failure(error: Exception) -> HookOutcome:

@@ -1,10 +1,7 @@
 """The errors that users see. Each kind has its own exit code."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from modelops.core.findings import Check
+from typing import Any
 
 
 class ModelopsError(Exception):
@@ -30,8 +27,8 @@ class CheckError(ModelopsError):
     """A check failed: the data is damaged, or the result is not what was promised."""
 
     exit_code = 3
-    checks: "Sequence[Check]" = ()
-    """All of the job's checks, the failed ones among them, if it came as far as making any."""
+    checks: Sequence[Any] = ()
+    """Each `Check` of the job, the failed ones among them, if it came as far as making any."""
     run_id: str | None = None
     """The MLflow run that has the report, if there is one."""
 

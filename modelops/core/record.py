@@ -91,6 +91,8 @@ class Record:
     into: str | None = None
     """The other parent that `--into` named."""
     plugins: tuple[Code, ...] = ()
+    parent_runs: Mapping[str, str] = field(default_factory=dict)
+    """The id of each parent's run, by the parent's `version_id`."""
     headline: str = ""
     """What was done, in a few words. Empty in a record of release 1."""
     metrics_shown_as: Mapping[str, str] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from modelops.core.errors import MissingError, ModelopsError
 from modelops.pipeline.verification import DamageError, require_verified
 from modelops.registry.alias_turns import alias_turn
 from modelops.registry.aliases import Alias
-from modelops.registry.attempts import chore
+from modelops.registry.attempts import chore, refresh_pages
 from modelops.registry.destination import require_edit
 from modelops.registry.hook_tags import recency
 from modelops.registry.store import Store
@@ -54,6 +54,8 @@ def move_alias(
         if previous != holder:
             with chore(f"The move of {alias}", f"note it on {version.ref}", warnings):
                 alias.log(holder, previous)
+    if previous != holder and not is_just_written:
+        refresh_pages(store, [version])
     return AliasMove(name=version.name, alias=name, version=holder, previous=previous, warnings=warnings)
 
 

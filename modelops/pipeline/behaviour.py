@@ -1,5 +1,6 @@
 """Checks by behaviour: running the network, and the gates on what that measures."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -19,9 +20,11 @@ from modelops.core.plan import make_plan
 from modelops.core.requirements import PARENT, Requirement
 from modelops.core.runner import apply_plan, layout_findings, size_metrics
 from modelops.core.tensor import Tensor
+from modelops.core.text import counted
 from modelops.formats.pickles.write import Pickler
 from modelops.pipeline.own_metrics import EvalFunction, Evaluator
 from modelops.pipeline.plugins import catalogue
+from modelops.storage.local import os_errors
 
 DEFAULT_SAMPLES = 4
 _OWN_FUNCTION = "leave --eval out, or give it a function of your own as FILE.py:FUNCTION."
@@ -79,6 +82,18 @@ class Validation:
     def refers_to_parent(self) -> bool:
         return any(requirement.reference for requirement in self.requirements)
 
+    def describe(self) -> str:
+        """What is measured, and on which data, in a few words."""
+        data = self.evaluate and f"{self.evaluate.name} (SHA-256 {_short_hash(self.evaluate)})"
+        parts: list[object] = [
+            data,
+            self.function and self.function.name,
+            self.drift and "drift",
+            self.part and f"part {self.part}",
+        ]
+        parts += [self.samples and counted(self.samples, "sample"), self.fit and f"fit to {self.fit.label}"]
+        return ", ".join(str(part) for part in parts if part) or "gates"
+
     def structure(self, result: Checkpoint) -> list[Check]:
         return [] if self.fit is None else [self.fit.check(result)]
 
@@ -111,6 +126,11 @@ class Validation:
         """The recorded metrics, less the comparisons with the parent that are about to be made afresh."""
         stale = (PARENT,) * bool(self.evaluate or self.function) + ("drift.",) * self.drift
         return {name: value for name, value in recorded.items() if not name.startswith(stale)}
+
+
+def _short_hash(file: Path) -> str:
+    with os_errors("read", file), file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()[:12]
 
 
 def _structural_metrics(parent: Checkpoint) -> dict[str, float]:

@@ -51,6 +51,10 @@ class Registration:
     _passed_over: list[str] = field(default_factory=list)
     """Warnings about the earlier results that `reuse` had to pass over."""
 
+    @property
+    def _parents(self) -> list[Version | None]:
+        return [parent.origin.version for parent in (self.source, *self.other_parents)]
+
     def reuse(self) -> Result | None:
         """The version that this job made earlier, if it is whole, held to today's gates."""
         found = () if self.request.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
@@ -105,6 +109,7 @@ class Registration:
             output_format=request.repack.format,
             max_shard_bytes=request.repack.max_shard_bytes,
             is_folder=folder is not None,
+            parent_runs={item.id: item.run_id for item in self._parents if item and item.run_id},
             headline=self._headline(operation),
             lines=_lines(source, self.other_parents),
             into=into.origin.ref if into else None,
@@ -184,8 +189,7 @@ class Registration:
             if run is not None and run.status != "FINISHED":
                 with chore(version.ref, "finish its run", warnings):
                     finish_run(version, run)
-            parents = [parent.origin.version for parent in (self.source, *self.other_parents)]
-            warnings += tidy_up(self.store, version.ref, self.work, version.tags[tags.JOB], parents)
+            warnings += tidy_up(self.store, version.ref, self.work, version.tags[tags.JOB], self._parents)
         return Result(
             status=status,
             name=version.name,

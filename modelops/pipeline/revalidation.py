@@ -3,13 +3,23 @@
 from dataclasses import replace
 
 from modelops.core.errors import PermanentError
-from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed, warning
+from modelops.core.findings import (
+    Finding,
+    Note,
+    checks_in,
+    failures_in,
+    metrics_in,
+    notes_in,
+    pictures_in,
+    require_passed,
+    warning,
+)
 from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
 from modelops.pipeline.evaluation import evaluate_stored
 from modelops.pipeline.results import Result
 from modelops.pipeline.source import Source
-from modelops.registry.evaluations import log_evaluation
-from modelops.registry.own_places import borrowed_location
+from modelops.registry.attempts import refresh_pages
+from modelops.registry.evaluations import later_metrics, log_evaluation
 from modelops.registry.runs import Run
 from modelops.registry.store import Store
 
@@ -18,23 +28,25 @@ def revalidate(
     store: Store, result: Result, run: Run | None, stored: Source, parent: Source | None, validation: Validation
 ) -> Result:
     """Measure on a stored checkpoint, which has been verified, what is asked for. Log that, and enforce the gates."""
+    version = stored.origin.version
+    recorded = {**result.metrics, **(run.metrics if run else {})}
+    if version is not None and run is not None and validation.requirements:
+        recorded |= later_metrics(store, version)
     # What is asked for is measured again, since a recorded figure may be of other data or of another part.
-    known = validation.standing({**result.metrics, **(run.metrics if run else {})})
-    findings, version = _measure(stored, parent, validation), stored.origin.version
-    measured, notes = metrics_in(findings), notes_in(findings, warnings=False)
-    try:
-        if run is not None and measured:
-            run.log(measured, model_id=version.model_id if version else None)
-        if run is not None and (pictures := pictures_in(findings)) and not borrowed_location(run.store):
-            run.log_files({picture.file_name: picture.png for picture in pictures})
-    except PermanentError as error:  # the run may be someone else's
-        findings.append(warning(f"What was measured is not in the run of {stored.label}: {error.message}"))
-    checks = [*checks_in(findings), *validation.gates(known | measured, lambda: (parent or stored).checkpoint)]
+    known, findings = validation.standing(recorded), _measure(stored, parent, validation)
+    measured = metrics_in(findings)
+    findings += validation.gates(known | measured, lambda: (parent or stored).checkpoint)
     hint, report = "it stays as it is, and no alias was moved.", None
-    if version is not None and validation.function is not None:
-        report = log_evaluation(store, version, validation.function.name, checks, measured, notes).id
-        notes.append(where := f"The evaluation's report is in run {report}.")
-        hint = f"{hint} {where}"
+    if version is not None and (measured or pictures_in(findings) or failures_in(findings)):
+        base = parent.origin.version if parent else None
+        try:
+            report = log_evaluation(store, version, validation.describe(), findings, base).id
+            findings.append(Note(where := f"The report is in run {report}."))
+            hint = f"{hint} {where}"
+        except PermanentError as error:
+            findings.append(warning(f"What was measured could not be logged: {error.message}"))
+        refresh_pages(store, [version, base if failures_in(findings) else None])
+    checks, notes = checks_in(findings), notes_in(findings, warnings=False)
     require_passed(checks, f"{stored.label} did not pass", hint, report)
     return replace(
         result,

@@ -12,7 +12,7 @@ from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
 from modelops.registry.own_places import OWN_EXPERIMENT_HINT, borrowed_location
 from modelops.registry.owners import is_alive, ownership
-from modelops.registry.pages.backlinks import update_backlinks
+from modelops.registry.pages.refresh import refresh_page
 from modelops.registry.runs import Run, search_runs
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, versions_from_run
@@ -68,8 +68,15 @@ def tidy_up(store: Store, result: str, work: str, job: str, parents: Iterable[Ve
         _end_abandoned_runs(store, work, job)
     for parent in filter(None, parents):
         with chore(result, f"list it on the page of {parent.ref}", warnings):
-            update_backlinks(store, parent)
+            refresh_page(store, parent)
     return warnings
+
+
+def refresh_pages(store: Store, versions: Iterable[Version | None]) -> None:
+    """As far as that can be done. It is never worth an error, or a warning beside one."""
+    for version in filter(None, versions):
+        with suppress(ModelopsError):
+            refresh_page(store, version)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from modelops.core.text import without_credentials
 from modelops.core.written import Written
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
-from modelops.registry.attempts import Attempt, attempt
+from modelops.registry.attempts import Attempt, attempt, refresh_pages
 from modelops.registry.destination import create_model, links_to, require_registrable
 from modelops.registry.failures import DeniedError
 from modelops.registry.model_folder import MANIFEST, model_files
@@ -76,6 +76,8 @@ def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
                 failed = replace(record, checks=(Check("the job ran to its end", "failed", reason),))
                 with suppress(Exception):  # whatever keeps the report from being written must not hide the cause
                     _fill_run(own.run, job, failed, job.planned_ledger)
+                    if not getattr(error, "retryable", False):  # an outage says nothing about the parent
+                        _list_as_failed(own.run, job, failed)
             raise
 
 
@@ -108,6 +110,8 @@ class Draft:
         record = self.record = self.record.with_findings([*written.findings, *notes])
         if record.failures:
             _fill_run(run, job, record, written.ledger, pictures)
+            with suppress(ModelopsError):
+                _list_as_failed(run, job, record)
             hint = f"no version was made. The report is in run {run.id}."
             require_passed(record.checks, f"{job.parent_label} did not pass", hint)
         assert written.manifest is not None
@@ -128,6 +132,9 @@ class Draft:
         standing = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
         if all(version.run_id != run.id for version in standing):
             self._attempt.concede()
+        elif standing[0].run_id == run.id:
+            with suppress(ModelopsError):  # only now is its number known, and the report is whole without it
+                run.log_files({"report.md": report.report(record, written.ledger, run, pictures, standing[0]).encode()})
         return standing[0]
 
     def _results(self) -> list[Version]:
@@ -216,6 +223,13 @@ def _fill_run(
             client.finalize_logged_model(model_id, "READY")
 
 
+def _list_as_failed(run: Run, job: Job, record: Record) -> None:
+    parents = list(filter(None, [job.parent, *job.other_parents]))
+    listed = {tags.LISTED + parent.id: tags.A_FAILURE for parent in parents}
+    run.log({}, run_tags={tags.SUMMARY: report.failure_text(record.failures)[:2000], **listed})
+    refresh_pages(run.store, parents)
+
+
 def _parent_tags(job: Job) -> dict[str, str]:
     base = {tags.PARENT: job.record.parent.ref[:5000]} | ({tags.PARENT_ID: job.parent.id} if job.parent else {})
     others = (line.parent for line in job.record.other_parents)
@@ -223,7 +237,7 @@ def _parent_tags(job: Job) -> dict[str, str]:
 
 
 def _params(record: Record) -> dict[str, object]:
-    params: dict[str, object] = {"parent": record.parent.ref, "steps": record.made_by}
+    params: dict[str, object] = {"parent": record.parent.ref, "steps": record.made_by, "layout": record.layout}
     names = [step["step"] for step in record.steps]
     for index, step in enumerate(record.steps, 1):
         prefix = step["step"] if names.count(step["step"]) == 1 else f"{index}.{step['step']}"

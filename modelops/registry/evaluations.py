@@ -1,32 +1,43 @@
-"""The run that records a measurement of a version that exists already."""
+"""Measurements of a version that exists already. Each has a run of its own, so that none overwrites another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from modelops.core.findings import Check, failures_in
+from modelops.core.findings import Finding, checks_in, failures_in, metrics_in, pictures_in
+from modelops.core.text import number_text, some
 from modelops.registry import tags
-from modelops.registry.pages.report import evaluation_report
+from modelops.registry.pages import report
 from modelops.registry.provenance import provenance
-from modelops.registry.runs import Run
+from modelops.registry.runs import Run, search_runs
 from modelops.registry.store import Store
 from modelops.registry.versions import Version
 
 
 def log_evaluation(
-    store: Store,
-    version: Version,
-    what: str,
-    checks: Sequence[Check],
-    metrics: Mapping[str, float],
-    notes: Sequence[str],
+    store: Store, version: Version, what: str, findings: Sequence[Finding], parent: Version | None
 ) -> Run:
-    """A run of its own, since the version's run may be someone else's, or hold figures from other data."""
-    run_tags = {tags.EVALUATED: version.id, tags.PARENT: version.ref}
+    """`what` names the data or the function. If a check failed, the job on `parent` that asked has failed too."""
+    metrics, pictures, failures = metrics_in(findings), pictures_in(findings), failures_in(findings)
+    figures = some((f"{name} {number_text(value)}" for name, value in metrics.items()), 8)
+    summary = "; ".join(filter(None, [report.failure_text(failures), figures])) or "passed"
+    run_tags = {tags.EVALUATED: version.id, tags.PARENT: version.ref, tags.SUMMARY: summary[:2000]}
+    run_tags |= {tags.PICTURE: pictures[0].file_name} if pictures else {}
+    pages = {version.id: tags.AN_EVALUATION if metrics or not failures else tags.A_FAILURE}
+    pages |= {parent.id: tags.A_FAILURE} if parent and failures else {}
     run = Run.start(store, f"{version.ref}: {what}", provenance(), run_tags)
+    is_logged = False
     try:
-        run.log(metrics, {"version": version.ref, "evaluation": what}, {"mlflow.note.content": "\n\n".join(notes)})
-        run.log_files({"report.md": evaluation_report(version, what, checks, metrics, notes).encode()})
-    except BaseException:
-        run.end("FAILED")
-        raise
-    run.end("FAILED" if failures_in(checks) else "FINISHED")
+        files = {picture.file_name: picture.png for picture in pictures}
+        run.log_files(files | {"report.md": report.evaluation_report(version, what, findings, run).encode()})
+        shown = {"mlflow.note.content": report.evaluation_note(version, checks_in(findings), run)}
+        listed = {tags.LISTED + page: kind for page, kind in pages.items()}
+        run.log(metrics, {"version": version.ref, "evaluation": what}, shown | listed)
+        is_logged = True
+    finally:
+        run.end("FINISHED" if is_logged and not failures else "FAILED")
     return run
+
+
+def later_metrics(store: Store, version: Version) -> dict[str, float]:
+    """The latest value of each metric that evaluations of this version have logged in our experiment."""
+    runs = search_runs(store, f"tags.`{tags.EVALUATED}` = '{version.id}'")
+    return {name: value for run in runs for name, value in run.metrics.items()}

@@ -7,7 +7,7 @@ and setting that one FINISHED commits it. The others lose their files and end KI
 from pathlib import Path
 
 from modelops.core.export_manifest import MANIFEST, PREVIEW, ExportManifest
-from modelops.core.text import number_text
+from modelops.core.text import counted
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
 from modelops.registry.attempts import attempt
@@ -19,8 +19,6 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version
 from modelops.storage.local import LocalLocation
 from modelops.storage.transfer import upload_folder
-
-_NOTE_ROOM = 7500
 
 
 def find_export(store: Store, job: str) -> Run | None:
@@ -60,13 +58,11 @@ def _describe(run: Run, export: ExportManifest, model: Version | None) -> None:
 
 
 def _note(run: Run, export: ExportManifest, model: Version | None) -> str:
-    links = [md.link("Manifest", md.run_url(run.experiment_id, run.id, MANIFEST))]
+    """Two lines, since the UI folds a longer note away."""
+    links = [md.link("Preview", md.run_url(run.experiment_id, run.id, PREVIEW))] if PREVIEW in export.files else []
+    links.append(md.link("Manifest", md.run_url(run.experiment_id, run.id, MANIFEST)))
     if model is not None:
-        links.insert(0, f"**Model:** {md.link(model.ref, md.version_url(model.name, model.number))}")
-    parts = [md.text(f"Exported {export.account.summary}"), " · ".join(links)]
-    if PREVIEW in export.files:
-        parts.append(md.image("Preview", run.experiment_id, run.id, PREVIEW))
-    rows = ((md.text(name), number_text(value)) for name, value in export.account.metrics.items())
-    parts.append(md.table(("Metric", "Value"), rows, padded=True))
-    page = "\n\n".join([*parts, *(f"**Warning:** {md.text(text)}" for text in export.account.warnings)])
-    return page if len(page) <= _NOTE_ROOM else "\n\n".join([*parts, "**There are warnings** in the manifest."])
+        links.insert(0, f"**Model:** {md.version_link(model.name, model.number, model.run_id)}")
+    if warnings := export.account.warnings:
+        links.append(f"**{counted(len(warnings), 'warning')}** in the manifest")
+    return f"{' · '.join(links)}\n\n{md.text(f'Exported {export.account.summary}')}"

@@ -70,7 +70,7 @@ class _Node:
 def _children(store: Store, parent: _Node) -> Iterator[_Node]:
     ref, own_id = parent.relative.ref, parent.version_id
     conditions = (f"tags.`{tags.PARENT_ID}` = '{own_id}'", f"tags.`{other_parent_tag(ref, own_id)}` != ''")
-    runs = {run.id: run for condition in conditions for run in search_runs(store, condition, everywhere=True)}
+    runs = {run.id: run for run in search_runs(store, *conditions, everywhere=True)}
     for child in made_from(store, ref, own_id):
         yield _node(child, ref, runs.pop(child.run_id or "", None))
     for run in runs.values():

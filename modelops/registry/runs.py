@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from modelops.core.keys import job_key
@@ -129,8 +130,8 @@ def param_text(value: object) -> str:
     return (value if isinstance(value, str) else json.dumps(value, default=str))[:6000]
 
 
-def search_runs(store: Store, condition: str, *, everywhere: bool = False) -> list[Run]:
-    """The matching runs, oldest first, in our experiment or in all of them."""
+def search_runs(store: Store, *conditions: str, everywhere: bool = False) -> list[Run]:
+    """The runs that meet any of the conditions, oldest first, in our experiment or in all of them."""
     with store.client("search the runs") as client:
         if everywhere:
             experiments = [
@@ -138,6 +139,13 @@ def search_runs(store: Store, condition: str, *, everywhere: bool = False) -> li
             ]
         else:
             experiments = [store.experiment_id]
-        order = ["attributes.start_time ASC"]
-        found = paged(lambda token: client.search_runs(experiments, condition, order_by=order, page_token=token))
-        return [Run.of(store, run) for run in found]
+        found = [
+            Run.of(store, run)
+            for condition in conditions
+            for run in paged(partial(_search_page, client, experiments, condition))
+        ]
+        return sorted({run.id: run for run in found}.values(), key=lambda run: run.started)
+
+
+def _search_page(client: Any, experiments: list[str], condition: str, token: str | None) -> Any:
+    return client.search_runs(experiments, condition, order_by=["attributes.start_time ASC"], page_token=token)

@@ -57,7 +57,13 @@ def _box(x: int, y: int, node: Ancestor, *, is_own: bool) -> Iterator[str]:
     yield f'<rect x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}" rx="6" fill="{fill}" stroke="{stroke}"/>'
     title = node.ref if node.version_id else node.ref.rpartition("/")[2]
     yield _label(x + _WIDTH // 2, y + 21, title, 20, 'font-size="13" font-weight="bold" fill="#11171c"')
-    yield _label(x + _WIDTH // 2, y + 39, node.layout or "", 24, 'font-size="12" fill="#445461"')
+    yield _label(
+        x + _WIDTH // 2,
+        y + 39,
+        "" if node.layout in (None, "unknown") else str(node.layout),
+        24,
+        'font-size="12" fill="#445461"',
+    )
 
 
 def _label(x: int, y: int, text: str, room: int, style: str) -> str:

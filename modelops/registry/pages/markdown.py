@@ -47,6 +47,18 @@ def version_url(name: str, number: int) -> str:
     return _in_workspace(f"#/models/{_segment(name.replace('%', '%25'))}/versions/{number}")
 
 
+def version_link(name: str, number: int, run_id: str | None) -> str:
+    """A link to the version's page, and one to its run, which still works after the model has been renamed."""
+    lasting = _in_workspace(f"#/runs/{run_id}?workflowType=machine_learning")
+    return link(f"{name}@v{number}", version_url(name, number)) + (
+        f" ({link('run', lasting)})" if run_id and run_id.isalnum() else ""
+    )
+
+
+def download_url(run_id: str, artifact: str) -> str:
+    return f"get-artifact?path={_segment(artifact)}&run_uuid={run_id}"
+
+
 def run_url(experiment_id: str, run_id: str, artifact: str | None = None) -> str:
     page = f"/artifacts/{artifact}" if artifact else ""
     # Without the query, the UI opens in its GenAI mode.
@@ -57,7 +69,7 @@ def image(caption: str, experiment_id: str, run_id: str, artifact: str) -> str:
     if _workspace() not in (None, "default"):
         # The server learns a workspace only from a header, which a browser does not send for an image.
         return link(caption, run_url(experiment_id, run_id, _segment(artifact)))
-    return f"![{text(caption)}](get-artifact?path={_segment(artifact)}&run_uuid={run_id})"
+    return f"![{text(caption)}]({download_url(run_id, artifact)})"
 
 
 def _in_workspace(url: str) -> str:

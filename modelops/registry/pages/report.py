@@ -3,9 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
 
-from modelops.core.findings import Check, Picture
+from modelops.core.checkpoint import UNKNOWN
+from modelops.core.findings import Check, Finding, Picture, checks_in, failures_in, metrics_in, notes_in, pictures_in
 from modelops.core.ledger import Ledger
 from modelops.core.parents import origin_prefix
 from modelops.core.record import Ancestor, Record
@@ -16,24 +16,24 @@ from modelops.registry.pages.ancestry import ancestry_svg
 from modelops.registry.runs import Run
 from modelops.registry.versions import Version
 
-_DESCRIPTION_ROOM = 3600
-"""The column holds 5,000 characters, and the list of children is added later."""
+_DESCRIPTION_ROOM = 3400
+"""The column holds 5,000 characters, and the lists of children and evaluations are added later."""
 _MARKS = {"passed": "✓ passed", "failed": "✗ **failed**", "not run": "○ not run"}
 
 
 def summary(record: Record) -> str:
-    """One plain sentence, because the list of versions shows the start of a description unrendered."""
-    if record.operation == "import":
-        action = f"Imported unchanged, as {record.layout}."
-    elif record.parent.layout == record.layout:
-        action = f"Edited by {record.made_by} ({record.layout})."
-    else:
-        action = f"Converted from {record.parent.layout} to {record.layout} by {record.made_by}."
+    """Plain text that starts with what was done, because the list of versions shows 30 characters of it, unrendered."""
     tally = Counter(check.outcome for check in record.checks)
     if tally["failed"]:
         return f"No version was made: {counted(tally['failed'], 'check')} failed."
+    done = record.headline if len(record.headline) <= 160 else f"{record.headline[:159]}…"
+    is_news = record.layout != UNKNOWN.name and record.layout not in done
     skipped = f", {tally['not run']} not run" if tally["not run"] else ""
-    return f"{action} {counted(tally['passed'], 'check')} passed{skipped}."
+    return f"{done}. {f'Layout {record.layout}. ' * is_news}{counted(tally['passed'], 'check')} passed{skipped}."
+
+
+def failure_text(failures: Sequence[Check]) -> str:
+    return some(f"failed: {check.name}: {check.detail.partition(chr(10))[0]}" for check in failures)
 
 
 def run_note(record: Record, run: Run) -> str:
@@ -47,21 +47,20 @@ def description(record: Record, run: Run, pictures: Sequence[Picture]) -> str:
     head += _kept_classes(record.kept_classes, 8)
     head.append(md.image("Ancestry", run.experiment_id, run.id, "ancestry.svg"))
     head += [md.image(picture.caption, run.experiment_id, run.id, picture.file_name) for picture in pictures[:2]]
-    checks = [(md.text(check.name), _MARKS[check.outcome]) for check in _worst_first(record.checks)]
-    metrics = [(md.text(name), number_text(value)) for name, value in record.metrics.items()]
+    checks = [(_MARKS[check.outcome], md.text(check.name)) for check in _worst_first(record.checks)]
+    metrics = _metric_rows(record.metrics, record.metrics_shown_as)
     remarks = [f"**Warning:** {md.text(text)}" for text in record.warnings] + list(map(md.text, record.notes))
-    rows = [(*check, *metric) for check, metric in zip_longest(checks, metrics, fillvalue=("", ""))]
-    for shown in range(max(len(rows), len(remarks)), -1, -1):
-        table = md.table(("Check", "Result", "Metric", "Value"), rows[:shown], padded=True)
-        more = ["The report has the rest."] if shown < max(len(rows), len(remarks)) else []
-        page = "\n\n".join([*head, *remarks[:shown], table, *more])
+    for shown in range(longest := max(len(checks), len(metrics), len(remarks)), -1, -1):
+        tables = [md.table(("Result", "Check"), checks[:shown], padded=True)]
+        tables.append(md.table(("Metric", "Value"), metrics[:shown], padded=True))
+        page = "\n\n".join([*head, *remarks[:shown], *tables, *["The report has the rest."] * (shown < longest)])
         if len(page) <= _DESCRIPTION_ROOM:
             return page
     return md.text(summary(record))[:_DESCRIPTION_ROOM]
 
 
 def run_files(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture]) -> dict[str, bytes]:
-    files = {"report.md": _report(record, ledger, run, pictures).encode(), "lineage.json": record.to_json()}
+    files = {"report.md": report(record, ledger, run, pictures, None).encode(), "lineage.json": record.to_json()}
     if not record.failures:
         files["ancestry.svg"] = ancestry_svg(record)
     if ledger is not None:
@@ -75,10 +74,11 @@ def run_files(record: Record, ledger: Ledger | None, run: Run, pictures: Sequenc
     return files | {picture.file_name: picture.png for picture in pictures}
 
 
-def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture]) -> str:
+def report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[Picture], made: Version | None) -> str:
+    own = f"Version: {md.link(made.ref, md.version_url(made.name, made.number))}. " if made else ""
     parts = [
-        f"# {md.text(record.name)}: {md.text(record.made_by)}",
-        f"{md.text(summary(record))} Parent: {_parents(record, len(record.lines))}.",
+        f"# {md.text(made.ref if made else record.name)}: {md.text(record.made_by)}",
+        f"{md.text(summary(record))} {own}Parent: {_parents(record, len(record.lines))}.",
         *_kept_classes(record.kept_classes, len(record.kept_classes)),
         *(f"**Warning:** {md.text(text)}" for text in record.warnings),
         *map(md.text, record.notes),
@@ -94,19 +94,16 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
             )
             for group in ledger.groups()
         )
-        full = md.link("ledger.json", md.run_url(run.experiment_id, run.id, "ledger.json"))
+        # A link to another file of the same run does nothing in the UI, so this one downloads it.
+        full = md.link("ledger.json", md.download_url(run.id, "ledger.json"))
         parts += ["## Ledger", md.table(("What", "Path"), groups)]
-        parts.append(f"{md.code('#')} stands for a number. Every entry is in {full}.")
+        parts.append(f"{md.code('#')} stands for a number. Every entry is in {full}, which the list of files opens.")
         parts += (
-            f"An origin that starts with {md.code(origin_prefix(number))} is in {_ancestor(line.parent)}."
+            f"An origin that starts with {md.code(origin_prefix(number))} is in {_ancestor(line.parent, record)}."
             for number, line in enumerate(record.other_parents, 1)
         )
-    parts += _metrics(record.metrics)
-    for picture in pictures:
-        parts += [
-            f"## {md.text(picture.caption)}",
-            md.image(picture.caption, run.experiment_id, run.id, picture.file_name),
-        ]
+    parts += _metrics(record.metrics, record.metrics_shown_as)
+    parts += _pictures(pictures, run)
     if record.steps:
         steps = (
             (md.text(step["step"]), str(step["revision"]), md.code(json.dumps(step["params"], ensure_ascii=False)))
@@ -119,12 +116,30 @@ def _report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[
     return "\n\n".join(parts) + "\n"
 
 
-def evaluation_report(
-    version: Version, what: str, checks: Sequence[Check], metrics: Mapping[str, float], notes: Sequence[str]
-) -> str:
-    link = md.link(version.ref, md.version_url(version.name, version.number))
-    parts = [f"# {md.text(version.ref)}: {md.text(what)}", f"A measurement of {link}.", *map(md.text, notes)]
-    return "\n\n".join([*parts, *_checks(checks), *_metrics(metrics)]) + "\n"
+def evaluation_note(version: Version, checks: Sequence[Check], run: Run) -> str:
+    link = md.link("Report", md.run_url(run.experiment_id, run.id, "report.md"))
+    verdict = f"{counted(len(failures_in(checks)), 'check')} failed" if failures_in(checks) else "Passed"
+    return f"{verdict}. **Version:** {md.version_link(version.name, version.number, version.run_id)} · {link}"
+
+
+def evaluation_report(version: Version, what: str, findings: Sequence[Finding], run: Run) -> str:
+    parts = [
+        f"# {md.text(version.ref)}: {md.text(what)}",
+        f"A later evaluation of {md.version_link(version.name, version.number, version.run_id)}.",
+        *(f"**Warning:** {md.text(text)}" for text in notes_in(findings, warnings=True)),
+        *map(md.text, notes_in(findings, warnings=False)),
+        *_checks(checks_in(findings)),
+        *_metrics(metrics_in(findings), {}),
+        *_pictures(pictures_in(findings), run),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _pictures(pictures: Sequence[Picture], run: Run) -> list[str]:
+    return [
+        f"## {md.text(picture.caption)}\n\n{md.image(picture.caption, run.experiment_id, run.id, picture.file_name)}"
+        for picture in pictures
+    ]
 
 
 def _checks(checks: Sequence[Check]) -> list[str]:
@@ -135,14 +150,21 @@ def _checks(checks: Sequence[Check]) -> list[str]:
     return ["## Checks", md.table(("Check", "Detail"), rows), *longer]
 
 
-def _metrics(metrics: Mapping[str, float]) -> list[str]:
-    rows = [(md.text(name), number_text(value)) for name, value in metrics.items()]
+def _metric_rows(metrics: Mapping[str, float], shown_as: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [
+        (md.text(name), md.text(shown_as[name]) if name in shown_as else number_text(value))
+        for name, value in metrics.items()
+    ]
+
+
+def _metrics(metrics: Mapping[str, float], shown_as: Mapping[str, str]) -> list[str]:
+    rows = _metric_rows(metrics, shown_as)
     return ["## Metrics", md.table(("Metric", "Value"), rows)] if rows else []
 
 
 def _parents(record: Record, limit: int) -> str:
-    others = [_ancestor(line.parent) for line in record.other_parents]
-    return _ancestor(record.parent) + (f", with {some(others, limit)}" if others else "")
+    others = [_ancestor(line.parent, record) for line in record.other_parents]
+    return _ancestor(record.parent, record) + (f", with {some(others, limit)}" if others else "")
 
 
 def _kept_classes(names: Sequence[str], limit: int) -> list[str]:
@@ -153,7 +175,7 @@ def _worst_first(checks: Sequence[Check]) -> list[Check]:
     return sorted(checks, key=lambda check: check.outcome != "failed")
 
 
-def _ancestor(ancestor: Ancestor) -> str:
+def _ancestor(ancestor: Ancestor, record: Record) -> str:
     if ancestor.version_id and isinstance(ref := parse_ref(ancestor.ref), VersionRef) and isinstance(ref.selector, int):
-        return md.link(ancestor.ref, md.version_url(ref.name, ref.selector))
+        return md.version_link(ref.name, ref.selector, record.parent_runs.get(ancestor.version_id))
     return md.code(ancestor.ref if len(ancestor.ref) < 200 else f"…{ancestor.ref[-200:]}")

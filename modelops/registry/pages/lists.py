@@ -1,0 +1,100 @@
+"""What has become of a version since it was made, for its page. MLflow itself shows no such links."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from modelops.core.text import some
+from modelops.registry import tags
+from modelops.registry.hook_tags import outcomes
+from modelops.registry.pages import markdown as md
+from modelops.registry.runs import Run, search_runs
+from modelops.registry.store import Store
+from modelops.registry.versions import Version, children_of
+
+_MOST_FAILURES = 5
+_REASON_ROOM = 200
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    items: Sequence[str]
+    """As Markdown, newest first."""
+    more: str
+    """Where to find those that do not fit."""
+
+    def text(self, shown: int) -> str:
+        rest = [f"{len(self.items) - shown} more: {self.more}"] if shown < len(self.items) else []
+        return "\n".join([f"**{self.heading}**", "", *(f"- {item}" for item in (*self.items[:shown], *rest))])
+
+
+def sections_of(store: Store, version: Version) -> list[Section]:
+    listed = f"{tags.LISTED}{version.id}"
+    exported = (
+        f"tags.`{tags.PARENT_ID}` = '{version.id}' AND tags.`{tags.EXPORT}` != '' AND attributes.status = 'FINISHED'"
+    )
+    runs = search_runs(store, exported, f"tags.`{listed}` != ''", everywhere=True)[::-1]
+    made = [(child.created, _child(child)) for child in children_of(store, version)]
+    made += [(run.started, _export(run)) for run in runs if tags.EXPORT in run.tags]
+    evaluations = [run for run in runs if run.tags.get(listed) == tags.AN_EVALUATION]
+    failures = _failures(version, [run for run in runs if run.tags.get(listed) == tags.A_FAILURE])
+    return [
+        Section(
+            "Made from this version",
+            [item for _, item in sorted(made, reverse=True)],
+            f"see {md.code('modelops lineage')}",
+        ),
+        Section(
+            "Later evaluations", [_evaluation(run, run is evaluations[0]) for run in evaluations], "see the experiment"
+        ),
+        Section("Recent failed attempts", failures[:_MOST_FAILURES], "see the experiment"),
+    ]
+
+
+def _child(child: Version) -> str:
+    first_line = re.match(r"([^\n]{1,200}?\.) (?:Layout |[0-9]+ checks? passed)", child.description)
+    what = first_line[1] if first_line else md.text(child.tags.get(tags.LAYOUT, ""))
+    return f"{md.version_link(child.name, child.number, child.run_id)}: {what}"
+
+
+def _export(run: Run) -> str:
+    link = md.link(f"{run.tags[tags.EXPORT]} export {run.id[:8]}", md.run_url(run.experiment_id, run.id))
+    settings = (f"{key} {value}" for key, value in sorted(run.params.items()) if key not in ("export", "model"))
+    return f"{link}, {_date(run)}: {md.text(some(settings, 8)[:_REASON_ROOM])}"
+
+
+def _evaluation(run: Run, is_latest: bool) -> str:
+    link = md.link(run.params.get("evaluation", "Evaluation")[:_REASON_ROOM], _report(run))
+    item = f"{link}, {_date(run)}: {_summary(run)}"
+    if is_latest and (picture := run.tags.get(tags.PICTURE)):
+        item += f"\n\n  {md.image('Samples', run.experiment_id, run.id, picture)}"
+    return item
+
+
+def _failures(version: Version, runs: Sequence[Run]) -> list[str]:
+    """A hook's job may have failed before it had a run."""
+    hooks = {rule: outcome for rule, outcome in outcomes(version).items() if outcome.status == "failed"}
+    rules = {outcome.run_id: f" by the rule {md.text(rule)}" for rule, outcome in hooks.items()}
+    items = [
+        f"The rule {md.text(rule)}: {md.text(str(outcome.reason)[:_REASON_ROOM])} See {md.code('modelops hooks jobs')}."
+        for rule, outcome in hooks.items()
+        if outcome.run_id not in [run.id for run in runs]
+    ]
+    for run in runs:
+        link = md.link(run.params.get("steps") or run.params.get("evaluation") or "A job", _report(run))
+        items.append(f"{link}{rules.get(run.id, '')}, {_date(run)}: {_summary(run)}")
+    return items
+
+
+def _report(run: Run) -> str:
+    return md.run_url(run.experiment_id, run.id, "report.md")
+
+
+def _summary(run: Run) -> str:
+    return md.text(run.tags.get(tags.SUMMARY, "")[:_REASON_ROOM])
+
+
+def _date(run: Run) -> str:
+    return datetime.fromtimestamp(run.started // 1000, UTC).strftime("%Y-%m-%d %H:%M UTC")
