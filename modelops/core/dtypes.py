@@ -38,7 +38,9 @@ class DType:
     def decode(self, raw: Chunk) -> Array:
         """The values in `raw`. NumPy has no bfloat16, so that is widened to float32, exactly."""
         if self.name == "bfloat16":
-            return np.asarray(np.frombuffer(raw, "<u2").astype("<u4") << 16).view("<f4")
+            bits = np.frombuffer(raw, "<u2").astype("<u4")
+            bits <<= 16
+            return bits.view("<f4")
         return np.frombuffer(raw, self._numpy_code())
 
     def encode(self, values: Array) -> Chunk:
@@ -71,8 +73,16 @@ class DType:
 def _to_bfloat16(values: Array) -> Array:
     wide = np.ascontiguousarray(values, "<f4")
     bits = wide.view("<u4")
-    nearest_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-    return np.where(np.isnan(wide), 0x7FC0, nearest_even).astype("<u2")
+    # To nearest, with ties to even. Working in place is several times faster than one expression.
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    narrow: Array = rounded.astype("<u2")
+    if (is_nan := np.isnan(wide)).any():
+        narrow[is_nan] = 0x7FC0
+    return narrow
 
 
 DTYPES = {

@@ -80,7 +80,8 @@ class Tensor:
     ) -> "Tensor":
         """The tensor `function(own values, *values of others)`, computed when it is read.
 
-        Pass `shape` and `dtype` when the result's differ from this tensor's.
+        Pass `shape` and `dtype` when the result's differ from this tensor's. Floats are rounded to the tensor's type.
+        Without `dtype`, any other loss, such as a fraction in an integer tensor, is a `CheckError` when it is read.
         """
         new_shape = self.shape if shape is None else tuple(shape)
         new_dtype = self.dtype if dtype is None else dtype_named(dtype)
@@ -92,7 +93,7 @@ class Tensor:
                     f"a step computed shape {list(values.shape)} where it declared {list(new_shape)}.",
                     "pass the result's shape to Tensor.map.",
                 )
-            yield new_dtype.encode(values)
+            yield _encoded(values, new_dtype, is_asked_for=dtype is not None)
 
         data = Computed(new_dtype, math.prod(new_shape) * new_dtype.size, self.data.position, make)
         origins = dict.fromkeys(origin for tensor in (self, *others) for origin in tensor.origins)
@@ -104,7 +105,8 @@ class Tensor:
 
         def make() -> Iterator[Chunk]:
             for chunk in self.chunks():
-                yield new_dtype.encode(function(self.dtype.decode(chunk)))
+                values = np.asarray(function(self.dtype.decode(chunk)))
+                yield _encoded(values, new_dtype, is_asked_for=dtype is not None)
 
         return replace(self, data=Computed(new_dtype, self.numel * new_dtype.size, self.data.position, make))
 
@@ -117,3 +119,18 @@ class Tensor:
             raise InputError(f"a tensor cannot hold NumPy's {values.dtype}.")
         raw = bytes(known.encode(values))
         return cls(values.shape, Computed(known, len(raw), 0, lambda: (raw,)))
+
+
+def _encoded(values: Array, dtype: DType, *, is_asked_for: bool) -> Chunk:
+    if is_asked_for or dtype.name.startswith("complex"):
+        return dtype.encode(values)
+    raw = dtype.encode(values.real)
+    lost = values.imag != 0 if values.dtype.kind == "c" else np.False_
+    if not dtype.is_floating:
+        lost = lost | (dtype.decode(raw).reshape(values.shape) != values.real)
+    if lost.any():
+        raise CheckError(
+            f"a step computed {values[lost].flat[0]} for a tensor of type {dtype}, which cannot hold it.",
+            "round the values in the step, or pass the result's dtype to Tensor.map or map_elements.",
+        )
+    return raw

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 
 from modelops.pipeline.plugins import catalogue
 from modelops.testing import check_step
+from tests.folders.models import save
 from tests.support.cases import ROOT
 from tests.support.command_line import cli, fails, in_new_process, ok
 
@@ -40,7 +42,7 @@ def use_site(monkeypatch):
 
     yield use
     catalogue.cache_clear()
-    for name in [name for name in sys.modules if name.startswith(("plugin_", "modelops_lora"))]:
+    for name in [name for name in sys.modules if name.startswith(("plugin_", "modelops_resize"))]:
         del sys.modules[name]
 
 
@@ -61,29 +63,28 @@ def install(use_site, tmp_path):
     return install
 
 
-def adapted():
-    torch.manual_seed(0)
-    return {"fc.weight": torch.rand(4, 3), "fc.lora_A": torch.rand(2, 3), "fc.lora_B": torch.rand(4, 2)}
-
-
 def test_the_installed_example_is_found_by_a_new_process(example_site):
-    ran = in_new_process("steps", "merge-lora", env={"PYTHONPATH": str(example_site)})
-    assert "--scale NUMBER" in ran.stdout and "divided by their rank" in ran.stdout and not ran.stderr
+    ran = in_new_process("steps", "resize-embedding", env={"PYTHONPATH": str(example_site)})
+    assert "--tokens INTEGER" in ran.stdout and "size of the vocabulary" in ran.stdout and not ran.stderr
 
 
 def test_the_example_gets_flags_dry_run_ledger_and_lineage(example_site, use_site, store):
     use_site(example_site)
-    torch.save(state := adapted(), "in.pt")
-    assert ok("import", "in.pt", "--name", "net")["layout"] == "lora:adapted"
-    merge = ("transform", "--model", "net@v1", "--apply", "merge-lora", "--scale", "0.5")
-    planned = ok(*merge, "--dry-run")
-    assert (planned["status"], planned["metrics"]["tensors.dropped"], store.versions("net")) == ("planned", 2, [1])
+    table = save("llama").get_input_embeddings().weight.detach()
+    assert ok("import", "model", "--name", "net")["layout"] == "text:decoder"
+    resize = ("transform", "--model", "net@v1", "--apply", "resize-embedding", "--tokens", "43")
+    planned = ok(*resize, "--dry-run")
+    assert (planned["status"], planned["metrics"]["tensors.changed"], store.versions("net")) == ("planned", 1, [1])
 
-    assert ok(*merge)["metrics"].items() >= {"tensors.changed": 1, "lora.merged": 1}.items()
+    assert ok(*resize)["metrics"].items() >= {"tensors.changed": 1, "vocabulary.added": 3}.items()
     assert store.client.get_model_version("net", "2").tags["modelops.parent"] == "net@v1"
-    merged = torch.load(ok("pull", "net@v2", "--output", "out")["checkpoint"])
-    torch.testing.assert_close(merged, {"fc.weight": state["fc.weight"] + state["fc.lora_B"] @ state["fc.lora_A"] / 2})
-    assert list(check_step("merge-lora", {"model": state}, scale=2).tensors()) == ["model/fc.weight"]
+    ok("pull", "net@v2", "--output", "out")
+    head = hf.AutoModelForCausalLM.from_pretrained("out").lm_head.weight
+    torch.testing.assert_close(head, torch.cat([table, table.mean(0).expand(3, -1)]))
+    cut = check_step("resize-embedding", {"model.embed_tokens.weight": table, "lm_head.weight": table}, tokens=5).tree
+    assert (
+        cut["lm_head.weight"].shape == (5, 16) and cut["lm_head.weight"].data is cut["model.embed_tokens.weight"].data
+    )
 
 
 def test_a_whole_family_needs_only_public_names(install):

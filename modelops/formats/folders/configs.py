@@ -1,6 +1,7 @@
 """What steps need to know of a model folder's other files."""
 
 import json
+import posixpath
 import re
 from typing import Any
 
@@ -23,6 +24,20 @@ def is_training_file(path: str) -> bool:
 def dump_json(value: Any, *, sort_keys: bool = False) -> bytes:
     """As Hugging Face's libraries lay it out."""
     return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
+
+
+def configs_named(checkpoint: Checkpoint, name: str) -> dict[str, str | None]:
+    """Like `Checkpoint.configs`, for one file name. A lone checkpoint's is the sidecar of that name."""
+    paths = checkpoint.configs or dict.fromkeys(checkpoint.sidecars)
+    return {path: entry for path, entry in paths.items() if posixpath.basename(path) == name}
+
+
+def model_config(checkpoint: Checkpoint, entry: str) -> tuple[str | None, dict[str, Any]]:
+    """The path and the contents of the config.json that describes a top-level entry, or None and an empty dict."""
+    for path, described in configs_named(checkpoint, "config.json").items():
+        if described in (None, entry) and isinstance(config := parse_json(checkpoint.sidecars[path], path), dict):
+            return path, config
+    return None, {}
 
 
 def typed_sidecars(checkpoint: Checkpoint) -> list[str]:

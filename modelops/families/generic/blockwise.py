@@ -1,0 +1,43 @@
+"""Computing a tensor from others a block at a time, so that none is ever whole in memory."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from modelops.core.data import Computed
+from modelops.core.dtypes import Array, Chunk
+from modelops.core.tensor import Tensor
+
+COMPUTABLE = ("float64", "float32", "float16", "bfloat16")
+BLOCK_VALUES = 1 << 17
+"""Few enough for a block and its temporaries to stay in the processor's cache."""
+
+
+def blocks(tensor: Tensor, length: int) -> Iterator[Array]:
+    """The tensor's values in flat, read-only arrays of `length` and then the rest, however its file cuts them."""
+    size, pending = length * tensor.dtype.size, bytearray()
+    for chunk in tensor.chunks():
+        rest = memoryview(chunk)
+        while len(pending) + len(rest) >= size:
+            piece, rest = rest[: size - len(pending)], rest[size - len(pending) :]
+            yield tensor.dtype.decode(b"".join((pending, piece)) if pending else piece)
+            pending.clear()
+        pending += rest
+    if pending:
+        yield tensor.dtype.decode(bytes(pending))
+
+
+def row_blocks(tensor: Tensor) -> Iterator[tuple[slice, Array]]:
+    """Runs of whole rows, each as a matrix, with the rows that it holds. A row is all but the first axis."""
+    width = max(math.prod(tensor.shape[1:]), 1)
+    count = max(BLOCK_VALUES // width, 1)
+    for number, values in enumerate(blocks(tensor, count * width)):
+        rows = values.reshape(-1, width)
+        yield slice(number * count, number * count + len(rows)), rows
+
+
+def recomputed(tensor: Tensor, make: Callable[[], Iterable[Chunk]], others: Iterable[Tensor]) -> Tensor:
+    """A tensor of the same type and shape whose bytes `make` gives, from this one and the `others`."""
+    origins = dict.fromkeys(origin for source in (tensor, *others) for origin in source.origins)
+    data = Computed(tensor.dtype, tensor.nbytes, tensor.data.position, make)
+    return replace(tensor, data=data, origins=tuple(origins))

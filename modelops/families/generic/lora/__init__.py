@@ -1,0 +1,1 @@
+"""Merging a PEFT LoRA adapter into its base model."""

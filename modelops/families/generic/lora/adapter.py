@@ -1,0 +1,166 @@
+"""Reading an adapter: what each of its tensors is for."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.errors import InputError
+from modelops.core.parents import Parent
+from modelops.core.plan import raise_all
+from modelops.core.tensor import Tensor
+from modelops.core.text import some
+from modelops.families.generic.blockwise import COMPUTABLE
+from modelops.families.generic.lora.settings import Settings, parse_settings
+from modelops.families.generic.patterns import matches_nothing
+from modelops.formats.folders.configs import configs_named
+from modelops.formats.folders.networks import parse_json
+
+CONFIG = "adapter_config.json"
+Rule = tuple[re.Pattern[str], str]
+
+_PEFT_PREFIX = re.compile(r"(?<![^./])base_model\.model\.")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
+"""What PEFT puts between a module's path and its tensors' names."""
+_PART = re.compile(
+    r"(?P<module>.+)\.(?P<part>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector"
+    r"|trainable_tokens_delta)(?:(?<=vector)\.weight)?"
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The low-rank change to one module: `scale` times `up` times `down`."""
+
+    down: Tensor
+    """PEFT's A."""
+    up: Tensor
+    """PEFT's B."""
+    scale: float
+    is_embedding: bool
+    magnitude: Tensor | None
+    """DoRA's length for each of the module's outputs."""
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """New values for a few tokens."""
+
+    values: Tensor
+    indices: Sequence[int] | None
+    """None if the config lists none for this module, as for a head that follows its embedding."""
+
+
+@dataclass
+class Adapter:
+    """Each change is under the name of the base's tensor that it is for, as the adapter spells it."""
+
+    settings: Settings
+    layers: dict[str, Layer] = field(default_factory=dict)
+    rows: dict[str, Rows] = field(default_factory=dict)
+    originals: dict[str, Tensor] = field(default_factory=dict)
+    """Values for the base's own tensors, which all tied names then have: resized embeddings, trained biases."""
+    copies: dict[str, Tensor] = field(default_factory=dict)
+    """The tensors of `modules_to_save`, which are tied to nothing and may be new."""
+    problems: list[str] = field(default_factory=list)
+    unused: Sequence[str] = ()
+    """The folder's other networks."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.layers, *self.rows, *self.originals, *self.copies]))
+
+
+def read_adapter(parent: Parent, rules: Sequence[Rule]) -> Adapter:
+    """Raises `InputError` if it is no LoRA adapter. What is wrong with single tensors is listed in `problems`."""
+    checkpoint = parent.checkpoint
+    path, entry = _choose_config(checkpoint, parent.ref)
+    name = f"{path} of {parent}"
+    settings = parse_settings(parse_json(checkpoint.sidecars[path], name), name)
+    state = checkpoint.tree if entry is None else checkpoint.get(entry)
+    if not (isinstance(state, Mapping) and state and all(isinstance(item, Tensor) for item in state.values())):
+        raise InputError(f"{parent} holds no flat dict of tensors.", "save the adapter with PEFT's save_pretrained.")
+
+    adapter = Adapter(settings, unused=[] if entry is None else [key for key in checkpoint.tree if key != entry])
+    parts: dict[str, dict[str, Tensor]] = {}
+    trained_as: dict[str, str] = {}
+    # With ensure_weight_tying, PEFT copies the head too, but does not list it in modules_to_save.
+    wrapped = {_plain(key) for key in map(str, state) if ".modules_to_save." in key}
+    for key, renamed in _renamed(list(map(str, state)), rules).items():
+        old, new = _plain(key), _plain(renamed)
+        if found := _PART.fullmatch(new):
+            if parts.setdefault(found["module"], {}).setdefault(found["part"], state[key]) is not state[key]:
+                adapter.problems.append(f"{key} is a second {new}.")
+            # The config's patterns speak of the names from before the rules.
+            trained_as[found["module"]] = (_PART.fullmatch(old) or found)["module"]
+        elif ".lora_" in f".{new}":
+            adapter.problems.append(f"{renamed} is not named as any tensor of a LoRA layer is.")
+        else:
+            is_copy = (settings.saves(old) or old in wrapped) and ".original_module." not in key
+            if not (adapter.copies if is_copy else adapter.originals).setdefault(new, state[key]).equals(state[key]):
+                adapter.problems.append(f"{key} is a second value for {new}.")
+    for module, own in parts.items():
+        if unfit := [f"{part} is {item.dtype}" for part, item in own.items() if item.dtype.name not in COMPUTABLE]:
+            adapter.problems.append(f"{module} cannot be computed with: {some(unfit)}.")
+            continue
+        if (values := own.pop("trainable_tokens_delta", None)) is not None:
+            adapter.rows[f"{module}.weight"] = Rows(values, settings.tokens_of(trained_as[module]))
+        if own:
+            _add_layer(adapter, module, trained_as[module], own)
+    return adapter
+
+
+def _choose_config(checkpoint: Checkpoint, ref: str) -> tuple[str, str | None]:
+    """Of several adapters, PEFT loads the one at the top, and keeps the others in sub-folders."""
+    found = configs_named(checkpoint, CONFIG)
+    if not found:
+        raise InputError(
+            f"{ref} has no {CONFIG}, which says how to scale the adapter.",
+            "give --adapter the whole folder that PEFT saved, or a version imported from it.",
+        )
+    top = posixpath.join(posixpath.commonpath(list(map(posixpath.dirname, found))), CONFIG)
+    if top not in found:
+        raise InputError(
+            f"{ref} holds several adapters: {some(map(posixpath.dirname, found))}.",
+            "give --adapter the sub-folder of one; `modelops pull` fetches a version's files.",
+        )
+    return top, found[top]
+
+
+def _renamed(keys: list[str], rules: Sequence[Rule]) -> dict[str, str]:
+    names, problems = keys, []
+    for pattern, replacement in rules:
+        if not any(map(pattern.search, names)):
+            problems.append(matches_nothing("--adapter-rule", pattern.pattern, names))
+        names = [pattern.sub(replacement, name) for name in names]
+    raise_all("the rules do not fit the adapter", problems)
+    return dict(zip(keys, names, strict=True))
+
+
+def _plain(key: str) -> str:
+    return _WRAPPERS.sub("", _PEFT_PREFIX.sub("", key, count=1))
+
+
+def _add_layer(adapter: Adapter, module: str, trained_as: str, parts: Mapping[str, Tensor]) -> None:
+    settings, is_embedding = adapter.settings, any("embedding" in part for part in parts)
+    down, up = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
+    expected = [down, up, *["lora_magnitude_vector"] * settings.use_dora, *["lora_B.bias"] * settings.lora_bias]
+    problems = [f"{module}.{part} is missing from the adapter." for part in expected if part not in parts]
+    problems += [f"{module}.{part} is not called for by {CONFIG}." for part in parts if part not in expected]
+    problems = problems or list(_factor_problems(module, parts[down], parts[up], settings.rank_of(trained_as)))
+    adapter.problems += problems
+    if not problems:
+        scale, extras = settings.scale_of(trained_as), (parts.get("lora_magnitude_vector"), parts.get("lora_B.bias"))
+        adapter.layers[f"{module}.weight"] = Layer(parts[down], parts[up], scale, is_embedding, *extras)
+
+
+def _factor_problems(module: str, down: Tensor, up: Tensor, rank: int) -> Iterator[str]:
+    is_formed = len(down.shape) == len(up.shape) >= 2 and set(up.shape[2:]) <= {1} and down.numel and up.numel
+    if is_formed and down.shape[0] != rank:
+        yield f"{module} has the rank {down.shape[0]}, but {CONFIG} says {rank}, so its scale is in doubt."
+    elif is_formed and len(up.shape) > 2 and up.shape[1] < rank:
+        yield f"{module} is a convolution with groups, which cannot be merged."
+    elif not is_formed or up.shape[1] != rank:
+        yield f"{module} has the factors {down!r} and {up!r}, which cannot be multiplied."

@@ -1,0 +1,106 @@
+"""The merged values, computed a few rows at a time, in the order and with the roundings that PEFT has."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modelops.core.dtypes import Array, Chunk
+from modelops.core.findings import Metric, Note, StreamCheck
+from modelops.core.tensor import Tensor
+from modelops.families.generic.blockwise import recomputed, row_blocks
+from modelops.families.generic.lora.adapter import Layer
+
+
+class Merged:
+    """A weight with a layer's change in it. The change is measured as it is written, which saves a second read."""
+
+    def __init__(self, weight: Tensor, layer: Layer, *, is_transposed: bool, rounds_change: bool) -> None:
+        """With `rounds_change`, the change is rounded to the weight's type before it is added."""
+        self._weight, self._layer, self._is_transposed = weight, layer, is_transposed
+        self._wide: type[np.floating[Any]] = np.float64 if weight.dtype.name == "float64" else np.float32
+        self._rounds_change, self._squares = rounds_change, (0.0, 0.0)
+        self.tensor = recomputed(weight, self._make, filter(None, [layer.down, layer.up, layer.magnitude]))
+
+    def squares(self) -> tuple[float, float]:
+        """The squared norms of the change, as rounded, and of the weight before it."""
+        self.tensor.data.facts()  # it is still unread if a later step has dropped it
+        return self._squares
+
+    def _make(self) -> Iterator[Chunk]:
+        dtype, layer = self._weight.dtype, self._layer
+        lengths = None if layer.magnitude is None else layer.magnitude.numpy().astype(self._wide).reshape(-1)
+        # No block has a whole column, so their norms take a pass of their own.
+        column_norms = self._column_norms() if lengths is not None and self._is_transposed else None
+        change = size = 0.0
+        for rows, old, new in self._sums():
+            with np.errstate(all="ignore"):  # the runner reports a new NaN or infinity
+                if lengths is not None and column_norms is not None:
+                    new *= lengths / column_norms
+                elif lengths is not None:
+                    new *= (lengths[rows] / np.linalg.norm(new, axis=1))[:, None]
+                raw = dtype.encode(new)
+                difference = dtype.decode(raw).reshape(old.shape) - old
+                change += float(np.vdot(difference, difference))
+                size += float(np.vdot(old, old))
+            yield raw
+        self._squares = (change, size)
+
+    def _sums(self) -> Iterator[tuple[slice, Array, Array]]:
+        """Each block's rows, the weight's values in them, and those plus the low-rank change."""
+        dtype, layer = self._weight.dtype, self._layer
+        down, up = (factor.numpy().astype(self._wide).reshape(factor.shape[0], -1) for factor in (layer.down, layer.up))
+        left, right = (down.T, up.T) if self._is_transposed else (up, down)
+        for rows, stored in row_blocks(self._weight):
+            old = stored.astype(self._wide, copy=False)
+            with np.errstate(all="ignore"):
+                new = left[rows] @ right
+                new *= layer.scale
+                if self._rounds_change:
+                    new = dtype.decode(dtype.encode(new)).astype(self._wide).reshape(old.shape)
+                new += old
+            yield rows, old, new
+
+    def _column_norms(self) -> Array:
+        squares = np.zeros(self._weight.shape[1])
+        for _, _, new in self._sums():
+            squares += np.square(new, dtype=np.float64).sum(axis=0)
+        return np.sqrt(squares).astype(self._wide)
+
+
+def with_bias(bias: Tensor, change: Tensor, scale: float) -> Tensor:
+    wide = np.float64 if bias.dtype.name == "float64" else np.float32
+    return bias.map(lambda old, added: old.astype(wide) + added.astype(wide) * scale, change)
+
+
+def with_rows(weight: Tensor, indices: Sequence[int], values: Tensor) -> Tensor:
+    def make() -> Iterator[Chunk]:
+        wanted, new = np.array(indices), values.numpy()
+        for rows, old in row_blocks(weight):
+            block, is_here = old.copy(), (rows.start <= wanted) & (wanted < rows.stop)
+            with np.errstate(over="ignore"):
+                block[wanted[is_here] - rows.start] = new[is_here]
+            yield weight.dtype.encode(block)
+
+    return recomputed(weight, make, [values])
+
+
+@dataclass(frozen=True)
+class _Change:
+    weights: Sequence[Merged]
+
+    def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
+        """The result's bytes do not say what they were before. Each `Merged` does."""
+
+    def verdict(self) -> Metric | Note:
+        change, size = map(sum, zip(*(weight.squares() for weight in self.weights), strict=True))
+        if not (size and math.isfinite(change + size)):
+            return Note("The adapter's change has no relative size, since the weights are zero or not finite.")
+        return Metric("adapter.relative_change", math.sqrt(change / size))
+
+
+def change_measure(weights: Sequence[Merged]) -> StreamCheck:
+    """Logs the norm of the change to all the `weights`, divided by their norm before it."""
+    return StreamCheck("the size of the adapter's change", lambda _: _Change(weights))  # type: ignore[arg-type,return-value]
