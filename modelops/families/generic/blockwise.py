@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from modelops.core.data import Computed
 from modelops.core.dtypes import Array, Chunk
+from modelops.core.limits import CHUNK_BYTES
 from modelops.core.tensor import Tensor
 
 COMPUTABLE = ("float64", "float32", "float16", "bfloat16")
@@ -39,5 +40,17 @@ def row_blocks(tensor: Tensor) -> Iterator[tuple[slice, Array]]:
 def recomputed(tensor: Tensor, make: Callable[[], Iterable[Chunk]], others: Iterable[Tensor]) -> Tensor:
     """A tensor of the same type and shape whose bytes `make` gives, from this one and the `others`."""
     origins = dict.fromkeys(origin for source in (tensor, *others) for origin in source.origins)
-    data = Computed(tensor.dtype, tensor.nbytes, tensor.data.position, make)
+    data = Computed(tensor.dtype, tensor.nbytes, tensor.data.position, lambda: _joined(make()))
     return replace(tensor, data=data, origins=tuple(origins))
+
+
+def _joined(pieces: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Each chunk is handed to other threads to be hashed and written, which costs too much for a single block."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece)
+        if size + len(piece) > CHUNK_BYTES:
+            yield b"".join(batch)
+            batch, size = [], 0
+    yield b"".join(batch)

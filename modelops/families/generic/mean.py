@@ -225,7 +225,8 @@ def _require_plain_floats(checkpoint: Checkpoint, name: str) -> None:
 def _is_packed(key: str, item: Any) -> bool:
     if not isinstance(item, Tensor):
         return is_weight(item) or "_packed_params" in key
-    is_buffer = item.dtype.numpy is not None and not key.endswith("weight")
+    is_weight_of_integers = key.endswith("weight") and item.dtype.name not in ("int64", "bool")
+    is_buffer = item.dtype.numpy is not None and not is_weight_of_integers
     return item.dtype.name not in _AVERAGED and not is_buffer
 
 

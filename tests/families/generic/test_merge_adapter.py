@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from modelops.families.generic import blockwise
+from modelops.families.generic.lora import arithmetic
 from modelops.testing import check_step
 from tests.families.generic.adapters import (
     MERGE,
@@ -104,6 +105,22 @@ def test_a_vocabulary_can_shrink_and_gain_trained_tokens():
     adapted = train(model, QV, trainable_token_indices=[26, 29])
     merge()
     assert assert_loads_like(merged_by_peft(adapted)).config.vocab_size == 30
+
+
+def test_a_resized_vocabulary_brings_the_adapters_tokenizer(store):
+    model, words = save_base("llama"), tokenizer()
+    words.save_pretrained("model")
+    Path("model/added_tokens.json").write_text('{"stale": 8}')
+    words.add_tokens(["<tool>"])
+    model.resize_token_embeddings(41, mean_resizing=False)
+    train(model, QV)
+    words.save_pretrained("adapter")
+    assert ok("transform", "--model", "model", *MERGE, "--name", "net")["warnings"] == []
+    assert ok("verify", "net@v1")["ok"] and ok("pull", "net@v1", "--output", "out")
+    assert hf.AutoTokenizer.from_pretrained("out").get_vocab() == words.get_vocab()
+
+    merge("--sidecar", "model/tokenizer.json", output="given")
+    assert Path("given/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
 
 
 def test_a_change_that_embedding_and_head_share_is_added_once():
@@ -197,6 +214,13 @@ def test_an_adapter_saved_in_half_precision_as_a_torch_file():
     assert Path("out/model.safetensors.index.json").exists()
 
 
+def test_products_are_whole_however_they_are_tiled(monkeypatch):
+    monkeypatch.setattr(arithmetic, "_ONE_THREAD_PRODUCTS", 80)
+    adapted = train(save_base("gpt2"), ["c_attn", "wte"])
+    merge()
+    assert_loads_like(merged_by_peft(adapted))
+
+
 def test_the_layers_and_the_size_of_the_change_are_logged_and_the_step_keeps_its_contract():
     model = save_base("llama", torch.bfloat16)
     before = {key: item.double() for key, item in model.state_dict().items() if "q_proj" in key or "v_proj" in key}
@@ -206,6 +230,15 @@ def test_the_layers_and_the_size_of_the_change_are_logged_and_the_step_keeps_its
     assert (metrics["adapter.layers_merged"], metrics["tensors.changed"]) == (4, 4)
     assert metrics["adapter.relative_change"] == pytest.approx(float((new - old).norm() / old.norm()), rel=1e-5)
     check_step("merge-adapter", "model", adapter="adapter")
+
+
+def test_in_a_folder_of_several_networks_the_adapter_finds_its_own():
+    adapted = train(save_base("bert"), ["query"])
+    Path("model/2_Dense").mkdir()
+    torch.save({"linear.weight": torch.ones(2, 16)}, "model/2_Dense/pytorch_model.bin")
+    Path("model/modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
+    assert merge()["warnings"] == [] and Path("out/2_Dense/pytorch_model.bin").exists()
+    assert_loads_like(merged_by_peft(adapted))
 
 
 def test_of_several_adapters_the_one_that_peft_loads_is_merged():

@@ -1,5 +1,6 @@
 """The merged values, computed a few rows at a time, in the order and with the roundings that PEFT has."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from modelops.core.findings import Metric, Note, StreamCheck
 from modelops.core.tensor import Tensor
 from modelops.families.generic.blockwise import recomputed, row_blocks
 from modelops.families.generic.lora.adapter import Layer
+
+_ONE_THREAD_PRODUCTS = 1 << 18
+"""The most multiplications that OpenBLAS leaves to the calling thread."""
 
 
 class Merged:
@@ -43,8 +47,8 @@ class Merged:
                     new *= (lengths[rows] / np.linalg.norm(new, axis=1))[:, None]
                 raw = dtype.encode(new)
                 difference = dtype.decode(raw).reshape(old.shape) - old
-                change += float(np.vdot(difference, difference))
-                size += float(np.vdot(old, old))
+                change += _squared_norm(difference)
+                size += _squared_norm(old)
             yield raw
         self._squares = (change, size)
 
@@ -56,7 +60,7 @@ class Merged:
         for rows, stored in row_blocks(self._weight):
             old = stored.astype(self._wide, copy=False)
             with np.errstate(all="ignore"):
-                new = left[rows] @ right
+                new = _product(left[rows], right)
                 new *= layer.scale
                 if self._rounds_change:
                     new = dtype.decode(dtype.encode(new)).astype(self._wide).reshape(old.shape)
@@ -68,6 +72,22 @@ class Merged:
         for _, _, new in self._sums():
             squares += np.square(new, dtype=np.float64).sum(axis=0)
         return np.sqrt(squares).astype(self._wide)
+
+
+def _product(left: Array, right: Array) -> Array:
+    """In tiles too small for BLAS to use threads, whose busy waiting makes a merge on a loaded machine much slower."""
+    (height, rank), width = left.shape, right.shape[1]
+    area = max(_ONE_THREAD_PRODUCTS // rank, 1)
+    rows = min(height, math.isqrt(area))
+    columns, product = area // rows, np.empty((height, width), left.dtype)
+    for top, start in itertools.product(range(0, height, rows), range(0, width, columns)):
+        down, across = slice(top, top + rows), slice(start, start + columns)
+        np.matmul(left[down], right[:, across], out=product[down, across])
+    return product
+
+
+def _squared_norm(matrix: Array) -> float:
+    return float(np.einsum("ij,ij->i", matrix, matrix).sum(dtype=np.float64))
 
 
 def with_bias(bias: Tensor, change: Tensor, scale: float) -> Tensor:

@@ -181,8 +181,10 @@ class Merge:
                     f"{key} is square, and may or may not be transposed: fan_in_fan_out is wrong for other layers."
                 )
             else:
-                # PEFT rounds twice for these two kinds of layer, and once for all others.
-                is_rounded = (layer.is_embedding or key.endswith(".in_proj_weight")) and layer.magnitude is None
+                # PEFT rounds twice in embeddings and in torch's MultiheadAttention, and once in all other layers.
+                twin = key.removesuffix("out_proj.weight").removesuffix("in_proj_weight") + "in_proj_weight"
+                is_attention = twin in layers
+                is_rounded = (layer.is_embedding or is_attention) and layer.magnitude is None
                 self.merged.append(merged := Merged(weight, layer, is_transposed=transposed, rounds_change=is_rounded))
                 parameter.tensor, done[parameter] = merged.tensor, layer
                 self._add_bias(key.removesuffix("weight") + "bias", layer)

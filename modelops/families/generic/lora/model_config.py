@@ -40,6 +40,7 @@ class Model:
         added = [key for key in self.tensors if key not in before]
         words = merge.vocabulary.names
 
+        self.has_new_vocabulary = any(key in words for key in resized)
         self._resize_vocabulary([key for key in resized if key in words])
         if merge.is_untied or any(map(is_head, added)):
             self._untie([key for key in added if key in words or is_head(key)])
@@ -69,12 +70,7 @@ class Model:
         if self.config and resized == self.config:
             self.problems.append(f"{keys[0]} gets {new:,} rows, but no vocab_size in the config has its {old:,}.")
         self.config = resized
-        self.findings.append(
-            warning(
-                f"The vocabulary goes from {old:,} to {new:,} tokens, but the tokenizer is not taken from the adapter. "
-                "Give the files of the one that it was trained with by --sidecar."
-            )
-        )
+        self.findings.append(Note(f"The vocabulary goes from {old:,} to {new:,} tokens."))
 
     def _untie(self, written: list[str]) -> None:
         text = (

@@ -20,6 +20,7 @@ from modelops.families.generic.lora.arithmetic import change_measure
 from modelops.families.generic.lora.merge import Merge
 from modelops.families.generic.lora.model_config import Model
 from modelops.families.generic.lora.placement import Placement, best_placements
+from modelops.families.generic.lora.tokenizer import tokenizer_files, tokenizer_paths, with_tokenizer_of
 from modelops.families.generic.reach import optimizer_warnings, require_weights
 from modelops.families.generic.rename import _parse, _rules
 from modelops.formats.folders.configs import configs_named, dump_json, model_config
@@ -35,7 +36,9 @@ class MergeAdapter(Params):
 def _effects(checkpoint: Checkpoint, params: MergeAdapter) -> Effects:
     weights = patterns_for(*find_weights(checkpoint))
     configs = sidecar_patterns(configs_named(checkpoint, "config.json"))
-    return Effects(changes=(*weights, *configs), adds=weights, drops=weights, renames=weights)
+    tokenizer = sidecar_patterns(tokenizer_paths(checkpoint, params.adapter.checkpoint))
+    both = (*weights, *tokenizer)
+    return Effects(changes=(*both, *configs), adds=both, drops=both, renames=weights)
 
 
 @step("merge-adapter", revision=1, effects=_effects)
@@ -58,6 +61,10 @@ def merge_adapter(checkpoint: Checkpoint, params: MergeAdapter) -> Checkpoint:
     path, config = model_config(checkpoint, name_of(placement.place))
     if path is not None and model.config != config:
         result = result.with_sidecar(path, dump_json(model.config))
+    if model.has_new_vocabulary:
+        result = with_tokenizer_of(result, params.adapter)
+    elif tokenizer_files(params.adapter.checkpoint):
+        result = result.with_findings(Note("The vocabulary keeps its size, so the adapter's tokenizer was not taken."))
     return result.with_findings(
         Metric("adapter.layers_merged", len(merge.merged)),
         Metric("adapter.tensors_replaced", len(merge.replaced)),
@@ -125,8 +132,6 @@ def _remarks(checkpoint: Checkpoint, placement: Placement, adapter: Adapter, par
         yield Note(f"The {lacking}'s keys lack the prefix '{placement.dropped or placement.added}'.")
     if adapter.unused:
         yield warning(f"{parent} also holds these networks, which were not merged: {some(adapter.unused)}.")
-    if any("tokenizer" in path for path in parent.checkpoint.carried):
-        yield Note(f"The tokenizer in {parent} was not taken into the result.")
     if not checkpoint.configs and (others := [place for place in find_weights(checkpoint) if place != placement.place]):
         yield warning(f"The adapter went into {name_of(placement.place)}, and not into {some(map(name_of, others))}.")
     yield from optimizer_warnings(checkpoint, "belongs to the weights as they were before the merge.")

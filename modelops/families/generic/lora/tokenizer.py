@@ -1,0 +1,56 @@
+"""A resized vocabulary is of no use without the tokenizer that it was trained with."""
+
+import posixpath
+import re
+from dataclasses import replace
+
+from modelops.core.checkpoint import Checkpoint
+from modelops.core.data import Data
+from modelops.core.findings import Note, warning
+from modelops.core.parents import Parent
+from modelops.core.text import some
+
+_FILE = re.compile(
+    r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
+)
+_TEMPLATE = "chat_template.jinja"
+
+
+def tokenizer_files(checkpoint: Checkpoint) -> list[str]:
+    """The paths of a model folder's tokenizer, or none unless it has exactly one."""
+    paths = [path for path in checkpoint.carried if _FILE.fullmatch(posixpath.basename(path))]
+    is_one = len(set(map(posixpath.dirname, paths))) == 1 and not all(path.endswith(_TEMPLATE) for path in paths)
+    return paths if is_one else []
+
+
+def tokenizer_paths(checkpoint: Checkpoint, adapter: Checkpoint) -> list[str]:
+    """All that `with_tokenizer_of` may change, add or drop."""
+    return [*tokenizer_files(checkpoint), *_moved(checkpoint, adapter)]
+
+
+def _moved(checkpoint: Checkpoint, adapter: Checkpoint) -> dict[str, Data]:
+    """The adapter's tokenizer, by the paths that its files would have in the base's place."""
+    return {
+        posixpath.join(posixpath.dirname(old), posixpath.basename(new)): adapter.carried[new]
+        for old in tokenizer_files(checkpoint)[:1]
+        for new in tokenizer_files(adapter)
+    }
+
+
+def with_tokenizer_of(checkpoint: Checkpoint, adapter: Parent) -> Checkpoint:
+    """The adapter's tokenizer in the place of the base's, or a warning if either has none."""
+    old, taken = tokenizer_files(checkpoint), _moved(checkpoint, adapter.checkpoint)
+    if any(_FILE.fullmatch(name) and name != _TEMPLATE for name in checkpoint.sidecars):
+        return checkpoint  # given with --sidecar
+    if not taken:
+        return checkpoint.with_findings(
+            warning(
+                "The result does not have the tokenizer for its new vocabulary. "
+                "Give the files of the one that the adapter was trained with by --sidecar."
+            )
+        )
+    # A file left over from the base's tokenizer would be read along with the new ones.
+    kept = {path: data for path, data in checkpoint.carried.items() if path not in old}
+    carried = {path: data for path, data in (kept | taken).items() if path not in checkpoint.sidecars}
+    return replace(checkpoint, carried=carried).with_findings(Note(f"The adapter gave its tokenizer: {some(taken)}."))
