@@ -11,6 +11,7 @@ from examples import make_jasper, make_singer
 from modelops import Checkpoint, Effects, InputError, Layout, Metric, Tensor, step
 from modelops.pipeline.plugins import catalogue
 from modelops.testing import check_step
+from tests.families.generic.adapters import write_by_hand
 from tests.families.generic.trained import training_checkpoint
 from tests.support.cases import DATA
 
@@ -28,6 +29,16 @@ def converted_stylegan():
     return check_step("stylegan-tf-to-pytorch", stylegan("tf_ada_options")())
 
 
+def with_other():
+    torch.save({"fc.weight": torch.zeros(4, 3)}, "other.pt")
+    return {"fc.weight": torch.ones(4, 3)}
+
+
+def with_adapter():
+    write_by_hand()
+    return "base.pt"
+
+
 FILLS = ("zeros", "random", "mean", "mean-kept", "cyclic")
 CONTRACTS = [
     ("jasper-v1-to-v2", make_jasper.checkpoint, {"sidecars": {"jasper.toml": make_jasper.config().encode()}}),
@@ -35,6 +46,8 @@ CONTRACTS = [
     ("rename-keys", training_checkpoint, {"rule": "^norm -> bn"}),
     ("drop-keys", training_checkpoint, {"pattern": "bias", "entry": "opt"}),
     ("cast", training_checkpoint, {"dtype": "bfloat16"}),
+    ("average", with_other, {"other": "other.pt", "weights": "2,1"}),
+    ("merge-adapter", with_adapter, {"adapter": "adapter"}),
     ("use-ema", training_checkpoint, {}),
     ("use-ema", make_jasper.checkpoint, {"keep_original": True}),
     ("strip-training-state", training_checkpoint, {}),

@@ -1,7 +1,9 @@
 """Tiny adapters, made and merged by PEFT itself."""
 
+import json
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import peft
 import torch
@@ -33,6 +35,19 @@ BASES = {
     "bart": lambda: hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=40, d_model=16, **_BART)),
     "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**_SMALL, image_size=8, patch_size=4)),
 }
+
+
+CONFIG = "adapter/adapter_config.json"
+FC = {"fc.weight": torch.ones(4, 3), "fc.bias": torch.ones(4)}
+FACTORS = {"fc.lora_A.weight": torch.ones(2, 3), "fc.lora_B.weight": torch.ones(4, 2)}
+
+
+def write_by_hand(base=FC, adapter=FACTORS, **settings):
+    """With these factors and PEFT's default alpha, each weight gains 8."""
+    torch.save(base, "base.pt")
+    Path("adapter").mkdir(exist_ok=True)
+    save_file({f"base_model.model.{key}": tensor.clone() for key, tensor in adapter.items()}, WEIGHTS)
+    Path(CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": 2, **settings}))
 
 
 @contextmanager

@@ -221,7 +221,7 @@ def test_products_are_whole_however_they_are_tiled(monkeypatch):
     assert_loads_like(merged_by_peft(adapted))
 
 
-def test_the_layers_and_the_size_of_the_change_are_logged_and_the_step_keeps_its_contract():
+def test_the_layers_and_the_size_of_the_change_are_logged():
     model = save_base("llama", torch.bfloat16)
     before = {key: item.double() for key, item in model.state_dict().items() if "q_proj" in key or "v_proj" in key}
     after = merged_by_peft(train(model, QV)).state_dict()
@@ -229,7 +229,6 @@ def test_the_layers_and_the_size_of_the_change_are_logged_and_the_step_keeps_its
     metrics = merge()["metrics"]
     assert (metrics["adapter.layers_merged"], metrics["tensors.changed"]) == (4, 4)
     assert metrics["adapter.relative_change"] == pytest.approx(float((new - old).norm() / old.norm()), rel=1e-5)
-    check_step("merge-adapter", "model", adapter="adapter")
 
 
 def test_in_a_folder_of_several_networks_the_adapter_finds_its_own():

@@ -1,28 +1,26 @@
 """An adapter that cannot be merged rightly is refused, by name, before anything is written."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
-from tests.families.generic.adapters import MERGE, WEIGHTS, edit_tensors, merge, refusal, save_base, train
+from tests.families.generic.adapters import (
+    CONFIG,
+    FACTORS,
+    FC,
+    MERGE,
+    WEIGHTS,
+    edit_tensors,
+    merge,
+    refusal,
+    save_base,
+    train,
+    write_by_hand,
+)
 from tests.folders.models import edit_json, said
 from tests.support.command_line import fails
-
-CONFIG = "adapter/adapter_config.json"
-FC = {"fc.weight": torch.ones(4, 3), "fc.bias": torch.ones(4)}
-FACTORS = {"fc.lora_A.weight": torch.ones(2, 3), "fc.lora_B.weight": torch.ones(4, 2)}
-
-
-def write(base=FC, adapter=FACTORS, **settings):
-    """With these factors and PEFT's default alpha, each weight gains 8."""
-    torch.save(base, "base.pt")
-    Path("adapter").mkdir(exist_ok=True)
-    save_file({f"base_model.model.{key}": tensor.clone() for key, tensor in adapter.items()}, WEIGHTS)
-    Path(CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": 2, **settings}))
 
 
 def refused(*flags):
@@ -57,12 +55,14 @@ def merged(*flags):
     ],
 )
 def test_an_unmergeable_or_malformed_setting_is_named(field, value):
-    write(**{field: value})
+    write_by_hand(**{field: value})
     assert f" {field}" in refused()
 
 
 def test_settings_that_are_off_or_harmless_pass_however_the_file_was_saved():
-    write(from_the_future=None, use_qalora=False, loftq_config={}, init_lora_weights="gaussian", rank_pattern=None)
+    write_by_hand(
+        from_the_future=None, use_qalora=False, loftq_config={}, init_lora_weights="gaussian", rank_pattern=None
+    )
     Path(CONFIG).write_text(Path(CONFIG).read_text() + "\r\n", encoding="utf-8-sig")
     assert merged()[0]["fc.weight"].unique().tolist() == [9]
 
@@ -110,12 +110,12 @@ MISFITS = {
 @pytest.mark.parametrize("message", MISFITS)
 def test_a_tensor_that_does_not_fit_is_named(message):
     base, adapter, settings = MISFITS[message]
-    write(base, adapter, **settings)
+    write_by_hand(base, adapter, **settings)
     assert message in refused()
 
 
 def test_an_adapter_that_matches_nothing_is_an_error_that_lists_every_layer():
-    write(adapter={f"layers.{number}.{key}": item for number in range(30) for key, item in FACTORS.items()})
+    write_by_hand(adapter={f"layers.{number}.{key}": item for number in range(30) for key, item in FACTORS.items()})
     message = refused()
     assert all(f"layers.{number}.fc.weight is not in the base" in message for number in range(30))
     assert "--adapter-rule 'nowhere' matches no key" in refused("--adapter-rule", "nowhere -> here")
@@ -128,7 +128,7 @@ def test_an_adapter_that_matches_nothing_is_an_error_that_lists_every_layer():
     ids=["state dicts", "prefixes"],
 )
 def test_two_places_are_both_named_and_the_hint_chooses_one(base):
-    write(base)
+    write_by_hand(base)
     message = refused()
     assert "several places" in message and ("ema_state_dict" in message or "under 'b.'" in message)
     result, _ = merged("--adapter-rule", message.rpartition("--adapter-rule ")[2].split("'")[1])
@@ -142,20 +142,20 @@ def test_two_places_are_both_named_and_the_hint_chooses_one(base):
 
 def test_one_prefix_must_hold_for_all_layers():
     other = {key.replace("fc", "out"): tensor for key, tensor in FACTORS.items()}
-    write({"a.fc.weight": torch.ones(4, 3), "b.out.weight": torch.ones(4, 3)}, {**FACTORS, **other})
+    write_by_hand({"a.fc.weight": torch.ones(4, 3), "b.out.weight": torch.ones(4, 3)}, {**FACTORS, **other})
     assert "is not in the base" in refused()
 
 
 def test_an_untrained_adapter_and_one_that_overflows_fail_their_checks():
     job = ("transform", "--model", "base.pt", *MERGE, "--output", "out.pt")
-    write(adapter={**FACTORS, "fc.lora_B.weight": torch.zeros(4, 2)})
+    write_by_hand(adapter={**FACTORS, "fc.lora_B.weight": torch.zeros(4, 2)})
     assert "identical to the source" in fails(3, *job)
-    write({"fc.weight": torch.ones(4, 3).half()}, lora_alpha=1e6)
+    write_by_hand({"fc.weight": torch.ones(4, 3).half()}, lora_alpha=1e6)
     assert "fc.weight gained 12" in fails(3, *job)
 
 
 def test_what_is_not_one_adapter_with_its_config_is_refused():
-    write()
+    write_by_hand()
     job = ("transform", "--apply", "merge-adapter", "--output", "out")
     assert "has no adapter_config.json" in fails(2, *job, "--model", "base.pt", "--adapter", "base.pt")
     assert "the model is an adapter" in fails(2, *job, "--model", "adapter", "--adapter", "adapter")
