@@ -119,7 +119,7 @@ def test_a_resized_vocabulary_brings_the_adapters_tokenizer(store):
     assert ok("verify", "net@v1")["ok"] and ok("pull", "net@v1", "--output", "out")
     assert hf.AutoTokenizer.from_pretrained("out").get_vocab() == words.get_vocab()
 
-    merge("--sidecar", "model/tokenizer.json", output="given")
+    merge("--with", "model/tokenizer.json", output="given")
     assert Path("given/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
 
 
@@ -142,6 +142,26 @@ def test_a_head_that_the_file_holds_is_tied_only_if_it_loads_so(stored):
         )
     adapted = train(hf.LlamaForCausalLM.from_pretrained("model"), ["embed_tokens"])
     assert ("are tied" in said(merge())) == (stored != "apart")
+    assert_loads_like(merged_by_peft(adapted))
+
+
+def test_a_lone_file_has_omitted_ties_only_by_the_config_that_comes_with_it():
+    adapted = train(save_base("llama"), ["lm_head"])
+    assert "lm_head.weight is not in the base" in refusal(source="model/model.safetensors")
+    merge("--with", "model/config.json", source="model/model.safetensors", output="lone.pt")
+    torch.testing.assert_close(
+        torch.load("lone.pt")["model.embed_tokens.weight"], merged_by_peft(adapted).lm_head.weight
+    )
+
+
+def test_the_old_names_of_a_layer_norms_tensors_are_found():
+    adapted = train(save_base("bert"), ["query"], modules_to_save=["LayerNorm"])
+
+    def old_name(key):
+        return key.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+
+    edit_tensors("model/model.safetensors", lambda tensors: {old_name(key): tensors[key] for key in tensors})
+    assert merge()["metrics"]["tensors.added"] == 0
     assert_loads_like(merged_by_peft(adapted))
 
 

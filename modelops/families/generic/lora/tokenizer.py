@@ -42,12 +42,12 @@ def with_tokenizer_of(checkpoint: Checkpoint, adapter: Parent) -> Checkpoint:
     """The adapter's tokenizer in the place of the base's, or a warning if either has none."""
     old, taken = tokenizer_files(checkpoint), _moved(checkpoint, adapter.checkpoint)
     if any(_FILE.fullmatch(name) and name != _TEMPLATE for name in checkpoint.sidecars):
-        return checkpoint  # given with --sidecar
+        return checkpoint  # given with --with
     if not taken:
         return checkpoint.with_findings(
             warning(
                 "The result does not have the tokenizer for its new vocabulary. "
-                "Give the files of the one that the adapter was trained with by --sidecar."
+                "Give the files of the one that the adapter was trained with by --with."
             )
         )
     # A file left over from the base's tokenizer would be read along with the new ones.
