@@ -65,7 +65,7 @@ def install(use_site, tmp_path):
 
 def test_the_installed_example_is_found_by_a_new_process(example_site):
     ran = in_new_process("steps", "resize-embedding", env={"PYTHONPATH": str(example_site)})
-    assert "--tokens INTEGER" in ran.stdout and "size of the vocabulary" in ran.stdout and not ran.stderr
+    assert "--tokens N" in ran.stdout and "size of the vocabulary" in ran.stdout and not ran.stderr
 
 
 def test_the_example_gets_flags_dry_run_ledger_and_lineage(example_site, use_site, store):
