@@ -106,7 +106,7 @@ class Checkpoint:
     reading: Reading = field(default=Reading(), repr=False)
     """What its reader kept, left out and corrected."""
     carried: Mapping[str, Data] = field(default_factory=dict, repr=False)
-    """A model folder's other files by path, such as its tokenizer. They are streamed, and a step can only drop them."""
+    """A model folder's other files by path, such as its tokenizer. A step can drop them, or take another parent's."""
     configs: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     """A model folder's configs among the sidecars, each with the entry that it describes, or None for the whole."""
     is_program: bool = field(default=False, repr=False)

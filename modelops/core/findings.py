@@ -64,7 +64,7 @@ class Watcher(Protocol):
     def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
         """Called for each chunk of each distinct output tensor, one tensor after another."""
 
-    def verdict(self) -> Check | Note: ...
+    def verdict(self) -> Check | Note | Metric: ...
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from modelops.core.ledger import main_origin, sidecar_hashes
 from modelops.core.runner import Outcome, weights_of
 from modelops.core.text import some
 from modelops.formats.containers import TORCH, Container, Packing, has_checkpoint_suffix
-from modelops.formats.folders.configs import is_training_file
+from modelops.formats.folders.configs import is_training_file, model_class, model_config, stated_sizes
 from modelops.formats.folders.container import PatchedProgram
 from modelops.formats.folders.finding import CHECKPOINT, DISTRIBUTED, FolderPacking
 from modelops.formats.folders.mlmodel import MLMODEL
@@ -112,11 +112,17 @@ def _why_untrue(source: Source, model: FolderPacking, outcome: Outcome, repack: 
                 return "values other than its weights changed"
             return why_not_patchable(source.files.open(source.entry), outcome.before.tensors, outcome.after.tensors)
     before, after = weights_of(checkpoint), weights_of(outcome.result)
-    moved = [
-        path
-        for path in {**before, **after}
-        if path not in before or path not in after or before[path].shape != after[path].shape
-    ]
+    if model_class(checkpoint) != model_class(outcome.result):
+        return "its config names another class"
+    # transformers builds the model from the config, and takes a head that is no longer tied from the file.
+    follows_config = model.kind == "transformers"
+    resizes = list(zip(stated_sizes(checkpoint), stated_sizes(outcome.result), strict=True)) if follows_config else []
+
+    def fits(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+        return len(old) == len(new) and all(a == b or (a, b) in resizes for a, b in zip(old, new, strict=True))
+
+    moved = [path for path in before if path not in after or not fits(before[path].shape, after[path].shape)]
+    moved += [path for path in after if path not in before and not follows_config]
     return f"its weights no longer have the same names and shapes ({some(moved, 3)})" if moved else None
 
 
@@ -188,7 +194,12 @@ def _findings(source: Source, model: FolderPacking, outcome: Outcome) -> Iterato
     for path, tensor in outcome.after.tensors.items():
         if (origin := main_origin(tensor)) is not None:
             heirs.setdefault(outcome.before.tensors[origin].data, {})[tensor.data] = path
-    if model.kind != CHECKPOINT and (untied := [paths for paths in heirs.values() if len(paths) > 1]):
+    says_untied = model_config(outcome.result, "model")[1].get("tie_word_embeddings") is False
+    if (
+        model.kind != CHECKPOINT
+        and not says_untied
+        and (untied := [paths for paths in heirs.values() if len(paths) > 1])
+    ):
         yield warning(
             f"{some(untied[0].values())} came from one tensor, and are now apart. If the model's class ties them "
             "and they differ, set tie_word_embeddings to false in its config."

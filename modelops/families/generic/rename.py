@@ -21,7 +21,7 @@ from modelops.families.generic.reach import optimizer_note, require_weights, ski
 _ARROW = "->"
 
 
-def _parse(rule: str) -> tuple[re.Pattern[str], str]:
+def parse_rule(rule: str) -> tuple[re.Pattern[str], str]:
     parts = [part.strip() for part in rule.split(_ARROW)]
     if len(parts) != 2 or not parts[0]:
         raise ValueError(rf"write a rule as 'PATTERN {_ARROW} REPLACEMENT', such as '^module\. {_ARROW}'")
@@ -35,14 +35,14 @@ def _parse(rule: str) -> tuple[re.Pattern[str], str]:
     return pattern, replacement
 
 
-def _rules(value: object) -> list[str]:
+def checked_rules(value: object) -> list[str]:
     if isinstance(value, Mapping):
         value = [f"{old} {_ARROW} {'' if new is None else new}" for old, new in value.items()]
-    return [f"{pattern.pattern} {_ARROW} {new}".rstrip() for pattern, new in map(_parse, texts(value))]
+    return [f"{pattern.pattern} {_ARROW} {new}".rstrip() for pattern, new in map(parse_rule, texts(value))]
 
 
 class RenameKeys(Params):
-    rule: Annotated[tuple[str, ...], BeforeValidator(_rules)] = Field(
+    rule: Annotated[tuple[str, ...], BeforeValidator(checked_rules)] = Field(
         min_length=1, description=r"'PATTERN -> REPLACEMENT', such as '^enc\.(\d+) -> encoder.\1'. Repeatable."
     )
 
@@ -62,7 +62,7 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
     The rules run in order, each on the result of the one before, as Python's re.sub. Order and values are kept.
     A rule that matches nothing is an error, and so are two keys that get one name.
     """
-    weights, rules = require_weights(checkpoint), list(map(_parse, params.rule))
+    weights, rules = require_weights(checkpoint), list(map(parse_rule, params.rule))
 
     def rename(key: str) -> str:
         for pattern, replacement in rules:

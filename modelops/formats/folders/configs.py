@@ -40,6 +40,18 @@ def model_config(checkpoint: Checkpoint, entry: str) -> tuple[str | None, dict[s
     return None, {}
 
 
+def model_class(checkpoint: Checkpoint) -> Any:
+    return model_config(checkpoint, "model")[1].get("architectures")
+
+
+def stated_sizes(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The numbers of tokens and of labels, by the model's config."""
+    config = model_config(checkpoint, "model")[1]
+    text, labels = config.get("text_config"), config.get("id2label")
+    tokens = config.get("vocab_size", text.get("vocab_size") if isinstance(text, dict) else None)
+    return tokens, len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
+
+
 def typed_sidecars(checkpoint: Checkpoint) -> list[str]:
     """Those that may state the weights' type, to which the library would convert them as it loads."""
     return [*checkpoint.configs, MLMODEL] if checkpoint.configs else []

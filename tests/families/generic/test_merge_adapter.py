@@ -287,6 +287,24 @@ def test_a_base_and_an_adapter_inside_mlflow_models_give_one_that_mlflow_loads(s
     torch.testing.assert_close(loaded.state_dict(), merged_by_peft(adapted).state_dict())
 
 
+def test_the_mlflow_flavour_stays_with_a_resized_and_untied_model_but_not_with_another_class(store):
+    model = save_base("llama")
+    with quietly():
+        components = {"model": model, "tokenizer": tokenizer()}
+        mlflow.transformers.save_model(components, "logged", task="text-generation", pip_requirements=[])
+    model.resize_token_embeddings(44, mean_resizing=False)
+    adapted = train(model, QV, modules_to_save=["embed_tokens", "lm_head"])
+    (words := tokenizer()).add_tokens(["<tool>"])
+    words.save_pretrained("adapter")
+    assert ok("transform", "--model", "logged", *MERGE, "--name", "tuned")["warnings"] == []
+    loaded = mlflow.transformers.load_model("models:/tuned/1")
+    torch.testing.assert_close(loaded.model.state_dict(), merged_by_peft(adapted).state_dict())
+    assert "<tool>" in loaded.tokenizer.get_vocab()
+
+    train(hf.AutoModelForSequenceClassification.from_pretrained("model"), QV, task_type="SEQ_CLS")
+    assert "its config names another class" in said(merge(source="logged"))
+
+
 def test_a_config_inside_an_mlflow_model_is_kept_true():
     model = save_base("llama")
     model.resize_token_embeddings(44, mean_resizing=False)

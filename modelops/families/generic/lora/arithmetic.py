@@ -123,4 +123,4 @@ class _Change:
 
 def change_measure(weights: Sequence[Merged]) -> StreamCheck:
     """Logs the norm of the change to all the `weights`, divided by their norm before it."""
-    return StreamCheck("the size of the adapter's change", lambda _: _Change(weights))  # type: ignore[arg-type,return-value]
+    return StreamCheck("the size of the adapter's change", lambda _: _Change(weights))

@@ -22,13 +22,13 @@ from modelops.families.generic.lora.model_config import Model
 from modelops.families.generic.lora.placement import Placement, best_placements
 from modelops.families.generic.lora.tokenizer import tokenizer_files, tokenizer_paths, with_tokenizer_of
 from modelops.families.generic.reach import optimizer_warnings, require_weights
-from modelops.families.generic.rename import _parse, _rules
+from modelops.families.generic.rename import checked_rules, parse_rule
 from modelops.formats.folders.configs import configs_named, dump_json, model_config
 
 
 class MergeAdapter(Params):
     adapter: Parent = Field(description="The folder that PEFT saved, or a version of it.")
-    adapter_rule: Annotated[tuple[str, ...], BeforeValidator(_rules)] = Field(
+    adapter_rule: Annotated[tuple[str, ...], BeforeValidator(checked_rules)] = Field(
         (), description="'PATTERN -> REPLACEMENT' for the adapter's keys, such as 'q_proj -> query'. Repeatable."
     )
 
@@ -53,7 +53,7 @@ def merge_adapter(checkpoint: Checkpoint, params: MergeAdapter) -> Checkpoint:
             f"the model is an adapter, or has one that would be applied on top of the merge: it holds {some(own)}.",
             "give --model the base alone, without adapter files, and --adapter the adapter.",
         )
-    adapter = read_adapter(params.adapter, list(map(_parse, params.adapter_rule)))
+    adapter = read_adapter(params.adapter, list(map(parse_rule, params.adapter_rule)))
     merge, model = _only_fit(checkpoint, adapter, params.adapter.ref)
     placement = merge.placement
 
