@@ -56,11 +56,13 @@ def artifact_location(store: Store, uri: str) -> Location:
 class RepositoryLocation(Location):
     """A path within one of MLflow's artifact repositories, such as a server's proxy."""
 
-    is_streamed = False
-
     def __init__(self, store: Store, root: str, path: str = "") -> None:
         self._store, self._root, self._path = store, root, path
         self.uri = without_credentials(f"{root}/{path}".rstrip("/"))
+
+    @property
+    def is_streamed(self) -> bool:
+        return False
 
     def child(self, path: str) -> "RepositoryLocation":
         return RepositoryLocation(self._store, self._root, f"{self._path}/{safe_path(path)}".lstrip("/"))

@@ -68,7 +68,7 @@ class Files:
         return named or f"sha256:{self.sha256(path)}"
 
     def copy(self, path: str, target: Location) -> StoredFile:
-        with self._briefly(path) as file, target.create() as sink:
+        with self._briefly(path) as file, target.create(file.size) as sink:
             return StoredFile(file.size, copy_file(file, sink, "Copying"))
 
     @contextmanager

@@ -1,24 +1,29 @@
-"""Files behind an http(s) URL: read in ranges where the server allows, and otherwise downloaded first."""
+"""Files behind an http(s) URL, and what tells one such file from another."""
 
 import hashlib
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
 
-from modelops.core.errors import InputError, MissingError, StoreError
-from modelops.core.limits import MIB
-from modelops.core.progress import track
-from modelops.core.text import without_credentials
+from modelops.core.errors import InputError
 from modelops.storage.fence import Fence
-from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import Location, OpenFile
-from modelops.storage.ranged import RangedFile
-from modelops.storage.scratch import scratch_folder
+from modelops.storage.web import TIMEOUTS, Shortcut, accepted, new_session
+from modelops.storage.web_file import open_web_file
 
-_TIMEOUTS = (5, 9)
+_REFUSED_HINT = "it needs a user and password that may read it, or a signature that has not expired; check the URL."
+# The parameters that mark each way of signing a URL, and all those that belong to the signature.
+_SIGNATURES = (
+    ({"x-amz-signature"}, r"x-amz-.*"),
+    ({"x-goog-signature"}, r"x-goog-.*"),
+    ({"signature", "awsaccesskeyid"}, r"signature|awsaccesskeyid|expires|x-amz-security-token"),
+    ({"signature", "googleaccessid"}, r"signature|googleaccessid|expires"),
+    ({"signature", "key-pair-id"}, r"signature|key-pair-id|expires|policy"),
+    ({"sig", "sv"}, r"sig|s[eiprstv]|s(pr|ip|rt|dd|es|cid|aoid|uoid)|sk(oid|tid|[estv])"),
+)
+_MAY_CHANGE = re.compile(r"sig|token|expires", re.I)
 
 
 class HttpLocation(Location):
@@ -39,63 +44,51 @@ class HttpLocation(Location):
         return None
 
     def open(self) -> OpenFile:
-        with self._get({"Range": "bytes=0-0"}) as reply:
-            etag = reply.headers.get("ETag", "W/")
-            total = re.fullmatch(r"bytes 0-0/(\d+)", reply.headers.get("Content-Range", ""))
-            if reply.status_code == 200:
-                return self._download(reply)
-        # Without a strong ETag, nothing would show that two ranges came from the same file.
-        if total is None or etag.startswith("W/"):
-            with self._get({}) as reply:
-                return self._download(reply)
+        session, redirected_to = new_session(), None
 
-        def fetch(start: int, stop: int) -> bytes:
-            with self._get({"Range": f"bytes={start}-{stop - 1}", "If-Match": etag}) as part:
-                if part.status_code != 206 or part.headers.get("ETag") != etag or len(part.content) != stop - start:
-                    raise StoreError(f"{self.uri} was replaced while it was being read.", "run it again.")
-                return part.content
+        def follow(headers: Mapping[str, str]) -> requests.Response:
+            nonlocal redirected_to
+            hooks = {"response": self._check_redirect}
+            reply = session.get(self._url, headers=dict(headers), stream=True, timeout=TIMEOUTS, hooks=hooks)
+            redirected_to = reply.url if reply.history else None
+            return reply
 
-        return RangedFile(self.uri, int(total[1]), f"etag:{etag}:{total[1]}:{self._query_key()}", fetch)
+        def identify(etag: str, size: int) -> str | None:
+            resource = _resource_key(self._url, redirected_to)
+            return None if resource is None else f"etag:{etag}:{size}:{resource}"
 
-    def _query_key(self) -> str:
-        """A query may choose the file, so it is part of the identity, unless it is a signature that changes."""
-        if re.search(r"sig|token|expires", self._parts.query, re.I):
-            return ""
-        return hashlib.sha256(self._parts.query.encode()).hexdigest()[:8]
-
-    def _download(self, reply: requests.Response) -> LocalFile:
-        with scratch_folder() as folder, track("Downloading", int(reply.headers.get("Content-Length", 0))) as advance:
-            path = folder / "download"
-            with os_errors("download", self.uri), path.open("wb") as file, self._errors():
-                for chunk in reply.iter_content(MIB):
-                    file.write(chunk)
-                    advance(len(chunk))
-            # The open file outlives its folder.
-            return LocalFile(path, self.uri)
-
-    @contextmanager
-    def _get(self, headers: dict[str, str]) -> Iterator[requests.Response]:
-        headers = {"Accept-Encoding": "identity", **headers}
-        hooks = {"response": self._check_redirect}
-        with (
-            self._errors(),
-            requests.get(self._url, headers=headers, stream=True, timeout=_TIMEOUTS, hooks=hooks) as reply,
-        ):
-            status = f"the server answered {reply.status_code} {reply.reason}"
-            if reply.status_code in (404, 410):
-                raise MissingError(f"{self.uri} does not exist: {status}.", "check the URL.")
-            if reply.status_code >= 400 and reply.status_code not in (412, 416):
-                raise StoreError(f"cannot read {self.uri}: {status}.")
-            yield reply
+        get = Shortcut(session, follow)
+        return open_web_file(
+            self.uri, lambda headers: accepted(get(headers), "read", self.uri, _REFUSED_HINT), identify=identify
+        )
 
     def _check_redirect(self, reply: requests.Response, **_: object) -> None:
         if reply.is_redirect:
             self._fence.require_inside(urljoin(reply.url, reply.headers["Location"]))
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except requests.RequestException as error:
-            kind = InputError if isinstance(error, ValueError) else StoreError
-            raise kind(f"cannot read {self.uri}: {without_credentials(str(error))}") from None
+
+def _resource_key(url: str, redirected_to: str | None) -> str | None:
+    """What chooses the file besides the URL's path, since two files can have one ETag.
+
+    None where that cannot be told from what changes with every request. The file is then known by its hash.
+    """
+    query = urlsplit(url).query
+    choice = _without_signature(query)
+    if _MAY_CHANGE.search(choice):
+        return None
+    if redirected_to is not None:
+        target = urlsplit(redirected_to)
+        if _without_signature(target.query) == target.query:
+            return None
+        # Object storage signed it, and there the path names the object.
+        return hashlib.sha256(f"{choice} {target.path}".encode(errors="replace")).hexdigest()
+    # Job keys hold these two forms.
+    return "" if query and not choice else hashlib.sha256(choice.encode(errors="replace")).hexdigest()[:8]
+
+
+def _without_signature(query: str) -> str:
+    parameters = [(unquote(item.partition("=")[0]).lower(), item) for item in query.split("&")]
+    for marks, signature in _SIGNATURES:
+        if marks <= {name for name, _ in parameters}:
+            return "&".join(item for name, item in parameters if not re.fullmatch(signature, name))
+    return query

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from modelops.core.dtypes import Chunk
-from modelops.core.errors import InputError, MissingError, ModelopsError, StoreError
+from modelops.core.errors import InputError, MissingError, ModelopsError, PermanentError, StoreError
 from modelops.core.limits import MIB
 from modelops.core.streams import Sink, require_range
 from modelops.storage.fence import NO_FENCE, Fence
@@ -29,6 +29,9 @@ def os_error(error: OSError, action: str, path: object) -> ModelopsError:
         )
     if error.errno == errno.ENOENT and action == "read":
         return MissingError(f"{path} does not exist.", "check the path; a registry version is written NAME@v1.")
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        reason, hint = os.strerror(error.errno).lower(), f"this user needs the right to {action} it."
+        return PermanentError(f"cannot {action} {path}: {reason}.", hint)
     kind = InputError if error.errno in _USER_ERRORS else StoreError
     return kind(f"cannot {action} {path}: {(error.strerror or str(error)).lower()}.")
 
@@ -120,7 +123,7 @@ class LocalLocation(Location):
         return LocalFile(self.path)
 
     @contextmanager
-    def create(self) -> Iterator[Sink]:
+    def create(self, size: int = 0) -> Iterator[Sink]:
         with os_errors("write", self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)

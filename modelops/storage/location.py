@@ -29,11 +29,14 @@ class Location(ABC):
 
     unlisted: Sequence[str] = ()
     """What `files` last had to leave out: links to folders or to nothing, and whatever may not be read."""
-    is_streamed = True
-    """Whether `create` works here. Any other storage takes only finished files, through `put`."""
 
     def __str__(self) -> str:
         return self.uri
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether to write here with `create`. Any other storage takes only finished files, through `put`."""
+        return True
 
     @property
     def name(self) -> str:
@@ -54,20 +57,23 @@ class Location(ABC):
         """The files in this file's folder whose names match, or None if this storage cannot tell cheaply."""
         return None
 
-    def create(self) -> AbstractContextManager[Sink]:
-        """Write this file. It is durable once the block ends, and is not left behind if the block fails."""
+    def create(self, size: int = 0) -> AbstractContextManager[Sink]:
+        """Write this file. It is durable once the block ends, and is not left behind if the block fails.
+
+        `size` is the most that will be written, apart from a checkpoint's structure. Uploads are cut up by it.
+        """
         raise InputError(f"modelops cannot write to {self}.")
 
     def put(self, file: Path) -> None:
         """Make this a copy of a local file. It is durable once its folder's `sync` has been called."""
-        with file.open("rb") as source, self.create() as sink:
+        with file.open("rb") as source, self.create(file.stat().st_size) as sink:
             shutil.copyfileobj(source, sink, CHUNK_BYTES)
 
     def sync(self) -> None:  # noqa: B027 (only a local disk needs it)
         """Wait until the files that were put below this folder are durable."""
 
-    def abort_uploads(self) -> None:  # noqa: B027 (only S3 has any)
-        """Cancel unfinished uploads below this folder."""
+    def abort_uploads(self) -> None:  # noqa: B027 (only object storage has any)
+        """Cancel those unfinished uploads below this folder that the storage lets us see."""
 
     def remove(self) -> None:
         """Delete this folder and everything in it."""
@@ -80,7 +86,7 @@ class Location(ABC):
             return b"".join(read_chunks(file))
 
     def write_bytes(self, content: bytes) -> None:
-        with self.create() as sink:
+        with self.create(len(content)) as sink:
             sink.write(content)
 
 

@@ -1,0 +1,118 @@
+"""HTTP requests: shared connections, retries, and errors that never show a URL's signature."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+
+from modelops.core.errors import InputError, MissingError, ModelopsError, PermanentError, StoreError
+from modelops.core.text import without_credentials
+
+T = TypeVar("T")
+Get: TypeAlias = Callable[[Mapping[str, str]], requests.Response]
+"""Asks for one file with these headers. The reply's body is still unread."""
+
+TIMEOUTS = (5, 9)
+EXPIRED_STATUSES = (400, 401, 403, 404, 410)
+"""What servers answer to a signed URL whose time is up."""
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_LONGEST_WAIT_SECONDS = 60
+
+
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        try:
+            return min(super().parse_retry_after(retry_after), _LONGEST_WAIT_SECONDS)
+        except urllib3.exceptions.InvalidHeader:
+            return 0
+
+
+@functools.cache
+def _adapter(process: int) -> HTTPAdapter:
+    """One for each process, since a forked child must not share its parent's connections."""
+    # Only answers are retried here. For a broken connection urllib3 would log the URL, signature and all.
+    retry = _Retry(
+        total=4,
+        connect=0,
+        read=False,
+        other=0,
+        status_forcelist=_BUSY_STATUSES,
+        backoff_factor=0.3,
+        raise_on_status=False,
+    )
+    return HTTPAdapter(pool_maxsize=32, max_retries=retry)
+
+
+def new_session() -> requests.Session:
+    """It has cookies of its own, and the connections of the whole process. Do not close it."""
+    session = requests.Session()
+    session.headers["Accept-Encoding"] = "identity"
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, _adapter(os.getpid()))
+    return session
+
+
+def reconnecting(action: str, attempt: Callable[[], T], *, is_first_contact: bool = False) -> T:
+    """Call `attempt` again if its connection breaks. A server that has never answered is waited for only once."""
+    pauses = [0.0, 0.5]
+    while True:
+        try:
+            return attempt()
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            failure = _failure(action, error)
+            if not (pauses and failure.retryable) or (is_first_contact and isinstance(error, requests.Timeout)):
+                raise failure from None
+        time.sleep(pauses.pop(0))
+
+
+def _failure(action: str, error: Exception) -> ModelopsError:
+    message = f"cannot {action}: {without_credentials(str(error))}"
+    if "CERTIFICATE_VERIFY_FAILED" in message:
+        return PermanentError(message, "name the server's certificate authority in REQUESTS_CA_BUNDLE.")
+    if isinstance(error, requests.TooManyRedirects):
+        return PermanentError(message, "check the URL.")
+    return (InputError if isinstance(error, ValueError) else StoreError)(message)
+
+
+def accepted(reply: requests.Response, action: str, name: str, hint: str, detail: str = "") -> requests.Response:
+    """The reply, unless it refuses to `action` the file `name`. `hint` is for a refusal that will not pass."""
+    code = reply.status_code
+    if code < 400 or code in (412, 416):  # those two speak only of a range
+        return reply
+    reply.close()
+    answer = f"the server answered {code} {reply.reason}" + (f" ({detail})" if detail else "")
+    if code in (404, 410) and action == "read":
+        raise MissingError(f"{name} does not exist: {answer}.", "check the URL.")
+    if code in _BUSY_STATUSES or code > 501:
+        raise StoreError(f"cannot {action} {name}: {answer}.", "run it again later.")
+    raise PermanentError(f"cannot {action} {name}: {answer}.", hint)
+
+
+class Shortcut:
+    """A `Get` that goes straight to where `long_way` last ended, and takes the long way again once that expires."""
+
+    def __init__(self, session: requests.Session, long_way: Get, *, verify: bool = True) -> None:
+        self._session, self._long_way, self._verify = session, long_way, verify
+        self._known: tuple[requests.PreparedRequest, Mapping[str, Any]] | None = None
+
+    def __call__(self, headers: Mapping[str, str]) -> requests.Response:
+        if self._known is not None:
+            request, settings = self._known
+            request = request.copy()
+            request.headers.update(headers)
+            reply = self._session.send(request, timeout=TIMEOUTS, **settings)
+            if reply.status_code not in EXPIRED_STATUSES:
+                return reply
+            reply.close()
+        reply = self._long_way(headers)
+        # The last request of a redirect holds only the credentials that its host is meant to see.
+        request = reply.request.copy()
+        for name in headers:
+            request.headers.pop(name, None)
+        self._known = request, self._session.merge_environment_settings(request.url, {}, True, self._verify, None)
+        return reply
