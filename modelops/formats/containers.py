@@ -27,6 +27,11 @@ def has_checkpoint_suffix(path: str) -> bool:
     return path.lower().endswith(_SUFFIXES)
 
 
+def tensor_bytes(checkpoint: Checkpoint) -> int:
+    """The most data that a file of it can hold, so tied tensors count each time."""
+    return sum(tensor.nbytes for tensor in checkpoint.tensors().values())
+
+
 @dataclass(frozen=True)
 class Packing:
     """Where one checkpoint lies among a set of files."""
@@ -104,7 +109,7 @@ class OneFile:
     def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
         packing = Packing(self.entry_for(like))
         held = self.arrange(checkpoint, like) if self.writer.arrange else None
-        with folder.child(packing.entry).create() as sink:
+        with folder.child(packing.entry).create(tensor_bytes(checkpoint)) as sink:
             warnings = list(self.writer.write(held or checkpoint, tally := TallyingSink(sink)))
         scan(checkpoint.tensors().values(), "Checking", observers)
         return Packed(
@@ -128,6 +133,6 @@ class TorchZip(OneFile):
 
     def write(self, checkpoint: Checkpoint, like: Packing, folder: Location, observers: Sequence[Observer]) -> Packed:
         packing = Packing(self.entry_for(like))
-        with folder.child(packing.entry).create() as sink:
+        with folder.child(packing.entry).create(tensor_bytes(checkpoint)) as sink:
             stored, warnings = write_torch(checkpoint.tree, sink, observers, checkpoint.reading.numpy_core)
         return Packed(packing, warnings, checkpoint, {packing.entry: stored})

@@ -21,7 +21,7 @@ from modelops.core.tensor_stream import Observer, distinct, scan
 from modelops.core.text import counted, some
 from modelops.core.tree import like as like_dict
 from modelops.formats.assembly import side_by_side
-from modelops.formats.containers import Packed, Packing
+from modelops.formats.containers import Packed, Packing, tensor_bytes
 from modelops.formats.detection import read_file
 from modelops.formats.distributed import read_distributed
 from modelops.formats.folders.configs import dump_json
@@ -132,7 +132,7 @@ class Folder:
                 small[network.entry] = _index(network, state)
         scan(held.tensors().values(), "Checking", observers)
         for path, data in held.carried.items():
-            with folder.child(path).create() as sink:
+            with folder.child(path).create(data.size) as sink:
                 for chunk in data.chunks():
                     sink.write(chunk)
             table[path] = StoredFile(data.size, data.facts().sha256)
@@ -148,7 +148,7 @@ class Folder:
         self, part: Checkpoint, network: Network, file: Location, path: str
     ) -> tuple[StoredFile, list[str]]:
         state = part.tree
-        with file.create() as sink:
+        with file.create(tensor_bytes(part)) as sink:
             if not (network.naming.is_safetensors if network.naming else network.format == "safetensors"):
                 return write_torch(state, sink, (), part.reading.numpy_core)
             stored = write_safetensors(state, sink, network.metadata.get(path, {}))
@@ -172,7 +172,7 @@ class PatchedProgram(Folder):
     def _write_weights(
         self, part: Checkpoint, network: Network, file: Location, path: str
     ) -> tuple[StoredFile, list[str]]:
-        with file.create() as sink:
+        with file.create(self.archive.size + tensor_bytes(part)) as sink:
             write_patched(self.archive, self.before, part.tensors(), tally := TallyingSink(sink))
         return tally.entry(), []
 
