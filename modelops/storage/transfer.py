@@ -59,7 +59,7 @@ def upload_folder(folder: Location, target: Location, sizes: Mapping[str, int]) 
     if problems := size_problems(sizes, found):
         raise StoreError(
             listed(f"the upload to {target} did not arrive whole", map(ended, problems)),
-            "run it again. If a name has #, ? or %, which MLflow's artifact proxy mangles, rename that file.",
+            "run it again.",
         )
 
 
