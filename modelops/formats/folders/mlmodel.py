@@ -1,6 +1,7 @@
 """MLflow's `MLmodel` file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
@@ -8,17 +9,40 @@ import yaml
 from modelops.core import limits
 from modelops.formats.yaml_text import load_yaml, plain
 from modelops.storage.files import Files
+from modelops.storage.names import stored_path
 
 MLMODEL = "MLmodel"
 FLAVOUR = "modelops"
+ORIGINAL_NAMES = "original_names"
+"""In our flavour, if any path had to be escaped: the original of each."""
 _OF_ONE_COPY = ("model_id", "model_uuid", "run_id", "artifact_path", "utc_time_created", "model_size_bytes")
 
 
 def parse_mlmodel(raw: bytes, name: str = MLMODEL) -> dict[str, Any]:
-    """With a mapping under `flavors`, whatever the file holds."""
+    """With a mapping under `flavors`, whatever the file holds, in which files have their original names."""
     body = plain(load_yaml(raw, name, repeated_keys=True))
     body = body if isinstance(body, dict) else {}
-    return {**body, "flavors": body["flavors"] if isinstance(body.get("flavors"), dict) else {}}
+    flavours = body["flavors"] if isinstance(body.get("flavors"), dict) else {}
+    originals = ours.get(ORIGINAL_NAMES) if isinstance(ours := flavours.get(FLAVOUR), dict) else None
+    return {**body, "flavors": _renamed(flavours, originals) if isinstance(originals, dict) else flavours}
+
+
+def with_stored_names(body: Mapping[str, Any], paths: Iterable[str]) -> Mapping[str, Any]:
+    """For a version with these files: the flavours name them as they are stored, so that MLflow finds them."""
+    places = {str(place) for path in map(PurePosixPath, paths) for place in (path, *path.parents)}
+    if not (stored := {path: stored_path(path) for path in places if stored_path(path) != path}):
+        return body
+    flavours = _renamed(body["flavors"], stored)
+    flavours[FLAVOUR][ORIGINAL_NAMES] = {escaped: path for path, escaped in stored.items()}
+    return {**body, "flavors": flavours}
+
+
+def _renamed(value: Any, names: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _renamed(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_renamed(item, names) for item in value]
+    return names.get(value, value) if isinstance(value, str) else value
 
 
 def read_mlmodel(files: Files) -> dict[str, Any]:
