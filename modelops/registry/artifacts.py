@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from modelops.core.progress import track
 from modelops.core.text import without_credentials
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
-from modelops.storage.local import LocalFile
+from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.locate import locate
 from modelops.storage.location import Location, safe_path
 from modelops.storage.scratch import scratch_folder
@@ -40,8 +40,14 @@ def resolve_uri(store: Store, uri: str) -> str:
             except NotFoundError:
                 continue
             if model.name == first:
-                return f"{model.artifact_location}/{rest}".rstrip("/")
-        return f"{run.info.artifact_uri}/{path}".rstrip("/")
+                return _below(model.artifact_location, rest)
+        return _below(run.info.artifact_uri, path)
+
+
+def _below(root: str, path: str) -> str:
+    if root.startswith(("file:", "mlflow-artifacts:", "http:", "https:")):  # in those, # and ? would end the path
+        path = path.replace("#", "%23").replace("?", "%3F")
+    return f"{root}/{path}".rstrip("/")
 
 
 def artifact_location(store: Store, uri: str) -> Location:
@@ -95,8 +101,15 @@ class RepositoryLocation(Location):
             return LocalFile(Path(downloaded), self.uri)
 
     def put(self, file: Path) -> None:
-        with self._repository(f"upload {self._path}") as repository:
-            repository.log_artifact(str(file), self._path.rpartition("/")[0] or None)
+        folder, _, name = self._path.rpartition("/")
+        with ExitStack() as stack:
+            if file.name != name:  # MLflow names an artifact after its local file
+                link = stack.enter_context(scratch_folder()) / name
+                with os_errors("write", link):
+                    link.symlink_to(file.absolute())
+                file = link
+            with self._repository(f"upload {self._path}") as repository:
+                repository.log_artifact(str(file), folder or None)
 
     def remove(self) -> None:
         with self._repository(f"delete {self.uri}") as repository:

@@ -7,9 +7,12 @@ code/      the network, if the version runs as a pyfunc
 
 An MLflow model of another flavour keeps its own layout instead, so that MLflow still loads it. Our files join it at the
 top, and an import keeps the original MLmodel as given/MLmodel.
+
+A name that MLflow cannot carry is stored escaped. Only MLmodel has such names; every other record has the original.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -26,13 +29,17 @@ from modelops.core.written import Written
 from modelops.formats.folders.mlmodel import (
     FLAVOUR,
     MLMODEL,
+    ORIGINAL_NAMES,
     dump_mlmodel,
     parse_mlmodel,
     read_flavours,
+    with_stored_names,
     without_our_flavour,
 )
 from modelops.registry.pyfunc import PYFUNC, pyfunc_files, pyfunc_parts
 from modelops.storage.files import Files
+from modelops.storage.location import Location
+from modelops.storage.names import EscapedNames, original_path
 
 FORMAT = 2
 DATA = "data"
@@ -128,6 +135,17 @@ class ModelFolder:
         return self.files.location(path).read_bytes(limits.MAX_STRUCTURE_BYTES)
 
 
+def files_at(root: Location) -> Files:
+    """The files at `root`, under their original names if they are a version of ours that had to escape some."""
+    files = Files(root)
+    if all(original_path(path) == path for path in files.sizes):
+        return files
+    with suppress(InputError):  # whoever needs the MLmodel reports its damage
+        if isinstance(ours := read_flavours(files).get(FLAVOUR), dict) and ORIGINAL_NAMES in ours:
+            return Files(EscapedNames(root))
+    return files
+
+
 def is_ours(path: str) -> bool:
     """Whether a file at the top of a version is one that modelops adds to a model."""
     return path in (MANIFEST, _LINEAGE) or path.startswith(f"{_GIVEN}/")
@@ -154,7 +172,8 @@ def model_files(
         mlmodel["flavors"][PYFUNC], code = pyfunc_parts(bundle, checkpoint)
         mlmodel["signature"] = dict(bundle.signature)
         files |= code
-    files |= {_LINEAGE: record.to_json(), MLMODEL: dump_mlmodel({**mlmodel, **ids})}
     table = {prefix + name: file for name, file in written.files.items()}
+    stored = with_stored_names({**mlmodel, **ids}, [*table, *files])
+    files |= {_LINEAGE: record.to_json(), MLMODEL: dump_mlmodel(stored)}
     table |= {path: StoredFile.of(content) for path, content in files.items()}
     return files | {MANIFEST: replace(manifest, files=table).to_json(record.format)}

@@ -85,12 +85,6 @@ def test_a_result_of_a_deleted_namesake_is_not_reused(store, command):
         store.client.delete_registered_model("net")
 
 
-def test_a_file_that_the_proxy_stores_under_another_name_makes_no_version(server, jasper_v1):
-    jasper_v1.rename("run#1.pt")
-    assert "data/run#1.pt is missing" in fails(4, "import", "run#1.pt", "--name", server.name)
-    assert server.versions() == [] and server.runs()[0].info.status == "FAILED"
-
-
 @pytest.mark.parametrize(("backend", "kind"), [("server", RepositoryLocation), ("s3_store", S3Location)])
 def test_an_export_that_arrives_short_is_not_finished(request, backend, kind, monkeypatch):
     registry, put = request.getfixturevalue(backend), kind.put
