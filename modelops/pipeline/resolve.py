@@ -13,7 +13,7 @@ from modelops.core.text import some, suggest
 from modelops.formats.folders.mlmodel import FLAVOUR, read_flavours
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location, resolve_uri, version_uri
-from modelops.registry.model_folder import ModelFolder
+from modelops.registry.model_folder import ModelFolder, files_at
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, get_version
 from modelops.storage.files import Files
@@ -44,7 +44,7 @@ class Origin:
 
     @cached_property
     def files(self) -> Files:
-        return Files(self.root)
+        return files_at(self.root)
 
     @cached_property
     def folder(self) -> ModelFolder | None:

@@ -28,6 +28,7 @@ from modelops.registry.runs import Input, Run, param_text, safe_key
 from modelops.registry.store import AlreadyExistsError, Store
 from modelops.registry.versions import Version, job_versions, other_parent_tag
 from modelops.storage.location import Location
+from modelops.storage.names import EscapedNames
 from modelops.storage.transfer import staging, upload_folder
 
 _UPLOADED = Note("The checks read a local copy. The upload was checked by the names and sizes of its files.")
@@ -61,7 +62,7 @@ def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
         draft = None
         try:
             model = _create_logged_model(own.run, record)
-            target = artifact_location(store, model.artifact_location)
+            target = EscapedNames(artifact_location(store, model.artifact_location))
             with staging(target) as staged:
                 yield (draft := Draft(job, own, model, target, staged, record))
         except Exception as error:
