@@ -1,20 +1,13 @@
-"""Where MLflow keeps files: reached directly if local or on S3, and otherwise through MLflow's own transfer."""
+"""Where MLflow keeps files: on a disk, on S3, behind a server's proxy, or where only its own transfer reaches."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
 
-from modelops.core.errors import MissingError
-from modelops.core.progress import track
 from modelops.core.text import without_credentials
+from modelops.registry.repository import RepositoryLocation
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
-from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.locate import locate
 from modelops.storage.location import Location, safe_path
-from modelops.storage.scratch import scratch_folder
 
 
 def version_uri(store: Store, version: Version) -> str:
@@ -56,68 +49,8 @@ def artifact_location(store: Store, uri: str) -> Location:
     if is_direct or is_plain_url:
         return locate(uri, store.fence)
     store.fence.require_inside(uri)
+    if uri.startswith("mlflow-artifacts:") or re.match(r"https?://.*/mlflow-artifacts/artifacts(/|$)", uri):
+        from modelops.registry.proxy.location import ProxyLocation
+
+        return ProxyLocation(store, uri.rstrip("/"))
     return RepositoryLocation(store, uri.rstrip("/"))
-
-
-class RepositoryLocation(Location):
-    """A path within one of MLflow's artifact repositories, such as a server's proxy."""
-
-    def __init__(self, store: Store, root: str, path: str = "") -> None:
-        self._store, self._root, self._path = store, root, path
-        self.uri = without_credentials(f"{root}/{path}".rstrip("/"))
-
-    @property
-    def is_streamed(self) -> bool:
-        return False
-
-    def child(self, path: str) -> "RepositoryLocation":
-        return RepositoryLocation(self._store, self._root, f"{self._path}/{safe_path(path)}".lstrip("/"))
-
-    def files(self) -> dict[str, int] | None:
-        with self._repository(f"list {self.uri}") as repository:
-            found, pending = {}, [self._path]
-            for folder in pending:
-                for item in repository.list_artifacts(folder or None):
-                    if item.is_dir:
-                        pending.append(item.path)
-                    else:
-                        found[item.path.removeprefix(f"{self._path}/" if self._path else "")] = item.file_size or 0
-        # A file and a missing path both list as nothing. Opening tells them apart.
-        return found or None
-
-    def open(self) -> LocalFile:
-        root, _, path = (self._root, "", self._path) if self._path else self._root.rpartition("/")
-        with scratch_folder() as folder, track(f"Downloading {self.name}", 0):
-            try:
-                with RepositoryLocation(self._store, root)._repository(f"download {self.uri}") as repository:
-                    downloaded = repository.download_artifacts(path, str(folder))
-            except Exception as error:
-                if isinstance(error, NotFoundError) or re.search(
-                    r"\b404\b|RESOURCE_DOES_NOT_EXIST", str(error.__cause__)
-                ):
-                    raise MissingError(f"{self.uri} does not exist.") from error
-                raise
-            # The open file outlives its folder.
-            return LocalFile(Path(downloaded), self.uri)
-
-    def put(self, file: Path) -> None:
-        folder, _, name = self._path.rpartition("/")
-        with ExitStack() as stack:
-            if file.name != name:  # MLflow names an artifact after its local file
-                link = stack.enter_context(scratch_folder()) / name
-                with os_errors("write", link):
-                    link.symlink_to(file.absolute())
-                file = link
-            with self._repository(f"upload {self._path}") as repository:
-                repository.log_artifact(str(file), folder or None)
-
-    def remove(self) -> None:
-        with self._repository(f"delete {self.uri}") as repository:
-            repository.delete_artifacts(self._path or None)
-
-    @contextmanager
-    def _repository(self, action: str) -> Iterator[Any]:
-        with self._store.client(action):
-            from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-            yield get_artifact_repository(self._root, self._store.tracking_uri, self._store.registry_uri)

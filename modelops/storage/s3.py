@@ -34,7 +34,7 @@ def _call(method: str, **arguments: Any) -> Any:
 
 
 def _pages(method: str, **arguments: Any) -> Iterator[Any]:
-    return iter(s3_client().get_paginator(method).paginate(**taken_by(method, request_arguments()), **arguments))
+    yield from s3_client().get_paginator(method).paginate(**taken_by(method, request_arguments()), **arguments)
 
 
 class S3Location(Location):

@@ -21,12 +21,14 @@ def _targets():
     from botocore.exceptions import EndpointConnectionError
     from mlflow import MlflowClient
     from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
+    from mlflow.utils import rest_utils
 
     for name in vars(MlflowClient):
         if name.startswith(_MLFLOW_VERBS):
             yield MlflowClient, name, lambda: ConnectionError("injected")
     for name in ("log_artifact", "list_artifacts", "download_artifacts", "delete_artifacts"):
         yield HttpArtifactRepository, name, lambda: ConnectionError("injected")
+    yield rest_utils, "http_request", lambda: ConnectionError("injected")
     yield BaseClient, "_make_api_call", lambda: EndpointConnectionError(endpoint_url="injected")
     for name in ("fsync", "link", "replace", "rename"):
         yield os, name, lambda: OSError(errno.EIO, "injected")

@@ -8,7 +8,7 @@ import torch
 
 from examples import make_poses
 from modelops.pipeline.resolve import resolve
-from modelops.registry.artifacts import RepositoryLocation
+from modelops.registry.proxy.location import ProxyLocation
 from modelops.registry.store import Store
 from modelops.storage.s3 import S3Location
 from tests.support.checkpoints import flip_bit, stored_file
@@ -85,7 +85,7 @@ def test_a_result_of_a_deleted_namesake_is_not_reused(store, command):
         store.client.delete_registered_model("net")
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("server", RepositoryLocation), ("s3_store", S3Location)])
+@pytest.mark.parametrize(("backend", "kind"), [("server", ProxyLocation), ("s3_store", S3Location)])
 def test_an_export_that_arrives_short_is_not_finished(request, backend, kind, monkeypatch):
     registry, put = request.getfixturevalue(backend), kind.put
 

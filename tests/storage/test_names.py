@@ -25,7 +25,6 @@ NAMES = [
     " lead",
     "end;",
     "tab\t",
-   
     "a_x0023_b",
     "a#b",
     "a+b&c",

@@ -1,0 +1,165 @@
+"""Streaming a file to the storage behind the proxy, and finishing it through the server if that stops working."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from modelops.core.dtypes import Chunk
+from modelops.core.errors import ModelopsError, StoreError
+from modelops.core.streams import Sink, read_chunks
+from modelops.registry.proxy.api import ProxiedFile, SignedOnlyError
+from modelops.registry.proxy.unfinished import forget_upload, note_upload
+from modelops.storage.local import LocalLocation
+from modelops.storage.location import Location
+from modelops.storage.parts import PartUpload
+from modelops.storage.presigned import SignedUrl, UrlRefusedError, put_part
+from modelops.storage.scratch import scratch_folder
+
+
+def takes_parts(folder: ProxiedFile) -> bool:
+    """Whether a part sent from here reaches the storage. What the server says of that is no guide, so one is sent."""
+    if (known := folder.goes_directly("UPLOAD")) is not None:
+        return known
+    probe = replace(folder, path=f"{folder.path.rpartition('/')[0]}/modelops-probe".lstrip("/"))
+    try:
+        upload_id, urls = probe.begin_upload(1, max_retries=0)
+    except ModelopsError:
+        folder.remember(False, "UPLOAD")
+        return False
+    try:
+        put_part(folder.name, urls[0], b"\0", is_first_contact=True)
+        folder.remember(True, "UPLOAD")
+    except UrlRefusedError:
+        folder.remember(False, "UPLOAD")
+    except ModelopsError:
+        folder.remember(False, "UPLOAD", "DOWNLOAD")
+    finally:
+        with suppress(ModelopsError):
+            probe.abort_upload(upload_id)
+    return bool(folder.goes_directly("UPLOAD"))
+
+
+class _PartsFailedError(Exception):
+    """The file cannot go on in parts."""
+
+
+class ProxyUpload(PartUpload):
+    """The server signs an upload's URLs only once, for an hour. A stream that outlasts them goes on in a local file.
+
+    Args:
+        file: Where it goes.
+        place: The same, to read and delete.
+        send_file: Uploads a finished file with MLflow's own transfer.
+    """
+
+    def __init__(self, file: ProxiedFile, place: Location, send_file: Callable[[Path], None], size: int) -> None:
+        super().__init__(size)
+        self._file, self._place, self._send_file = file, place, send_file
+        self._id: str | None = None
+        self._urls: list[SignedUrl] = []
+        self._crcs: dict[int, int] = {}
+        self._rest: _LocalRest | None = None
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def sink(self) -> Iterator[Sink]:
+        with self._cleanup, super().sink() as sink:
+            yield sink
+
+    def write(self, chunk: Chunk) -> None:
+        if self._rest is not None:
+            self._rest.sink.write(chunk)
+            return
+        try:
+            super().write(chunk)
+        except _PartsFailedError:
+            self._go_on_locally()
+
+    def finish(self) -> None:
+        if self._rest is None:
+            with suppress(_PartsFailedError):
+                return super().finish()
+        rest = self._rest or self._go_on_locally()
+        rest.writing.close()
+        self._send_file(rest.path)
+        return None
+
+    def send_whole(self, body: bytes) -> None:
+        try:
+            self._file.put(body)
+        except SignedOnlyError:
+            raise _PartsFailedError from None
+
+    def begin(self) -> None:
+        if not takes_parts(self._file):
+            raise _PartsFailedError
+        self._id, self._urls = self._file.begin_upload(self.most_parts)
+        self.is_begun = True
+        note_upload(self._file, self._id)
+
+    def send_part(self, number: int, body: bytes) -> dict[str, Any]:
+        if number > len(self._urls):
+            raise _PartsFailedError
+        self._crcs[number] = zlib_ng.crc32(body)
+        try:
+            etag = put_part(self._file.name, self._urls[number - 1], body)
+        except ModelopsError as error:
+            if not isinstance(error, UrlRefusedError):
+                self._file.remember(False, "UPLOAD", "DOWNLOAD")
+            raise _PartsFailedError from None
+        # For Azure, the server reads the part's id out of its URL.
+        return {"part_number": number, "etag": etag, "url": self._urls[number - 1].url}
+
+    def complete(self) -> None:
+        self._file.complete_upload(self._id, self.receipts)
+        self._end()
+
+    def cancel(self) -> None:
+        self._file.abort_upload(self._id)
+        self._end()
+
+    def _end(self) -> None:
+        self.is_begun = False
+        forget_upload(self._file)
+
+    def _go_on_locally(self) -> "_LocalRest":
+        unsent = self.stop()
+        folder = self._cleanup.enter_context(scratch_folder())
+        self._rest = _LocalRest(folder / "upload")
+        self._cleanup.push(self._rest.writing)
+        if self.receipts:
+            self._take_back_parts(self._rest.sink)
+        elif self.is_begun:
+            with suppress(ModelopsError):
+                self.cancel()
+        for chunk in unsent:
+            self._rest.sink.write(chunk)
+        return self._rest
+
+    def _take_back_parts(self, sink: Sink) -> None:
+        """Parts cannot be read, so they are made a file, which the whole one will replace."""
+        self.complete()
+        self._cleanup.push(self._remove_if_failed)
+        with closing(self._place.open()) as stored:
+            for index in range(len(self.receipts)):
+                crc = 0
+                for chunk in read_chunks(stored, index * self.part_bytes, self.part_bytes):
+                    crc = zlib_ng.crc32(chunk, crc)
+                    sink.write(chunk)
+                if crc != self._crcs[index + 1]:
+                    raise StoreError(f"a part of {self._file.name} came back changed.", "run it again.")
+
+    def _remove_if_failed(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            with suppress(ModelopsError):
+                self._place.remove()
+
+
+class _LocalRest:
+    def __init__(self, path: Path) -> None:
+        self.path, self.writing = path, ExitStack()
+        self.sink = self.writing.enter_context(LocalLocation(path).create())
