@@ -22,20 +22,22 @@ def run(folder: Path) -> Iterator[Row]:
         (folder / name).mkdir()
     local, on_s3, proxied = (Store.at(f"sqlite:///{folder}/{name}/mlflow.db") for name in ("local", "s3", "proxy"))
 
-    yield from _race("Jasper 1.33 GB, local store", local, checkpoint, 0.45, 400)
+    yield from race("Jasper 1.33 GB, local store", local, checkpoint, 0.45, 400)
     with servers.s3_server(folder / "s3") as endpoint:
         os.environ["MLFLOW_S3_ENDPOINT_URL"] = endpoint
         s3_client().create_bucket(Bucket="models")
         on_s3.create()
         with on_s3.client("create the experiment") as client:
             client.create_experiment("modelops", "s3://models/artifacts")
-        yield from _race("The same, S3 to S3", on_s3, checkpoint, 0.45, 600)
+        yield from race("The same, S3 to S3", on_s3, checkpoint, 0.45, 600)
     proxied.create()
     with servers.mlflow_server(folder / "proxy") as url:
-        yield from _race("The same, through the artifact proxy", Store.at(url), checkpoint, 1, 600)
+        yield from race("The same, through the artifact proxy", Store.at(url), checkpoint, 1, 600, streams=False)
 
 
-def _race(job: str, store: Store, checkpoint: Path, limit: float, memory_mib: int) -> Iterator[Row]:
+def race(
+    job: str, store: Store, checkpoint: Path, limit: float, memory_mib: int, streams: bool = True
+) -> Iterator[Row]:
     def remove_children() -> None:
         for version in versions_of(store, "jasper")[1:]:
             artifact_location(store, version_uri(store, version)).remove()
@@ -48,7 +50,7 @@ def _race(job: str, store: Store, checkpoint: Path, limit: float, memory_mib: in
     usual = [sys.executable, Path(__file__).with_name("usual_script.py")]
     ours, theirs = interleave(Contender(transform, env, remove_children), Contender(usual, env, remove_children))
     yield ratio_row(job, ours, theirs, limit, memory_mib)
-    if not store.is_server:
+    if streams:
         remove_children()
         with _largest_size(scratch := checkpoint.with_name("scratch")) as sizes:
             time_process(transform, env | {"TMPDIR": str(scratch)})
