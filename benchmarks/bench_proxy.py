@@ -7,9 +7,7 @@ from pathlib import Path
 from benchmarks.bench_registry import race
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, time_process
 from benchmarks.jasper_file import write_full_jasper
-from modelops.registry.artifacts import version_uri
 from modelops.registry.store import Store
-from modelops.registry.versions import versions_of
 from modelops.storage.s3 import s3_client
 from tests.support import servers
 
@@ -24,18 +22,19 @@ def run(folder: Path) -> Iterator[Row]:
         os.environ["MLFLOW_S3_ENDPOINT_URL"] = nowhere
         with servers.mlflow_server(folder / "s3", {"MLFLOW_S3_ENDPOINT_URL": endpoint}, "s3://proxied") as url:
             yield from race("Jasper 1.33 GB, S3 behind the proxy", Store.at(url), checkpoint, 0.45, 600)
-            yield from _looks("S3", Store.at(url))
+            yield from _looks("S3", Store.at(url), checkpoint)
     with servers.mlflow_server(folder / "disk") as url:
         time_process([*MODELOPS, "import", checkpoint, "--name", "jasper"], {"MLFLOW_TRACKING_URI": url})
-        yield from _looks("a disk", Store.at(url))
+        yield from _looks("a disk", Store.at(url), checkpoint)
 
 
-def _looks(behind: str, store: Store) -> Iterator[Row]:
+def _looks(behind: str, store: Store, checkpoint: Path) -> Iterator[Row]:
     # `status` opens only the versions that modelops did not make.
-    source = f"{version_uri(store, versions_of(store, 'jasper')[0])}/data"
     with store.client("register the file as it is") as client:
+        logged = client.create_run(store.experiment_id).info
+        client.log_artifact(logged.run_id, str(checkpoint), "model")
         client.create_registered_model("plain")
-        client.create_model_version("plain", source, await_creation_for=0)
+        client.create_model_version("plain", f"{logged.artifact_uri}/model", logged.run_id, await_creation_for=0)
     commands = {
         "lineage": ["lineage", "jasper@v1"],
         "inspect": ["inspect", "jasper@v1"],

@@ -98,9 +98,9 @@ def test_inputs_may_be_a_runs_artifacts(request, kind, features, poses):
 def test_small_files_upload_several_at_a_time(s3_store, poses, monkeypatch):
     together, create = threading.Barrier(6, timeout=60), S3Location.create
 
-    def create_together(location):
+    def create_together(location, size):
         together.wait()
-        return create(location)
+        return create(location, size)
 
     monkeypatch.setattr(S3Location, "create", create_together)
     assert len(run_tree(s3_store, ok(*poses)["run_id"])) == 6

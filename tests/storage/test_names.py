@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlflow.utils.uri import validate_path_is_safe
 
+from modelops.registry.store import Store
 from modelops.storage.names import original_path, stored_path
 from tests.exports.trees import tree
 from tests.support.command_line import fails, ok
@@ -109,7 +110,7 @@ def test_version_that_was_stored_without_escapes_is_still_read(store, jasper_v1,
 
 @pytest.mark.parametrize("name", ["run#1.pt", "run?1.pt"])
 def test_ref_to_a_runs_file_is_not_cut_short(store, jasper_v1, name):
-    run_id = store.client.create_run("0").info.run_id
+    run_id = store.client.create_run(Store.at().experiment_id).info.run_id
     torch.save({"other": torch.ones(1)}, "run"), store.client.log_artifact(run_id, "run")
     assert "does not exist" in fails(2, "inspect", f"runs:/{run_id}/{name}")
     store.client.log_artifact(run_id, str(jasper_v1.rename(name)))

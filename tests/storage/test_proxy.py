@@ -202,7 +202,7 @@ def test_failed_upload_is_cancelled_and_a_killed_one_is_found_again(s3_behind, r
 def test_refusal_by_the_proxy_is_permanent(store, status, cause):
     with web_server(lambda request: request.reply(status)) as web:
         file = artifact_location(Store.at(), f"{web.url}/api/2.0/mlflow-artifacts/artifacts/1").child("a")
-        for use in (file.open, lambda: file.write_bytes(b"a")):
+        for use in (file.files, file.open, file.remove, lambda: file.write_bytes(b"a")):
             with pytest.raises(PermanentError) as raised:
                 use()
             assert cause in raised.value.hint

@@ -21,6 +21,7 @@ Direction: TypeAlias = Literal["DOWNLOAD", "UPLOAD"]
 
 _REMEMBERED_SECONDS = 300
 _NO_SUCH_FILE = re.compile(r"RESOURCE_DOES_NOT_EXIST|NoSuchKey|\(404\)")
+_PERMISSIONS = {"write": "EDIT", "upload": "EDIT", "delete": "MANAGE"}
 _routes: dict[tuple[str, Direction], tuple[bool, float]] = {}
 
 
@@ -101,13 +102,18 @@ class ProxiedFile:
             )
         if service == "presigned" and reply.status_code == 404:
             raise StoreError(f"cannot {action} {self.name}: the server signs no URLs.")
-        return accepted(reply, action, self.name, _hint(reply.status_code, action), _message_in(reply) if text else "")
+        return checked(reply, action, self.name)
 
     def _json(self, reply: requests.Response, key: str) -> dict[str, Any]:
         with suppress(ValueError):
             if isinstance(found := reply.json(), dict) and found.get(key):
                 return found
         raise StoreError(f"cannot reach {self.name}: the server gave no signed URL.")
+
+
+def checked(reply: requests.Response, action: str, name: str) -> requests.Response:
+    """The proxy's reply, unless it refuses to `action` the place `name`."""
+    return reply if reply.ok else accepted(reply, action, name, _hint(reply.status_code, action), _message_in(reply))
 
 
 def _signed(found: Mapping[str, Any]) -> SignedUrl:
@@ -127,7 +133,7 @@ def _hint(status: int, action: str) -> str:
     if status == 401:
         return "set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
     if status == 403:
-        return f"this needs {'READ' if action == 'read' else 'EDIT'} permission on the experiment that holds the file."
+        return f"this needs {_PERMISSIONS.get(action, 'READ')} permission on the experiment that holds it."
     if status == 413:
         return "raise the limit on a request's size in the web server that stands before MLflow."
     return "check the path, and that the server runs with --serve-artifacts."

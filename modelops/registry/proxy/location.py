@@ -1,14 +1,18 @@
 """Files behind the proxy. They move straight to and from its storage where that works, and otherwise through it."""
 
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import requests
 
 from modelops.core.errors import MissingError, ModelopsError
 from modelops.core.limits import MIB
 from modelops.core.streams import Sink
-from modelops.registry.proxy.api import ProxiedFile
+from modelops.registry.proxy.api import ProxiedFile, checked
 from modelops.registry.proxy.unfinished import forget_upload, noted_uploads
 from modelops.registry.proxy.upload import ProxyUpload, takes_parts
 from modelops.registry.repository import RepositoryLocation
@@ -78,6 +82,16 @@ class ProxyLocation(RepositoryLocation):
         # If the server prefers signed URLs, MLflow's client would try the closed route again.
         with os_errors("read", path), path.open("rb") as content:
             self._file.put(content)
+
+    @contextmanager
+    def _repository(self, action: str) -> Iterator[Any]:
+        with super()._repository(action) as repository:
+            try:
+                yield repository
+            except requests.HTTPError as error:
+                if error.response is not None and error.response.status_code in (401, 403):
+                    checked(error.response, action.partition(" ")[0], self.uri)
+                raise
 
     @cached_property
     def _file(self) -> ProxiedFile:
