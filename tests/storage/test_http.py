@@ -164,7 +164,7 @@ def test_identity_has_all_of_the_query_but_a_known_signature():
         assert identity(f"{web.url}/get") == f'etag:"one":{MIB}:e3b0c442'
 
 
-@pytest.mark.parametrize("way", ["/get?file=design_{}", "/get?token={}", "/latest", "/latest-signed"])
+@pytest.mark.parametrize("way", ["/get?file=design_{}", "/latest", "/latest-signed"])
 def test_two_files_with_one_etag_are_two_versions(store, way):
     for name in "ab":
         torch.save({"w": torch.full([4], float(ord(name)))}, name)

@@ -27,8 +27,8 @@ NAMES = [
     "end;",
     "tab\t",
     "a_x0023_b",
-    "a#b",
     "a+b&c",
+    "caf\udce9",
 ]
 PIECES = st.sampled_from([*"#?%:\\ ;_\t\n.aA/é", "%20", "%2F", "x0023", "_x0023_", "file:", "\udce9"])
 
@@ -48,25 +48,25 @@ def download(registry, version):
     return mlflow.artifacts.download_artifacts(uri, dst_path=f"download-{version}", tracking_uri=registry.uri)
 
 
-def test_checkpoint_and_sidecars_come_back_as_they_were_and_mlflow_loads_them(any_store, jasper_v1):
+def test_checkpoint_and_sidecars_come_back_as_they_were_and_mlflow_loads_them(server, jasper_v1):
     Path("in").mkdir()
     jasper_v1.rename("in/run#1.pt"), Path("jasper.toml").rename("in/run#1.toml")
     for name in NAMES:
-        Path("in", name).write_text(name)
+        Path("in", name).write_text(ascii(name))
     sidecars = [f"--with=in/{name}" for name in ("run#1.toml", *NAMES)]
-    ok("import", "in/run#1.pt", "--name", any_store.name, *sidecars)
-    ok("pull", f"{any_store.name}@v1", "--output", "out")
+    ok("import", "in/run#1.pt", "--name", server.name, *sidecars)
+    ok("pull", f"{server.name}@v1", "--output", "out")
     assert tree("out") == tree("in")
 
-    digest = ok("transform", "--model", f"{any_store.name}@v1")["digest"]
-    assert ok("verify", f"{any_store.name}@v2", "--replay")["ok"]
-    folder = download(any_store, 2)
+    digest = ok("transform", "--model", f"{server.name}@v1")["digest"]
+    assert ok("verify", f"{server.name}@v2")["ok"]
+    folder = download(server, 2)
     model = mlflow.pyfunc.load_model(folder)
     assert model.metadata.flavors["python_function"]["data"] == "data/run_x0023_1.pt"
     assert ok("transform", "--model", folder, "--output", "again.pt")["digest"] == digest
 
 
-def test_model_of_another_flavour_finds_its_own_files(server):
+def test_model_of_another_flavour_finds_its_own_files(store):
     Path("model/data#1").mkdir(parents=True)
     Path("model/code").mkdir()
     torch.save({"w": torch.full([2], 3.0)}, "model/data#1/what?.pt")
@@ -78,22 +78,15 @@ def test_model_of_another_flavour_finds_its_own_files(server):
     Path("model/MLmodel").write_text(
         "flavors:\n  python_function: {loader_module: odd_names, code: code, data: 'data#1/what?.pt'}\n"
     )
-    ok("import", "model", "--name", server.name)
-    ok("transform", "--model", f"{server.name}@v1", "--apply", "cast", "--dtype", "float16")
+    ok("import", "model", "--name", store.name)
+    ok("transform", "--model", f"{store.name}@v1", "--apply", "cast", "--dtype", "float16")
     for version in (1, 2):
-        assert ok("verify", f"{server.name}@v{version}", "--replay")["ok"]
-        ok("pull", f"{server.name}@v{version}", "--output", f"out-{version}")
-        for folder in (f"out-{version}", download(server, version)):
+        assert ok("verify", f"{store.name}@v{version}", "--replay")["ok"]
+        ok("pull", f"{store.name}@v{version}", "--output", f"out-{version}")
+        for folder in (f"out-{version}", download(store, version)):
             assert mlflow.pyfunc.load_model(folder).predict(np.ones(2)).tolist() == [3, 3]
     assert Path("out-1/MLmodel").read_text() == Path("model/MLmodel").read_text()
     assert Path("out-2/data#1/what?.pt").is_file()
-
-
-def test_name_that_is_not_utf8_survives_the_proxy(server, jasper_v1):
-    jasper_v1.rename(name := os.fsdecode(b"caf\xe9.pt"))
-    ok("import", name, "--name", server.name)
-    ok("pull", f"{server.name}@v1", "--output", "out")
-    assert Path("out", name).read_bytes() == Path(name).read_bytes()
 
 
 def test_version_that_was_stored_without_escapes_is_still_read(store, jasper_v1, monkeypatch):

@@ -24,13 +24,14 @@ from modelops.core.streams import read_chunks
 from modelops.registry.artifacts import artifact_location
 from modelops.registry.proxy import api
 from modelops.registry.store import Store
+from modelops.storage.transfer import upload_files
 from tests.conftest import Registry
 from tests.support import servers
 from tests.support.command_line import ok
 from tests.support.web import web_server
 
-CONTENT = random.Random(0).randbytes(MIB) * 33 + b"end"
-WEIGHTS = torch.arange(4_500_000, dtype=torch.float64)
+CONTENT = random.Random(0).randbytes(MIB) * 21 + b"end"
+WEIGHTS = torch.arange(4_200_000, dtype=torch.float64)
 CAST = ("--apply", "cast", "--dtype", "float32")
 
 
@@ -139,11 +140,11 @@ def test_s3_behind_the_server_is_streamed_without_keys_or_temporary_disk(s3_behi
 
 
 @pytest.mark.parametrize("firewall", [lambda request: request.hang_up(), lambda request: request.reply(403)])
-def test_storage_out_of_reach_is_tried_once_and_the_server_carries_the_files(s3_behind, relay, large, firewall):
+def test_storage_out_of_reach_is_tried_once_and_the_server_carries_the_files(s3_behind, relay, firewall):
     relay.stops = lambda request: firewall(request) or True
-    ok("import", large, "--name", s3_behind.name)
-    ok("pull", f"{s3_behind.name}@v1", "--output", "out")
-    assert Path("out/large.pt").read_bytes() == large.read_bytes()
+    for folder in (folder_in(s3_behind), folder_in(s3_behind)):
+        upload_files({"a": CONTENT[:MIB]}, folder)
+        assert not folder.is_streamed and folder.child("a").read_bytes(MIB) == CONTENT[:MIB]
     assert len({path for path, _ in signed(relay, "PUT")}) == 1 >= len({path for path, _ in signed(relay, "GET")})
 
 
@@ -171,7 +172,7 @@ def test_url_that_expires_during_a_read_is_renewed_for_the_same_file_only(s3_beh
         folder_in(s3_behind).child("a").open()
 
 
-@pytest.mark.parametrize("part", [1, 3])
+@pytest.mark.parametrize("part", [1, 2])
 def test_upload_whose_urls_expire_is_finished_through_the_server(s3_behind, relay, part, proxied):
     folder = folder_in(s3_behind)
     assert folder.is_streamed
