@@ -13,13 +13,18 @@ _MARKUP = re.compile(
 )
 
 
+def _one_line(value: object) -> str:
+    # A file's name can hold bytes that are not UTF-8.
+    return " ".join(str(value).split()).encode(errors="backslashreplace").decode()
+
+
 def text(value: object) -> str:
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
 
 
 def code(value: object) -> str:
     """Fixed-width text, or plain text if it has characters that a code span cannot be trusted with."""
-    words = " ".join(str(value).split())
+    words = _one_line(value)
     return f"`{words}`" if re.fullmatch(r"[^`|\\<>&$~]+", words) else text(words)
 
 
