@@ -13,6 +13,7 @@ from modelops.core.streams import ByteSource, Sink, ahead, read_chunks
 from modelops.core.text import ended
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
+from modelops.storage.names import EscapedNames
 from modelops.storage.scratch import scratch_folder
 
 _SMALL_BYTES = 8 * MIB
@@ -41,6 +42,8 @@ def staging(target: Location) -> Iterator[Location]:
 
 
 def upload_files(files: Mapping[str, bytes], target: Location) -> None:
+    """Store small files, such as a run's report. A name that MLflow cannot carry is escaped."""
+    target = EscapedNames(target)
     with staging(target) as folder:
         for path, content in files.items():
             folder.child(path).write_bytes(content)

@@ -143,8 +143,8 @@ def test_s3_behind_the_server_is_streamed_without_keys_or_temporary_disk(s3_behi
 def test_storage_out_of_reach_is_tried_once_and_the_server_carries_the_files(s3_behind, relay, firewall):
     relay.stops = lambda request: firewall(request) or True
     for folder in (folder_in(s3_behind), folder_in(s3_behind)):
-        upload_files({"a": CONTENT[:MIB]}, folder)
-        assert not folder.is_streamed and folder.child("a").read_bytes(MIB) == CONTENT[:MIB]
+        upload_files({"a#": CONTENT[:MIB]}, folder)
+        assert not folder.is_streamed and folder.child("a_x0023_").read_bytes(MIB) == CONTENT[:MIB]
     assert len({path for path, _ in signed(relay, "PUT")}) == 1 >= len({path for path, _ in signed(relay, "GET")})
 
 
