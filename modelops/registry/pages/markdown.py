@@ -19,7 +19,7 @@ def _one_line(value: object) -> str:
 
 
 def text(value: object) -> str:
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", _one_line(value))
 
 
 def code(value: object) -> str:
