@@ -22,6 +22,7 @@ def _targets():
     from mlflow import MlflowClient
     from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
     from mlflow.tracking._model_registry.client import ModelRegistryClient
+    from mlflow.utils import rest_utils
 
     for client in (MlflowClient, ModelRegistryClient):
         for name in vars(client):
@@ -29,6 +30,7 @@ def _targets():
                 yield client, name, lambda: ConnectionError("injected")
     for name in ("log_artifact", "list_artifacts", "download_artifacts", "delete_artifacts"):
         yield HttpArtifactRepository, name, lambda: ConnectionError("injected")
+    yield rest_utils, "http_request", lambda: ConnectionError("injected")
     yield BaseClient, "_make_api_call", lambda: EndpointConnectionError(endpoint_url="injected")
     for name in ("fsync", "link", "replace", "rename"):
         yield os, name, lambda: OSError(errno.EIO, "injected")

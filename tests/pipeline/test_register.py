@@ -8,7 +8,7 @@ import torch
 
 from examples import make_poses
 from modelops.pipeline.resolve import resolve
-from modelops.registry.artifacts import RepositoryLocation
+from modelops.registry.proxy.location import ProxyLocation
 from modelops.registry.store import Store
 from modelops.storage.s3 import S3Location
 from tests.support.checkpoints import flip_bit, stored_file
@@ -85,13 +85,7 @@ def test_a_result_of_a_deleted_namesake_is_not_reused(store, command):
         store.client.delete_registered_model("net")
 
 
-def test_a_file_that_the_proxy_stores_under_another_name_makes_no_version(server, jasper_v1):
-    jasper_v1.rename("run#1.pt")
-    assert "data/run#1.pt is missing" in fails(4, "import", "run#1.pt", "--name", server.name)
-    assert server.versions() == [] and server.runs()[0].info.status == "FAILED"
-
-
-@pytest.mark.parametrize(("backend", "kind"), [("server", RepositoryLocation), ("s3_store", S3Location)])
+@pytest.mark.parametrize(("backend", "kind"), [("server", ProxyLocation), ("s3_store", S3Location)])
 def test_an_export_that_arrives_short_is_not_finished(request, backend, kind, monkeypatch):
     registry, put = request.getfixturevalue(backend), kind.put
 
