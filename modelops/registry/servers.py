@@ -1,6 +1,8 @@
 """What is settled about a server before MLflow's client talks to it: whether it can work, answers, and as whom."""
 
+import configparser
 import re
+from contextlib import suppress
 from urllib.parse import unquote
 
 from modelops.core.errors import PermanentError, StoreError
@@ -61,4 +63,6 @@ def login_name(uri: str) -> str | None:
         return unquote(in_uri[1])
     from mlflow.utils.credentials import read_mlflow_creds
 
-    return read_mlflow_creds().username
+    with suppress(configparser.Error):  # the client reports a damaged credentials file itself
+        return read_mlflow_creds().username
+    return None

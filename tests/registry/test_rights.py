@@ -81,6 +81,7 @@ def test_read_is_enough_to_transform_into_a_model_of_ones_own(team, source, read
     assert ok("verify", f"{mine}@candidate", "--replay")["ok"]
     assert [child["ref"] for child in ok("lineage", source.ref)["descendants"]] == [f"{mine}@v1"]
     assert ok("status", source.name)["behind"][0]["migrated_to"] == [f"{mine}@v1"]
+    assert mine in cli("list").stdout and source.name in cli("list", source.name).stdout
 
     soundfile.write("a.wav", np.sin(np.arange(4000) / 9) / 2, 16000)
     Path("dev.jsonl").write_text('{"audio_filepath": "a.wav", "text": "hello"}')
