@@ -17,7 +17,7 @@ from tests.support.command_line import ok
 from tests.support.isolation import isolate
 
 isolate()
-_SERVER_FIXTURES = {"s3_endpoint", "s3_store", "server", "server_url"}
+_SERVER_FIXTURES = {"s3_endpoint", "s3_store", "server", "server_url", "team"}
 
 
 @dataclass
@@ -87,6 +87,15 @@ def server_url(tmp_path_factory, empty_database):
     shutil.copy(empty_database, folder)
     with servers.mlflow_server(folder) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def team(tmp_path_factory):
+    """A shared server with authentication. Each test makes its own users, and names its own models."""
+    from tests.support.team import team_server
+
+    with team_server(tmp_path_factory.mktemp("team")) as started:
+        yield started
 
 
 @pytest.fixture

@@ -82,12 +82,13 @@ def s3_server(folder):
 
 
 @contextmanager
-def mlflow_server(folder, env=None):
-    """`mlflow server` on `folder/mlflow.db`, with proxied artifacts and loopback webhooks. Gives its URL."""
+def mlflow_server(folder, env=None, database_url=None, flags=()):
+    """`mlflow server` with proxied artifacts and loopback webhooks, by default on `folder/mlflow.db`. Gives its URL."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
-    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder / "artifacts"]
+    command += ["--backend-store-uri", database_url or f"sqlite:///{folder}/mlflow.db"]
+    command += ["--artifacts-destination", folder / "artifacts", *flags]
     settings = {
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_WEBHOOK_ALLOWED_SCHEMES": "http,https",
