@@ -12,7 +12,7 @@ import typer
 
 from modelops.cli.options import EPILOG, TrackingUri, command_group
 from modelops.cli.replies import Reply, announce, columns, logging_to_stderr
-from modelops.core.errors import InputError
+from modelops.core.errors import CheckError, InputError
 from registry_hooks.limits import DEFAULT_CONCURRENCY
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ def serve(
     """Run the receiver, with a worker and a periodic sweep.
 
     The secret is MODELOPS_WEBHOOK_SECRET; during a rotation, MODELOPS_WEBHOOK_SECRET_PREVIOUS is accepted too.
+    Jobs that fail are posted to MODELOPS_NOTIFY_URL.
     """
     from modelops.pipeline.for_hooks import NEEDS_SERVER, listen, url_of
     from registry_hooks.signature import read_secrets
@@ -88,6 +89,7 @@ def worker(
     """Run one more worker on the queue.
 
     The queue is modelops-queue.db in this folder, or the PostgreSQL database at MODELOPS_QUEUE_URL.
+    Jobs that fail are posted to MODELOPS_NOTIFY_URL.
     """
     with _service(rules, tracking_uri) as worker, worker.running(concurrency):
         announce(_started(worker, f"working as {worker.id}"))
@@ -126,16 +128,21 @@ def reconcile(
 def jobs(
     failed: Annotated[bool, typer.Option("--failed", help="Only those that failed.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Also those whose rule turned out not to apply.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if a job has failed.")] = False,
     tracking_uri: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> Reply:
-    """List the jobs, with their results or errors."""
+    """List the jobs, with their results, warnings or errors."""
     from registry_hooks.listing import list_jobs
     from registry_hooks.queue import open_queue
 
     with open_queue() as queue:
+        if check and not queue.database.exists:
+            hint = "run this in the workers' folder, or set MODELOPS_QUEUE_URL as it is set for them."
+            raise InputError(f"there is no queue at {queue.database!r} to check.", hint)
         found = list_jobs(queue)
     shown = [job for job in found if (job.state == "failed" if failed else everything or job.state != "skipped")]
-    return Reply({"jobs": shown}, "\n".join(_job_lines(shown)) or f"no such jobs in {queue.database!r}.")
+    code = CheckError.exit_code if check and any(job.state == "failed" for job in found) else 0
+    return Reply({"jobs": shown}, "\n".join(_job_lines(shown)) or f"no such jobs in {queue.database!r}.", code)
 
 
 @app.command(epilog=EPILOG)
@@ -177,6 +184,10 @@ def _started(worker: Worker, text: str, **more: object) -> Reply:
 def _job_lines(found: Sequence[JobInfo]) -> list[str]:
     def ending(job: JobInfo) -> str:
         words = [job.status, job.result or (job.run_id and f"run {job.run_id}"), job.note, job.error]
-        return " ".join(" ".join(filter(None, [*words, job.hint and f"Hint: {job.hint}"])).split())
+        return " ".join(filter(None, [*words, job.hint and f"Hint: {job.hint}"]))
 
-    return columns([(job.id, job.rule, job.source, job.state, ending(job)) for job in found], indent="")
+    rows = []
+    for job in found:
+        rows.append((job.id, job.rule, job.source, job.state, ending(job)))
+        rows += [("", "", "", "", f"Warning: {text}") for text in job.warnings]
+    return columns([(*cells, " ".join(text.split())) for *cells, text in rows], indent="")

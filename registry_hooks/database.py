@@ -1,5 +1,6 @@
 """The database under the queue: SQLite in the working folder, or PostgreSQL. Its locks end with their holder."""
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -105,6 +106,18 @@ class Database:
                 with _file_lock(self._lock_folder / digest.hex(), wait):
                     yield lambda: None
 
+    def prune_locks(self, before: int, *, delete: bool) -> int:
+        """Count, or delete, the lock files that nobody holds, made by `before` (milliseconds since 1970)."""
+        count = 0
+        with self.errors("tidy"):
+            for path in self._lock_folder.glob("[0-9a-f]" * 16) if self.file else ():
+                with suppress(BlockingIOError, FileNotFoundError), locked(path, wait=False):
+                    if path.stat().st_mtime_ns // 1_000_000 <= before:
+                        if delete:
+                            path.unlink()
+                        count += 1
+        return count
+
     @property
     def _lock_folder(self) -> Path:
         return Path(f"{self.file}-locks")
@@ -125,8 +138,13 @@ class Database:
 
 @contextmanager
 def _file_lock(path: Path, wait: bool) -> Iterator[None]:
-    path.touch()
-    with suppress(BlockingIOError), locked(path, wait=wait):
-        yield
-        return
-    raise LockTakenError
+    while True:
+        with path.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise LockTakenError from None
+            # If the file was pruned between the opening and the locking, others would never see this lock.
+            if os.fstat(file.fileno()).st_nlink:
+                yield
+                return

@@ -25,6 +25,9 @@ class JobInfo:
     hint: str | None = None
     exit_code: int = 0
     """That `modelops transform` would have ended with."""
+    retryable: bool = False
+    """Whether its error is an outage, after which sweeps run it again."""
+    warnings: Sequence[str] = ()
     attempts: int = 0
     worker: str | None = None
     created: str | None = None
@@ -47,11 +50,10 @@ class JobInfo:
         planned = cls(id=task.id, rule=task.rule, source=task.source, state="planned")
         if outcome is None:
             return planned
+        ended = replace(planned, state=outcome.status, warnings=outcome.warnings, retryable=outcome.retryable)
         if outcome.status == "failed":
-            return replace(
-                planned, state="failed", error=outcome.reason, hint=outcome.hint, exit_code=outcome.exit_code
-            )
-        return replace(planned, state=outcome.status, result=outcome.result, run_id=outcome.run_id, note=outcome.reason)
+            return replace(ended, error=outcome.reason, hint=outcome.hint, exit_code=outcome.exit_code)
+        return replace(ended, result=outcome.result, run_id=outcome.run_id, note=outcome.reason)
 
 
 def list_jobs(queue: JobQueue) -> list[JobInfo]:
@@ -72,7 +74,7 @@ def retry_jobs(queue: JobQueue, wanted: Sequence[str]) -> list[JobInfo]:
         if not any(word in known for known in names.values()):
             raise InputError(f"no failed job has the id, rule or source '{word}'.", "see `modelops hooks jobs`.")
     chosen = [job for job in failed if not wanted or names[job.task.id].intersection(wanted)]
-    queue.run_again(chosen)
+    queue.run_again(chosen, notify_again=True)
     return [JobInfo.of(job) for job in queue.jobs([job.task.id for job in chosen])]
 
 

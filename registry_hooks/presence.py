@@ -8,11 +8,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from dbos import WorkflowStatus
+
 from modelops.core.errors import StoreError
 from modelops.pipeline.for_hooks import Store
 from registry_hooks.database import LockTakenError
 from registry_hooks.jobs import report_giving_up
 from registry_hooks.limits import MAX_DEATHS
+from registry_hooks.notices import notify
 from registry_hooks.queue import JOBS, JobQueue, Task, deaths, given_up
 
 _WATCH_SECONDS = 1.0
@@ -52,15 +55,22 @@ def _take_over(store: Store, queue: JobQueue, worker: str) -> None:
         with suppress(LockTakenError), queue.database.lock(f"worker {peer}", wait=False):
             # Listed again under the lock, because another worker may have just done all this.
             for found in queue.client.list_workflows(status="PENDING", executor_id=peer):
-                queue.client.update_workflow_attributes(found.workflow_id, {"deaths": deaths(found) + 1})
+                queue.client.update_workflow_attributes(found.workflow_id, {"deaths": deaths(found) + 1}, merge=True)
                 if deaths(found) + 1 < MAX_DEATHS:
                     log.warning("taking over %s from %s, which has died", found.workflow_id, peer)
                     queue.client.resume_workflow(found.workflow_id)
                 else:
-                    log.warning("giving up %s, which %d workers have died running", found.workflow_id, MAX_DEATHS)
-                    queue.client.cancel_workflow(found.workflow_id)
-                    if found.name == JOBS and found.input is not None:
-                        report_giving_up(store, Task(**found.input["args"][0]), given_up(found))
+                    _give_up(store, queue, found)
+
+
+def _give_up(store: Store, queue: JobQueue, found: WorkflowStatus) -> None:
+    log.warning("giving up %s, which %d workers have died running", found.workflow_id, MAX_DEATHS)
+    task = Task(**found.input["args"][0]) if found.name == JOBS and found.input is not None else None
+    if task is not None:
+        notify(store, queue, task, given_up(found))  # first, since `reconcile --wait` leaves once the job has ended
+    queue.client.cancel_workflow(found.workflow_id)
+    if task is not None:
+        report_giving_up(store, task, given_up(found))
 
 
 @contextmanager

@@ -146,12 +146,36 @@ class JobQueue:
             HookOutcome.of(step["output"]) for step in steps if step["function_name"] == "attempt" and step["output"]
         ]
 
-    def run_again(self, jobs: Iterable[QueuedJob]) -> None:
+    def run_again(self, jobs: Iterable[QueuedJob], *, notify_again: bool = False) -> None:
+        """Unless `notify_again`, a job that fails as it did before is not announced a second time."""
+        reset = {"deaths": 0, "notice": ""} if notify_again else {"deaths": 0}
         for job in jobs:
             # DBOS refuses if somebody else has just queued it again, and that serves as well.
             with self.database.errors("write to"), suppress(dbos_errors.DBOSException):
-                self.client.update_workflow_attributes(job.task.id, {})
+                self.client.update_workflow_attributes(job.task.id, reset, merge=True)
                 self.client.rewind_workflow(job.task.id)
+
+    def last_notice(self, task: Task) -> str | None:
+        """What `record_notice` was last given for this job."""
+        with self.database.errors("read"):
+            found = self.client.list_workflows(workflow_ids=[task.id], load_input=False, load_output=False)
+        attributes = found[0].attributes if found else None
+        return (attributes or {}).get("notice") or None
+
+    def record_notice(self, task: Task, failure: str | None) -> None:
+        with self.database.errors("write to"):
+            self.client.update_workflow_attributes(task.id, {"notice": failure or ""}, merge=True)
+
+    def forget_jobs(self, jobs: Sequence[QueuedJob]) -> int:
+        """Delete finished jobs, except those that have been queued again since they were listed. Returns how many."""
+        count = 0
+        for start in range(0, len(jobs), _IDS_PER_QUERY):
+            listed = {job.task.id: job for job in jobs[start : start + _IDS_PER_QUERY]}
+            unchanged = [job.task.id for job in self.jobs(list(listed)) if job == listed[job.task.id]]
+            with self.database.errors("tidy"):
+                self.client.delete_workflows(unchanged)
+            count += len(unchanged)
+        return count
 
     def forget_old_events(self) -> None:
         """A repeat of one would be refused as stale long before this."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from modelops.core.errors import ModelopsError
+from modelops.core.errors import ModelopsError, PermanentError
 from modelops.pipeline.for_hooks import counted
 from registry_hooks.receiver import build_receiver
 from registry_hooks.sweep import all_versions, survey
@@ -55,11 +55,15 @@ def sweeping(worker: Worker, seconds: float) -> Iterator[None]:
 
 
 def _sweep(worker: Worker) -> bool:
+    """False if it failed in a way that makes it worth repeating soon."""
     try:
         versions = all_versions(worker.store) if worker.store.exists else []
         found = survey(worker.store, worker.queue, worker.rules.by_name.values(), versions, patient=True)
         found.queue_due_jobs(worker.queue)
         worker.queue.forget_old_events()
+    except PermanentError as error:
+        log.error("the sweep was refused: %s", " ".join(filter(None, [error.message, error.hint])))
+        return True
     except ModelopsError as error:
         log.warning("the sweep failed, and will be repeated: %s", error.message)
         return False

@@ -7,16 +7,17 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dbos import DBOS, DBOSConfig
 
-from modelops.core.errors import ModelopsError, StoreError
-from modelops.pipeline.for_hooks import HookOutcome, Store, find_version, import_mlflow
+from modelops.core.errors import StoreError
+from modelops.pipeline.for_hooks import HookOutcome, Store, find_version, import_mlflow, without_credentials
 from registry_hooks import jobs
 from registry_hooks.events import Event
 from registry_hooks.limits import DEFAULT_CONCURRENCY, PAUSES
+from registry_hooks.notices import notify, warn_of_a_bad_url
 from registry_hooks.presence import present
 from registry_hooks.queue import (
     APPLICATION,
@@ -48,6 +49,7 @@ class Worker:
     def running(self, concurrency: int | None = None, *, takes_events: bool = True) -> Iterator[None]:
         """Work in the background until the block ends. DBOS keeps `concurrency` for all workers of the queue."""
         import_mlflow()  # here, because threads that import it at the same time can see it half-made
+        warn_of_a_bad_url()
         self.queue.database.create()
         config = DBOSConfig(
             name=APPLICATION,
@@ -73,15 +75,19 @@ class Worker:
         @DBOS.workflow(name=EVENTS)
         def handle_event(event: dict[str, Any]) -> dict[str, Any]:
             self.queue.await_lull()
-            return _with_retries(lambda: self._dispatch(Event(**event)), EVENTS)
+            ending = _with_retries(lambda: self._dispatch(Event(**event)))
+            _wake_soon(EVENTS)
+            return ending
 
         @DBOS.workflow(name=JOBS)
-        def handle_job(task: dict[str, Any]) -> dict[str, Any]:
-            ending = _with_retries(lambda: self._attempt(Task(**task)), JOBS)
-            if HookOutcome.of(ending).retryable:
-                DBOS.run_step(
-                    {"name": "give up"}, jobs.report_giving_up, self.store, Task(**task), HookOutcome.of(ending)
-                )
+        def handle_job(fields: dict[str, Any]) -> dict[str, Any]:
+            task = Task(**fields)
+            ending = _with_retries(lambda: self._attempt(task))
+            outcome = HookOutcome.of(ending)
+            if outcome.retryable:
+                DBOS.run_step({"name": "give up"}, jobs.report_giving_up, self.store, task, outcome)
+            DBOS.run_step({"name": "notify"}, notify, self.store, self.queue, task, outcome)
+            _wake_soon(JOBS)
             return ending
 
         for name, limit in ((EVENTS, _EVENTS_AT_ONCE), (JOBS, concurrency)):
@@ -117,14 +123,21 @@ class Worker:
             if any(rule.is_for_model(event.name) for rule in rules):
                 version = find_version(self.store, event.name, event.number)
                 survey(self.store, self.queue, rules, [version] if version else []).queue_due_jobs(self.queue)
-        except ModelopsError as error:
-            log.warning("the event for %s@v%d has to wait: %s", event.name, event.number, error.message)
-            return jobs.failure(error)
+        except Exception as error:  # a job that leads here has its result already, and must not fail over this
+            failed = jobs.failure(error)
+            fate = "has to wait" if failed.retryable else "is left to the sweeps"
+            log.warning("the event for %s@v%d %s: %s", event.name, event.number, fate, failed.reason)
+            return failed
         return HookOutcome("unchanged")
 
     def _attempt(self, task: Task) -> HookOutcome:
         log.info("%s on %s: started", task.rule, task.source)
         outcome = jobs.attempt(self.store, self.rules, task)
+        outcome = replace(outcome, warnings=tuple(map(without_credentials, outcome.warnings)))
+        if outcome.permanent and outcome.rule_key is None and (rule := self.rules.by_name.get(task.rule)):
+            outcome = replace(outcome, rule_key=rule.key)  # so that sweeps leave it until the rule is edited
+        for text in outcome.warnings:
+            log.warning("%s on %s: %s", task.rule, task.source, text)
         words = " ".join(filter(None, [outcome.status, outcome.result or outcome.run_id]))
         level = logging.WARNING if outcome.status == "failed" else logging.INFO
         log.log(level, "%s on %s: %s", task.rule, task.source, ": ".join(filter(None, [words, outcome.reason])))
@@ -136,16 +149,19 @@ class Worker:
         return outcome
 
 
-def _with_retries(attempt: Callable[[], HookOutcome], queue_name: str) -> dict[str, Any]:
+def _with_retries(attempt: Callable[[], HookOutcome]) -> dict[str, Any]:
     """The body of a workflow. Attempts and pauses are recorded, so a worker that takes over carries on from there."""
     for count, pause in enumerate((*PAUSES, None), 1):
         ending = {**DBOS.run_step({"name": "attempt"}, lambda: attempt().as_json()), "attempts": count}
         if pause is None or not HookOutcome.of(ending).retryable:
             break
         DBOS.sleep(pause)
+    return ending
+
+
+def _wake_soon(queue_name: str) -> None:
     # DBOS fills a free place only at its next poll. By the time that this fires, the workflow has left its place.
     threading.Timer(0.02, _wake, [queue_name]).start()
-    return ending
 
 
 def _wake(queue_name: str) -> None:

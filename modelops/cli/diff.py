@@ -9,6 +9,7 @@ import typer
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, first_rows, sections
 from modelops.cli.result_text import ledger_lines
+from modelops.core.errors import CheckError
 from modelops.core.text import counted, number_text, some
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def diff(
         typer.Option("--file", metavar="NAME", help="The checkpoint in the first folder; again for the second."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="List every tensor, instead of patterns.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if they differ.")] = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Compare two checkpoints: renames, changes, additions and removals."""
@@ -33,6 +35,9 @@ def diff(
         raise typer.BadParameter("give it at most twice.", param_hint="--file")
     file, after_file = [*files, None, None][:2]
     found = diff(before, after, file=file, after_file=after_file, tracking_uri=tracking_uri)
+    if found.identical and check and found.not_compared:
+        message = f"{found.before} and {found.after} may differ in their values of {some(found.not_compared)}."
+        raise CheckError(message, "modelops cannot read those. The rest is identical, as `diff` without --check shows.")
     if found.identical:
         return Reply(found, f"{found.before} and {found.after} are identical")
 
@@ -54,7 +59,8 @@ def diff(
         ("Other values", first_rows(values, everything)),
         ("Sidecars", sidecars),
     )
-    return Reply(found, "\n".join([f"{found.before} -> {found.after}", f"  tensors: {summary}", *lines]))
+    text = "\n".join([f"{found.before} -> {found.after}", f"  tensors: {summary}", *lines])
+    return Reply(found, text, CheckError.exit_code if check else 0)
 
 
 def _extent(change: Change) -> str:

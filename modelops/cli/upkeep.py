@@ -7,12 +7,13 @@ import typer
 
 from modelops.cli import options
 from modelops.cli.replies import Reply, announce, columns, sections
-from modelops.core.errors import StoreError
+from modelops.core.errors import CheckError, InputError, StoreError
 from modelops.core.text import counted, some
 
 
 def status(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One model. Else all of them.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if one is behind and not migrated.")] = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """List the versions whose layout is behind, and whether they have been migrated."""
@@ -32,7 +33,10 @@ def status(
             "",
             "Migrate one with `modelops transform --model REF`, or all with `modelops hooks reconcile --wait`.",
         ]
-    return Reply(found, "\n".join(lines))
+    # A version that holds no checkpoint cannot be behind. One that is damaged or out of reach may be.
+    unknown = [item.exit_code for item in found.unreadable if item.exit_code != InputError.exit_code]
+    code = CheckError.exit_code if found.pending else max(unknown, default=0)
+    return Reply(found, "\n".join(lines), code if check else 0)
 
 
 def ui(

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.stored import read_record
+from modelops.core.text import without_credentials
 from modelops.registry import tags
+from modelops.registry.pages.markdown import version_url
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, find_version, tag_version
 
@@ -38,6 +40,9 @@ class HookOutcome:
     work_key: str | None = None
     """Of only those parts of the rule that decide what it makes."""
     result_id: str | None = None
+    permanent: bool = False
+    """The registry or the storage refused, and will again. Release 1 took every such failure for an outage."""
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "HookOutcome":
@@ -48,7 +53,7 @@ class HookOutcome:
 
     @property
     def retryable(self) -> bool:
-        return self.exit_code == StoreError.exit_code
+        return self.exit_code == StoreError.exit_code and not self.permanent
 
 
 def rules_behind(version: Version) -> list[str]:
@@ -78,8 +83,16 @@ def outcomes(version: Version) -> dict[str, HookOutcome]:
 
 
 def record_outcome(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
-    value = json.dumps({**outcome.as_json(), "source_id": version.id})
+    # Warnings can be many, and a tag is shown whole on the version's page.
+    value = json.dumps({**replace(outcome, warnings=()).as_json(), "source_id": version.id})
     tag_version(store, version, OUTCOME + rule, value)
+
+
+def version_link(store: Store, name: str, number: int) -> str | None:
+    """The address of the version's page, where its hooks' outcomes are shown. Only a server has one."""
+    if not store.registry_uri.startswith(("http://", "https://")):
+        return None
+    return f"{without_credentials(store.registry_uri).rstrip('/')}/{version_url(name, number)}"
 
 
 def _json_in(text: str) -> Any:

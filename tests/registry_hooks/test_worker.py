@@ -46,7 +46,7 @@ def test_repeated_and_reordered_events_give_one_job_and_one_version(worker, stor
 def test_no_more_jobs_run_at_once_than_the_concurrency(worker, queue, monkeypatch):
     running, most, together = set(), [], threading.Barrier(3, timeout=60)
 
-    def attempt(store, database, rules, task):
+    def attempt(store, rules, task):
         running.add(task)
         together.wait()
         most.append(len(running))
