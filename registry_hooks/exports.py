@@ -1,7 +1,6 @@
 """Rules that export one of a version's files."""
 
 import inspect
-import logging
 from typing import Annotated, Any
 
 from pydantic import StringConstraints, TypeAdapter, ValidationError
@@ -25,8 +24,6 @@ from registry_hooks.rules import ExportAction
 # Each export with the class of its settings. Only those can be given, so a rule cannot name a place to write to.
 _KINDS: dict[str, type[Any]] = {"features": Batching, "poses": Chunking}
 _REFERENCE = "reference"
-
-log = logging.getLogger(__name__)
 
 
 def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> ExportAction:
@@ -63,6 +60,5 @@ def run_export(store: Store, export: ExportAction, version: Version, file: str |
         done = run_pose_export(writing, version, file, Chunking(**params), Destination(), reference, reading=store)
     else:
         done = run_feature_export(writing, version, file, Batching(**params), Destination())
-    for text in done.warnings:
-        log.warning("the %s export of %s: %s", export.kind, version.ref, text)
-    return HookOutcome("created" if done.status == "created" else "reused", run_id=done.run_id)
+    warnings = tuple(done.warnings)
+    return HookOutcome("created" if done.status == "created" else "reused", run_id=done.run_id, warnings=warnings)

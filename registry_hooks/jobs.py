@@ -49,9 +49,9 @@ def attempt(store: Store, rules: Rules, task: Task) -> HookOutcome:
             return HookOutcome("skipped", reason="the rule no longer applies.")
         try:
             outcome = replace(_apply(store, rules, rule, version), rule_key=rule.key, work_key=rule.work_key)
-        except StoreError:
-            raise
         except Exception as error:
+            if isinstance(error, ModelopsError) and error.retryable:
+                raise
             outcome = replace(failure(error), rule_key=rule.key)
         if outcome.status != "skipped":
             with suppress(NotFoundError):
@@ -74,7 +74,8 @@ def failure(error: Exception) -> HookOutcome:
         log.error("a job met a bug", exc_info=error)
         error = ModelopsError(f"{type(error).__name__}: {error}", "this is a bug in modelops or in a plug-in.")
     reason, hint = (text and without_credentials(text)[:_MAX_REASON] for text in (error.message, error.hint))
-    return HookOutcome("failed", reason=reason, hint=hint, exit_code=error.exit_code)
+    permanent = isinstance(error, StoreError) and not error.retryable
+    return HookOutcome("failed", reason=reason, hint=hint, exit_code=error.exit_code, permanent=permanent)
 
 
 def aliases_on(store: Store, version: Version) -> list[str]:
@@ -127,15 +128,15 @@ def _transform(
             tags=tags,
         )
         done = run_request(widened_to_results(reading, children), source, request)
-    for text in done.warnings:
-        log.warning("%s on %s: %s", rule.name, version.ref, text)
+    warnings = tuple(done.warnings)
     if done.version is None:
-        return HookOutcome("unchanged", reason=f"it needs no change, so nothing was registered as {name}.")
+        reason = f"it needs no change, so nothing was registered as {name}."
+        return HookOutcome("unchanged", reason=reason, warnings=warnings)
     result = find_version(store, name, done.version)
     if result is None:
         raise InputError(f"{done.ref} was deleted as soon as it was made.")
     assert done.status in ("created", "reused", "unchanged")
-    outcome = HookOutcome(done.status, result.ref, done.run_id, result_id=result.id)
+    outcome = HookOutcome(done.status, result.ref, done.run_id, result_id=result.id, warnings=warnings)
     if rule.alias is None or done.alias is not None:
         return outcome
     holder = aliases(store, name).get(rule.alias)
