@@ -2,7 +2,8 @@
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, TypeAlias
 
@@ -16,7 +17,7 @@ from modelops.core.tensor_stream import scan
 from modelops.core.text import decode_text, short_text
 from modelops.core.tree import leaves
 from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import open_source
+from modelops.pipeline.source import Source, open_source
 from modelops.registry.store import Store
 
 Action: TypeAlias = Literal["changed", "added", "removed"]
@@ -58,6 +59,8 @@ class Difference:
     removed: Sequence[str]
     values: Sequence[ValueChange]
     sidecars: Sequence[SidecarChange]
+    not_compared: Sequence[str]
+    """The classes whose values could not be read even as inert records."""
     warnings: Sequence[str]
 
 
@@ -71,7 +74,7 @@ def diff(
 ) -> Difference:
     """Compare the bytes that two refs hold now. `file` and `after_file` pick a checkpoint in each folder."""
     store = Store.at(tracking_uri)
-    with open_source(store, before, file, True) as first, open_source(store, after, after_file, True) as second:
+    with _opened(store, before, file) as first, _opened(store, after, after_file) as second:
         old, new = Contents.of(first.checkpoint), Contents.of(second.checkpoint)
         for source, contents in ((first, old), (second, new)):
             scan(contents.tensors.values(), f"Reading {source.label}")
@@ -105,8 +108,20 @@ def diff(
             removed=[path for path in removed if path not in moved],
             values=values,
             sidecars=sidecars,
+            not_compared=sorted({item.name for side in (first, second) for item in side.checkpoint.reading.left_out}),
             warnings=notes_in([*first.checkpoint.findings, *second.checkpoint.findings], warnings=True),
         )
+
+
+@contextmanager
+def _opened(store: Store, ref: RefLike, file: str | None) -> Iterator[Source]:
+    """Values of unknown classes are read as inert records, since files that differ only in them are not identical."""
+    with open_source(store, ref, file, True) as source:
+        left_out, whole = source.checkpoint.reading.left_out, replace(source, keep_classes=("*",))
+        with suppress(InputError):
+            if left_out and whole.checkpoint.reading.left_out != left_out:
+                source = whole
+        yield source
 
 
 def _actions(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, Action]]:

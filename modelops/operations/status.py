@@ -32,6 +32,7 @@ class Behind:
 class Unreadable:
     ref: str
     error: str
+    exit_code: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,7 @@ def status(name: str | None = None, *, tracking_uri: str | None = None) -> Regis
                 if catalogue().newest(layout) != layout:
                     behind.append(_behind(version, layout, children))
             except ModelopsError as error:
-                unreadable.append(Unreadable(ref=version.ref, error=error.message))
+                unreadable.append(Unreadable(ref=version.ref, error=error.message, exit_code=error.exit_code))
             advance(1)
     pending = sum(not item.migrated for item in behind)
     return RegistryStatus(versions=len(versions), pending=pending, behind=behind, unreadable=unreadable)
