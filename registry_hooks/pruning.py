@@ -1,0 +1,40 @@
+"""The hooks' part of `modelops gc`, which finds it through an entry point."""
+
+from collections.abc import Sequence
+
+from modelops.pipeline.for_hooks import Pruned, Run, Store, Version, outcomes, search_versions
+from registry_hooks.queue import QueuedJob, open_queue
+
+
+def prune(store: Store, before: int, delete: bool) -> Pruned:
+    """Count, or delete, the finished jobs and unheld lock files from `before` (milliseconds since 1970) or earlier."""
+    with open_queue() as queue:
+        if not queue.database.exists:
+            return Pruned()
+        finished = [job for job in queue.jobs() if job.finished is not None]
+        versions = {version.id: version for version in search_versions(store)} if finished else {}
+        old = [job for job in finished if (job.finished or 0) <= before]
+        warnings = []
+        if old and not _is_for(store, finished, versions):
+            old = []
+            warnings.append(f"No job in {queue.database!r} is known to be for this store, so none is pruned.")
+        spent = [job for job in old if not _is_needed(job, versions.get(job.task.version_id))]
+        jobs = queue.forget_jobs(spent) if delete else len(spent)
+        return Pruned({"hook job": jobs, "lock file": queue.database.prune_locks(before, delete=delete)}, warnings)
+
+
+def _is_for(store: Store, jobs: Sequence[QueuedJob], versions: dict[str, Version]) -> bool:
+    """A queue does not name its store, and in any other store each job's source would seem to have been deleted."""
+    runs = [job.outcome.run_id for job in jobs if job.outcome and job.outcome.run_id]
+    return any(job.task.version_id in versions for job in jobs) or any(Run.find(store, run) for run in runs[-10:])
+
+
+def _is_needed(job: QueuedJob, source: Version | None) -> bool:
+    """Whether `hooks retry` needs the job, or a sweep would run it again if it were forgotten."""
+    if source is None or job.outcome is None:
+        return False
+    if job.state == "failed":
+        return True
+    tagged = outcomes(source).get(job.task.rule)
+    # Without a rule's key, an outcome holds no sweep back anyway.
+    return job.outcome.rule_key not in (None, tagged and tagged.rule_key)
