@@ -18,7 +18,7 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version, search_versions
 from modelops.storage.scratch import sweep_scratch
 
-_DAY_MS = 24 * 3600 * 1000
+DAY_MS = 24 * 3600 * 1000
 
 
 @dataclass
@@ -48,6 +48,7 @@ def attempt(store: Store, name: str, provenance: Mapping[str, str], run_tags: Ma
     """A new run, which is given up if the block fails. `run_tags` must hold the job and work tags."""
     with ownership() as owner:
         home = {tags.DATABASE: os.path.realpath(store.database)} if store.database else {}
+        home |= {tags.REGISTRY: repr(store)} if store.registry_uri != store.tracking_uri else {}
         own = Attempt(Run.start(store, name, provenance, {**run_tags, **home, tags.OWNER: owner}))
         try:
             yield own
@@ -83,7 +84,7 @@ def chore(result: str, action: str, warnings: list[str]) -> Iterator[None]:
 def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
     for listed in search_runs(store, f"tags.`{tags.WORK}` = '{work}' AND attributes.status != 'FINISHED'"):
         alive = is_alive(listed.tags.get(tags.OWNER, ""))
-        if alive is None and (listed.status == "FAILED" or time.time() * 1000 - listed.started > _DAY_MS):
+        if alive is None and (listed.status == "FAILED" or time.time() * 1000 - listed.started > DAY_MS):
             alive = False
         # On another machine it may be alive. If its job is this very job, it has lost the race anyway.
         if alive or (alive is None and listed.tags.get(tags.JOB) != job):
@@ -96,11 +97,11 @@ def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
             run.end("FINISHED" if has_version else "KILLED")
         # After --force, the unforced export is still undecided, and its dead candidates can still be elected.
         may_be_elected = tags.EXPORT in run.tags and job != work and run.tags.get(tags.JOB) == work
-        if not has_version and _was_made_here(run):
+        if not has_version and was_made_here(run):
             _clear_away(run, keep_files=alive is None or may_be_elected)
 
 
-def _was_made_here(run: Run) -> bool:
+def was_made_here(run: Run) -> bool:
     """A store copied in mid-job has the run as unfinished, while in the original its files may be a version by now."""
     database, recorded = run.store.database, run.tags.get(tags.DATABASE)
     if database is None or recorded is not None:
@@ -110,8 +111,7 @@ def _was_made_here(run: Run) -> bool:
 
 def disown_runs(store: Store) -> None:
     """For a copied store that is about to be served, whose clients cannot tell that it is a copy."""
-    condition = f"tags.`{tags.WORK}` != '' AND attributes.status != 'FINISHED'"
-    for run in search_runs(store, condition, everywhere=True):
+    for run in search_runs(store, f"tags.`{tags.WORK}` != ''", everywhere=True):
         if tags.DATABASE not in run.tags:
             run.log({}, run_tags={tags.DATABASE: "the store that this one was copied from"})
 

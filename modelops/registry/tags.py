@@ -27,6 +27,8 @@ DISCARDED = "modelops.discarded"
 """On an export's run: its files have been deleted, or are about to be."""
 DATABASE = "modelops.database"
 """On runs made straight in a SQLite store: its path. A copy of the store leaves such a run's files alone."""
+REGISTRY = "modelops.registry"
+"""On runs: the registry, if it is not the tracking store's own. `gc` spares their files unless it sees that one."""
 
 ALIAS_MOVES = "modelops.moves."
 """On registered models, followed by the alias: its last moves."""

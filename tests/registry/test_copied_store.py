@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from modelops.registry import drafts
-from modelops.registry.attempts import _was_made_here, disown_runs
+from modelops.registry.attempts import disown_runs, was_made_here
 from modelops.registry.runs import search_runs
 from modelops.registry.store import Store
 from tests.support.command_line import ok
@@ -56,7 +56,7 @@ def test_a_copy_that_is_served_leaves_the_runs_that_it_inherited_alone(original,
 
     def is_cleared_by_a_client():
         (run,) = search_runs(copy, "")
-        return _was_made_here(replace(run, store=Store.at("http://127.0.0.1:9")))
+        return was_made_here(replace(run, store=Store.at("http://127.0.0.1:9")))
 
     assert is_cleared_by_a_client()
     disown_runs(copy)
