@@ -69,6 +69,10 @@ class Location(ABC):
     def abort_uploads(self) -> None:  # noqa: B027 (only S3 has any)
         """Cancel unfinished uploads below this folder."""
 
+    def upload_sizes(self) -> list[int]:
+        """The bytes so far of each upload that `abort_uploads` would cancel."""
+        return []
+
     def remove(self) -> None:
         """Delete this folder and everything in it."""
         raise InputError(f"modelops cannot delete {self}.")

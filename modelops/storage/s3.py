@@ -154,6 +154,17 @@ class S3Location(Location):
                             Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
                         )
 
+    def upload_sizes(self) -> list[int]:
+        with _errors("list the uploads of", self.uri):
+            client, sizes = s3_client(), []
+            for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket):
+                for upload in page.get("Uploads", ()):
+                    if upload["Key"].startswith(self._prefix):
+                        target = {"Bucket": self._bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                        pages = client.get_paginator("list_parts").paginate(**target)
+                        sizes.append(sum(part["Size"] for parts in pages for part in parts.get("Parts", ())))
+            return sizes
+
     def remove(self) -> None:
         self.abort_uploads()
         keys = [{"Key": key} for key, _ in self._objects("clean up")]
