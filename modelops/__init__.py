@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from modelops.operations.doctor import doctor as doctor
     from modelops.operations.export_features import export_features as export_features
     from modelops.operations.export_poses import export_poses as export_poses
+    from modelops.operations.gc import gc as gc
     from modelops.operations.import_checkpoint import import_checkpoint as import_checkpoint
     from modelops.operations.inspect import inspect as inspect
     from modelops.operations.lineage import lineage as lineage
@@ -56,6 +57,7 @@ _NAMES_BY_MODULE = {
     "operations.doctor": "doctor",
     "operations.export_features": "export_features",
     "operations.export_poses": "export_poses",
+    "operations.gc": "gc",
     "operations.import_checkpoint": "import_checkpoint",
     "operations.inspect": "inspect",
     "operations.lineage": "lineage",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli import catalogue, checkpoints, diff, export, history, transform, upkeep
+from modelops.cli import catalogue, checkpoints, diff, export, gc, history, transform, upkeep
 from modelops.cli.options import EPILOG, command_group
 from modelops.cli.replies import Reply, announce
 
@@ -22,6 +22,7 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "promote": history.promote,
     "rollback": history.rollback,
     "status": upkeep.status,
+    "gc": gc.gc,
     "ui": upkeep.ui,
     "doctor": upkeep.doctor,
 }

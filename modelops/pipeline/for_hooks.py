@@ -15,6 +15,7 @@ from modelops.formats.yaml_text import YamlMap, load_yaml
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.export import Destination, Exported, run_feature_export, run_pose_export
 from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.pruners import Pruned
 from modelops.pipeline.recipes import Recipe, read_recipe, recipe_in
 from modelops.pipeline.request import Request, repack_of
 from modelops.pipeline.resolve import resolve
@@ -27,9 +28,11 @@ from modelops.registry.hook_tags import (
     output_tags,
     record_outcome,
     rules_behind,
+    version_link,
 )
 from modelops.registry.local_server import listen, url_of
 from modelops.registry.own_places import fenced_to_source, widened_to_results
+from modelops.registry.runs import Run
 from modelops.registry.store import NotFoundError, Store, import_mlflow
 from modelops.registry.tags import LAYOUT
 from modelops.registry.versions import Version, aliases, children_of, find_version, search_versions
