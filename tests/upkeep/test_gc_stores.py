@@ -101,6 +101,20 @@ def test_only_an_admin_or_the_database_may_delete_on_a_server_with_authenticatio
         assert files_in(net.uri) == {}
 
 
+def test_a_postgresql_uri_may_delete_without_a_log_in(team, tiny, tmp_path, monkeypatch):
+    direct = Registry(team.database_url, f"net-{uuid.uuid4().hex[:8]}")
+    direct.client.create_experiment(direct.name, (tmp_path / "files").as_uri())
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", direct.uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", direct.name)
+    ok("import", tiny, "--name", direct.name)
+    net = Stored.of(direct.client, direct.name)
+    collect()
+    assert net.files()
+    direct.client.delete_registered_model(direct.name)
+    collect()
+    assert net.files() == {}
+
+
 @pytest.mark.parametrize(
     ("current_user", "anonymous_search", "is_whole"),
     [
