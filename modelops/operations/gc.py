@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from datetime import timedelta
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import InputError
 from modelops.pipeline.reclaim import Cleanup, reclaim
 from modelops.registry.store import Store
@@ -12,6 +13,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 _PART = r"([0-9]+(?:\.[0-9]+)?) *(s|seconds?|m|minutes?|h|hours?|d|days?|w|weeks?) *"
 
 
+@checked_arguments
 def gc(*, older_than: str | timedelta = "1d", yes: bool = False, tracking_uri: str | None = None) -> Cleanup:
     """List what modelops stored and no version refers to, and with `yes` delete it for good.
 
@@ -28,8 +30,6 @@ def gc(*, older_than: str | timedelta = "1d", yes: bool = False, tracking_uri: s
         StoreError: The store failed, or some folders could not be listed or deleted. The others have been dealt with.
         CheckError: A version was registered on a folder in the moment that it was deleted.
     """
-    if not isinstance(yes, bool):
-        raise InputError(f"yes must be True or False, not {yes!r}.")
     cleanup, error = reclaim(Store.at(tracking_uri), parse_age(older_than), delete=yes)
     if error is not None:
         raise error
