@@ -10,6 +10,7 @@ from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
 from modelops.cli.result_text import ledger_rows
 from modelops.cli.tables import cut_to_width, fitted
+from modelops.core.errors import CheckError
 from modelops.core.path_patterns import by_pattern
 from modelops.core.text import counted, number_text, some
 
@@ -25,6 +26,7 @@ def diff(
         typer.Option("--file", metavar="NAME", help="The checkpoint in the first folder; again for the second."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="List every tensor, instead of patterns.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 3 if they differ.")] = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Compare two checkpoints: renames, changes, additions and removals."""
@@ -35,6 +37,9 @@ def diff(
         raise typer.BadParameter("give it at most twice.", param_hint="--file")
     file, after_file = [*files, None, None][:2]
     found = diff(before, after, file=file, after_file=after_file, tracking_uri=tracking_uri)
+    if found.identical and check and found.not_compared:
+        message = f"{found.before} and {found.after} may differ in their values of {some(found.not_compared)}."
+        raise CheckError(message, "modelops cannot read those. The rest is identical, as `diff` without --check shows.")
     if found.identical:
         return Reply(found, f"{found.before} and {found.after} are identical")
 
@@ -58,7 +63,8 @@ def diff(
         ("Other values", fitted(values, everything)),
         ("Sidecars", sidecars),
     )
-    return Reply(found, cut_to_width([f"{found.before} -> {found.after}", f"  tensors: {summary}", *lines], everything))
+    text = cut_to_width([f"{found.before} -> {found.after}", f"  tensors: {summary}", *lines], everything)
+    return Reply(found, text, CheckError.exit_code if check else 0)
 
 
 def _extents(changes: list[Change]) -> str:

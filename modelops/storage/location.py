@@ -75,6 +75,10 @@ class Location(ABC):
     def abort_uploads(self) -> None:  # noqa: B027 (only object storage has any)
         """Cancel those unfinished uploads below this folder that the storage lets us see."""
 
+    def upload_sizes(self) -> list[int]:
+        """The bytes so far of each upload that `abort_uploads` would cancel."""
+        return []
+
     def remove(self) -> None:
         """Delete this folder and everything in it."""
         raise InputError(f"modelops cannot delete {self}.")
