@@ -1,0 +1,257 @@
+"""Pairing layers of one shape by their names and their order.
+
+Layers whose names differ only in numbers form a series, such as `blocks.#.attn.q`. Series are paired by their words,
+and then their members by their numbers. Order never decides by itself: it only confirms what the names suggest.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal, TypeAlias
+
+from modelops.core.pairing.layers import Evidence, Group, Layer, Link, grouped
+from modelops.core.pairing.names import Path, abbreviates, are_alike, named_parts, words_of
+
+_MOST_COMPARISONS = 50_000
+"""Beyond this many pairs of series, only equal names are paired, since comparing words takes quadratic time."""
+
+Grade: TypeAlias = Literal["same", "clear", "remaining", "guess"]
+"""The names are as good as equal; each is the other's best; it is so once better pairs are gone; only order speaks."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Series:
+    template: Path
+    layers: Sequence[Layer]
+    """By their numbers."""
+
+    @cached_property
+    def parts(self) -> Path:
+        return named_parts(self.template)
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(word for part in self.parts for word in words_of(part))
+
+    @cached_property
+    def position(self) -> int:
+        return min(layer.position for layer in self.layers)
+
+    @cached_property
+    def storages(self) -> Hashable:
+        """Equal for two series whose tensors are all tied to each other's."""
+        found = tuple(weight.storage for layer in self.layers for weight in layer.weights.values())
+        return self if None in found else found
+
+    @property
+    def size(self) -> tuple[int, frozenset[str]]:
+        return len(self.layers), self.layers[0].roles
+
+    def found_in(self, other: "_Series") -> frozenset[tuple[str, str]]:
+        """All that the other's name has of this one's."""
+        return frozenset(
+            [("part", part) for part in self.parts if part in other.parts]
+            + [("word", word) for word in self.words & other.words]
+            + [("like", word) for word in self.words if any(abbreviates(word, theirs) for theirs in other.words)]
+        )
+
+
+@dataclass(frozen=True)
+class _Match:
+    old: _Series
+    new: _Series
+    grade: Grade
+
+    def crosses(self, other: "_Match") -> bool:
+        return (self.old.position < other.old.position) != (self.new.position < other.new.position)
+
+
+def link_by_name(group: Group, is_ordered: bool) -> list[Link]:
+    """The pairs among layers of one kind that names and order agree on.
+
+    `is_ordered` says whether both sides list their layers in the order that their code declares them.
+    """
+    if not (group.old and group.new):
+        return []
+    old, new = _series(group.old), _series(group.new)
+    old, new = _without_spare_ties(old, new), _without_spare_ties(new, old)
+    matches = _propose(old, new)
+    is_even = len(old) == len(new)
+    if is_even and len(old) > 1 and len({series.storages for series in old}) == 1:
+        return [link for match in matches for link in _members(match, is_ordered, is_tied=True)]
+    if len(old) == len(new) == 1:
+        # Without rivals, any shared word makes a favourite, so it takes more than that to count as a like name.
+        (only,) = matches
+        has_like_name = only.grade == "same" or are_alike(old[0].layers[0].last_name, new[0].layers[0].last_name)
+        accepted = [_Match(old[0], new[0], "same" if only.grade == "same" else "clear" if has_like_name else "guess")]
+    elif is_ordered:
+        accepted = list(_confirmed_by_order(matches, is_even))
+    else:
+        are_all_clear = is_even and all(match.grade in ("same", "clear") for match in matches)
+        accepted = [match for match in matches if are_all_clear or match.grade == "same"]
+    return [link for match in accepted for link in _members(match, is_ordered)]
+
+
+def _series(layers: Sequence[Layer]) -> list[_Series]:
+    by_template = grouped(layers, lambda layer: layer.template)
+    return [_Series(key, sorted(members, key=lambda layer: layer.numbers)) for key, members in by_template.items()]
+
+
+def _without_spare_ties(ours: list[_Series], theirs: list[_Series]) -> list[_Series]:
+    """Where we have more series than they do, leave out the worst names of those that hold the very same tensors."""
+
+    def merit(series: _Series) -> tuple[bool, int, int]:
+        is_kept = any(series.template == other.template for other in theirs)
+        return is_kept, max(len(series.found_in(other)) for other in theirs), -len(series.template)
+
+    if len(ours) <= len(theirs) or len(ours) * len(theirs) > _MOST_COMPARISONS:
+        return ours
+    ties = [tied for tied in grouped(ours, lambda series: series.storages).values() if len(tied) > 1]
+    spare = [series for tied in ties for series in sorted(tied, key=merit, reverse=True)[1:]]
+    left_out = sorted(spare, key=merit)[: len(ours) - len(theirs)]
+    return [series for series in ours if series not in left_out]
+
+
+def _propose(old: list[_Series], new: list[_Series]) -> list[_Match]:
+    """A partner for as many series as possible, each with the grade of its evidence."""
+    by_template = {series.template: series for series in new}
+    matches = [_Match(series, by_template[series.template], "same") for series in old if series.template in by_template]
+
+    def unmatched() -> tuple[list[_Series], list[_Series]]:
+        taken = {series for match in matches for series in (match.old, match.new)}
+        return [series for series in old if series not in taken], [series for series in new if series not in taken]
+
+    rest_old, rest_new = unmatched()
+    if max(len(rest_old) * len(new), len(rest_new) * len(old)) <= _MOST_COMPARISONS:
+        for ours, theirs in _mutual_favourites(rest_old, old, new):
+            if theirs in rest_new:
+                matches.append(_Match(ours, theirs, "same" if _end_alike(ours, theirs, old, new) else "clear"))
+        rest_old, rest_new = unmatched()
+        if len(rest_old) + len(rest_new) > 2:
+            matches += [_Match(*pair, "remaining") for pair in _mutual_favourites(rest_old, rest_old, rest_new)]
+    return matches + [_Match(ours, theirs, "guess") for ours, theirs in zip(*unmatched(), strict=False)]
+
+
+def _mutual_favourites(
+    wanted: Sequence[_Series], old: Sequence[_Series], new: Sequence[_Series]
+) -> Iterator[tuple[_Series, _Series]]:
+    for ours in wanted:
+        if (theirs := _favourite(ours, new)) and _favourite(theirs, old) is ours:
+            yield ours, theirs
+
+
+def _favourite(series: _Series, others: Sequence[_Series]) -> _Series | None:
+    """The one whose name shares all that any other's shares with this series', and more."""
+    shared = {other: series.found_in(other) for other in others}
+    best = max(others, key=lambda other: len(shared[other]), default=None)
+    if best is None or not shared[best]:
+        return None
+    return best if all(other is best or shared[other] < shared[best] for other in others) else None
+
+
+def _end_alike(ours: _Series, theirs: _Series, old: Sequence[_Series], new: Sequence[_Series]) -> bool:
+    """Whether two names differ only further up than what tells each from its rivals."""
+    if ours.parts[-1] != theirs.parts[-1]:
+        return False
+    telling = max(_telling_length(ours, old), _telling_length(theirs, new))
+    if telling == 1 and len(siblings := _siblings(ours, old)) > 1 and siblings == _siblings(theirs, new):
+        return True
+    length = max(telling, 2)  # a last part such as `fc` is too common to go by
+    ends = ours.parts[-length:], theirs.parts[-length:]
+    return len(ends[0]) == len(ends[1]) == length and all(map(are_alike, *ends))
+
+
+def _telling_length(series: _Series, side: Sequence[_Series]) -> int:
+    """How many of its last parts it takes to tell it from the rest of its side."""
+    length = 1
+    while length <= len(series.parts) and sum(item.parts[-length:] == series.parts[-length:] for item in side) > 1:
+        length += 1
+    return length
+
+
+def _siblings(series: _Series, side: Sequence[_Series]) -> set[Path]:
+    return {other.parts[-1:] for other in side if other.parts[:-1] == series.parts[:-1]}
+
+
+def _confirmed_by_order(matches: Sequence[_Match], is_even: bool) -> Iterator[_Match]:
+    weak = [match for match in matches if match.grade in ("remaining", "guess")]
+    guesses = [match for match in matches if match.grade == "guess"]
+    sizes = Counter(series.size for match in guesses for series in (match.old, match.new))
+    crossing = _crossing(matches)
+    for match in matches:
+        if match.grade == "same":
+            # From `proj, out` to `out, final`, the name `out` may well have passed to another layer.
+            if match not in crossing or not any(map(match.crosses, weak)):
+                yield match
+        elif is_even and match not in crossing:
+            is_alone_in_size = match.old.size == match.new.size and sizes[match.old.size] == 2
+            if match.grade != "guess" or is_alone_in_size:
+                yield match
+
+
+def _crossing(matches: Sequence[_Match]) -> set[_Match]:
+    """Those that have changed places with some other."""
+    by_old = sorted(matches, key=lambda match: match.old.position)
+    ranks = {match: rank for rank, match in enumerate(sorted(matches, key=lambda match: match.new.position))}
+    found, highest = set(), -1
+    for rank, match in enumerate(by_old):
+        if ranks[match] != rank or highest > rank:
+            found.add(match)
+        highest = max(highest, ranks[match])
+    return found
+
+
+def _members(match: _Match, is_ordered: bool, is_tied: bool = False) -> list[Link]:
+    """Pair two series' layers in the order of their numbers, unless they could correspond in some other way."""
+    old, new = match.old.layers, match.new.layers
+    if len(old) != len(new) or not _are_nested_alike(match.old, match.new):
+        return []
+    pairs = list(zip(old, new, strict=True))
+    keeps_numbers = all(ours.numbers == theirs.numbers for ours, theirs in pairs)
+    evidence: Evidence
+    if match.grade == "same" and keeps_numbers:
+        evidence = "name"
+    elif is_ordered and not (_is_ascending(old) and _is_ascending(new)):
+        return []
+    elif is_tied:
+        evidence = "tie"
+    elif match.grade == "guess":
+        evidence = "shape"
+    else:
+        evidence = "similar name" if keeps_numbers else "sequence"
+    return [Link(ours, theirs, evidence, len(pairs) > 1) for ours, theirs in pairs]
+
+
+def _is_ascending(layers: Sequence[Layer]) -> bool:
+    return all(first.position < second.position for first, second in pairwise(layers))
+
+
+def _are_nested_alike(old: _Series, new: _Series) -> bool:
+    """False if the numbers may have changed roles, as from `heads.#.layers.#` to `layers.#.heads.#`."""
+    (old_steps, old_labels), (new_steps, new_labels) = _nesting(old), _nesting(new)
+    if len(old_labels) != len(new_labels):
+        # Flattening `blocks.#.#` keeps its order, while `convs1.#` and `convs2.#` are as likely to be interleaved.
+        shallow, deep = sorted((old_labels, new_labels), key=len)
+        return len(shallow) == 1 and "#" not in deep[0]
+    has_moved_label = any(
+        not are_alike(ours, theirs) and any(are_alike(ours, label) for label in others)
+        for labels, others in ((old_labels, new_labels), (new_labels, old_labels))
+        for ours, theirs in zip(labels, others, strict=True)
+    )
+    return old_steps == new_steps and not has_moved_label
+
+
+def _nesting(series: _Series) -> tuple[list[int], list[str]]:
+    """Which number goes up from each layer to the next, and the name before each number that ever does."""
+    labels, label = [], ""
+    for part in series.template:
+        label = label if part == "#" else part
+        labels += [label] * part.count("#")
+    slots = [
+        next((slot for slot, (a, b) in enumerate(zip(first.numbers, second.numbers, strict=False)) if a != b), 0)
+        for first, second in pairwise(series.layers)
+    ]
+    used = sorted(set(slots))
+    return [used.index(slot) for slot in slots], ["".join(labels[slot : slot + 1]) for slot in used]
