@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from modelops.operations.pull import pull as pull
     from modelops.operations.status import status as status
     from modelops.operations.steps import steps as steps
+    from modelops.operations.suggest import suggest as suggest
     from modelops.operations.transform import transform as transform
     from modelops.operations.verify import verify as verify
     from modelops.pipeline.results import Result as Result
@@ -64,6 +65,7 @@ _NAMES_BY_MODULE = {
     "operations.pull": "pull",
     "operations.status": "status",
     "operations.steps": "steps",
+    "operations.suggest": "suggest",
     "operations.transform": "transform",
     "operations.verify": "verify",
     "pipeline.results": "Result",

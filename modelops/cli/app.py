@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli import catalogue, checkpoints, diff, export, history, transform, upkeep
+from modelops.cli import catalogue, checkpoints, diff, export, history, suggest, transform, upkeep
 from modelops.cli.options import EPILOG, command_group
 from modelops.cli.replies import Reply, announce
 
@@ -17,6 +17,7 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "steps": catalogue.steps,
     "inspect": checkpoints.inspect,
     "diff": diff.diff,
+    "suggest": suggest.suggest,
     "lineage": history.lineage,
     "verify": history.verify,
     "promote": history.promote,
