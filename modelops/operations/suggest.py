@@ -122,10 +122,9 @@ def _weights_of(source: Source) -> States:
 
 def _require_free(path: Path, overwrite: bool, sources: Sequence[Source]) -> None:
     for source in sources:
-        places = map(source.files.location, source.files.paths)
+        places = map(source.files.location, source.files.paths if source.model else [source.entry])
         if any(isinstance(place, LocalLocation) and place.path.resolve() == path.resolve() for place in places):
-            if source.model is not None or path.name == Path(source.entry).name or not source.files.is_folder:
-                raise InputError(f"{path} is a file of {source.label}.", "choose another output, such as migrate.yaml.")
+            raise InputError(f"{path} is a file of {source.label}.", "choose another output, such as migrate.yaml.")
     refuse_existing([path], overwrite)
 
 

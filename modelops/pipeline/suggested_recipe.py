@@ -1,6 +1,7 @@
 """A migration as the text of a recipe, and the proof that this text does what was meant."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +14,13 @@ from modelops.core.findings import Check, Finding, failures_in
 from modelops.core.pairing.keys import Doubt
 from modelops.core.pairing.layers import Evidence, grouped
 from modelops.core.pairing.migration import Migration, States
-from modelops.core.pairing.names import NUMBER
 from modelops.core.pairing.rules import drop_patterns, rewrites
 from modelops.core.pairing.weights import shape_of
 from modelops.core.places import name_of
 from modelops.core.plan import make_plan, raise_all
 from modelops.core.runner import apply_plan
 from modelops.core.tensor import Tensor
-from modelops.core.text import counted
+from modelops.core.text import counted, some
 from modelops.core.tree import require_distinct_paths
 from modelops.core.weights import find_weights, tensor_dicts
 from modelops.formats.yaml_text import load_yaml
@@ -38,6 +38,7 @@ _EVIDENCE: dict[Evidence, str] = {
     "shape": "shape alone",
 }
 _PATTERNS_LISTED = 12
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,20 @@ def doubt_lines(doubts: Sequence[Doubt]) -> Iterator[str]:
     for doubt in doubts:
         yield f"  {doubt.kind}: {doubt.reason}"
         for side, keys in (("old", doubt.old), ("new", doubt.new)):
-            patterns = list(grouped(keys, lambda key: NUMBER.sub("#", key)).items())
-            for pattern, same in patterns[:_PATTERNS_LISTED]:
-                yield f"    {side}  " + (", ".join(same) if len(same) < 3 else f"{pattern} ({len(same):,} keys)")
-            if rest := sum(len(same) for _, same in patterns[_PATTERNS_LISTED:]):
+            series = list(grouped(keys, lambda key: _INDEX.sub("#", key.rpartition(".")[0] or key)).values())
+            yield from (f"    {side}  {_summary(same)}" for same in series[:_PATTERNS_LISTED])
+            if rest := sum(map(len, series[_PATTERNS_LISTED:])):
                 yield f"    {side}  and {rest:,} more, which --json lists"
+
+
+def _summary(keys: Sequence[str]) -> str:
+    """Such as `layers.#.attn.q.{weight, bias} (24 keys)`."""
+    if len(keys) <= 2:
+        return ", ".join(keys)
+    modules, _, leaves = (list(dict.fromkeys(column)) for column in zip(*(key.rpartition(".") for key in keys), strict=True))
+    module = modules[0] if len(modules) == 1 else _INDEX.sub("#", modules[0])
+    leaf = leaves[0] if len(leaves) == 1 else f"{{{some(leaves)}}}"
+    return f"{module}.{leaf} ({len(keys):,} keys)".lstrip(".")
 
 
 def _comment(text: str) -> str:

@@ -9,10 +9,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, TypeAlias
 
 from modelops.core.pairing.layers import Evidence, Group, Layer, Link, grouped
-from modelops.core.pairing.names import Path, abbreviates, are_alike, named_parts, words_of
+from modelops.core.pairing.names import Path, abbreviates, are_alike, named_parts, numbers_in, words_of
 
 _MOST_COMPARISONS = 50_000
 """Beyond this many pairs of series, only equal names are paired, since comparing words takes quadratic time."""
@@ -34,6 +35,16 @@ class _Series:
     @cached_property
     def words(self) -> frozenset[str]:
         return frozenset(word for part in self.parts for word in words_of(part))
+
+    @cached_property
+    def spelling(self) -> Path:
+        """The same for `attn.q_proj`, `attn_q_proj` and `attn.qProj`."""
+        return tuple(word for part in self.template for word in (*words_of(part), *"#" * part.count("#")))
+
+    @cached_property
+    def last_numbers(self) -> set[tuple[int, ...]]:
+        """The numbers within its layers' own names, such as the 1 and 2 of `fc1` and `fc2`."""
+        return {numbers_in(layer.name[-1:]) for layer in self.layers if layer.template[-1:] != ("#",)}
 
     @cached_property
     def position(self) -> int:
@@ -64,6 +75,18 @@ class _Match:
     new: _Series
     grade: Grade
 
+    @property
+    def is_spelt_out(self) -> bool:
+        """Whether one name ends in all the words that the other does, as `q_proj` has all of `query`."""
+        short, long = sorted((words_of("".join(side.parts[-1:])) for side in (self.old, self.new)), key=len)
+        return self.grade == "clear" and all(any(abbreviates(word, other) for other in long) for word in short)
+
+    @property
+    def changes_its_one_number(self) -> bool:
+        """From `norm_in, norm2` to `norm1, norm_out`, it is chance that the two names with numbers look alike."""
+        ours, theirs = self.old.last_numbers, self.new.last_numbers
+        return len(ours) == len(theirs) == 1 and ours != theirs and all((*ours, *theirs))
+
     def crosses(self, other: "_Match") -> bool:
         return (self.old.position < other.old.position) != (self.new.position < other.new.position)
 
@@ -75,11 +98,22 @@ def link_by_name(group: Group, is_ordered: bool) -> list[Link]:
     """
     if not (group.old and group.new):
         return []
-    old, new = _series(group.old), _series(group.new)
+    links = _link_series(_series(group.old), _series(group.new), is_ordered)
+    if is_ordered and len(links) < len(group.old) == len(group.new):
+        # `norm1` and `norm2` may be two names, rather than one name with a number.
+        others = _link_series(_series(group.old, indexes_only=True), _series(group.new, indexes_only=True), True)
+        if {(link.old, link.new) for link in links} < {(link.old, link.new) for link in others}:
+            return others
+    return links
+
+
+def _link_series(old: list[_Series], new: list[_Series], is_ordered: bool) -> list[Link]:
     old, new = _without_spare_ties(old, new), _without_spare_ties(new, old)
     matches = _propose(old, new)
+    if len(old) + len(new) > 2 and any(match.changes_its_one_number for match in matches):
+        return []
     is_even = len(old) == len(new)
-    if is_even and len(old) > 1 and len({series.storages for series in old}) == 1:
+    if is_even and len(old) > 1 and all(len({series.storages for series in side}) == 1 for side in (old, new)):
         return [link for match in matches for link in _members(match, is_ordered, is_tied=True)]
     if len(old) == len(new) == 1:
         # Without rivals, any shared word makes a favourite, so it takes more than that to count as a like name.
@@ -89,13 +123,18 @@ def link_by_name(group: Group, is_ordered: bool) -> list[Link]:
     elif is_ordered:
         accepted = list(_confirmed_by_order(matches, is_even))
     else:
-        are_all_clear = is_even and all(match.grade in ("same", "clear") for match in matches)
+        # Nothing confirms a likeness here, so all the names must be accounted for, and all but one spelt out.
+        vague = [match for match in matches if match.grade != "same" and not match.is_spelt_out]
+        are_all_clear = is_even and [match.grade for match in vague] in ([], ["clear"])
         accepted = [match for match in matches if are_all_clear or match.grade == "same"]
     return [link for match in accepted for link in _members(match, is_ordered)]
 
 
-def _series(layers: Sequence[Layer]) -> list[_Series]:
-    by_template = grouped(layers, lambda layer: layer.template)
+def _series(layers: Sequence[Layer], indexes_only: bool = False) -> list[_Series]:
+    def template(layer: Layer) -> Path:
+        return tuple("#" if part.isdigit() else part for part in layer.name) if indexes_only else layer.template
+
+    by_template = grouped(layers, template)
     return [_Series(key, sorted(members, key=lambda layer: layer.numbers)) for key, members in by_template.items()]
 
 
@@ -106,23 +145,29 @@ def _without_spare_ties(ours: list[_Series], theirs: list[_Series]) -> list[_Ser
         is_kept = any(series.template == other.template for other in theirs)
         return is_kept, max(len(series.found_in(other)) for other in theirs), -len(series.template)
 
-    if len(ours) <= len(theirs) or len(ours) * len(theirs) > _MOST_COMPARISONS:
+    if len(ours) <= len(theirs) or _ties(theirs) or len(ours) * len(theirs) > _MOST_COMPARISONS:
         return ours
-    ties = [tied for tied in grouped(ours, lambda series: series.storages).values() if len(tied) > 1]
-    spare = [series for tied in ties for series in sorted(tied, key=merit, reverse=True)[1:]]
+    spare = [series for tied in _ties(ours) for series in sorted(tied, key=merit, reverse=True)[1:]]
     left_out = sorted(spare, key=merit)[: len(ours) - len(theirs)]
     return [series for series in ours if series not in left_out]
 
 
+def _ties(side: Sequence[_Series]) -> list[list[_Series]]:
+    return [tied for tied in grouped(side, lambda series: series.storages).values() if len(tied) > 1]
+
+
 def _propose(old: list[_Series], new: list[_Series]) -> list[_Match]:
     """A partner for as many series as possible, each with the grade of its evidence."""
-    by_template = {series.template: series for series in new}
-    matches = [_Match(series, by_template[series.template], "same") for series in old if series.template in by_template]
+    matches: list[_Match] = []
 
     def unmatched() -> tuple[list[_Series], list[_Series]]:
         taken = {series for match in matches for series in (match.old, match.new)}
         return [series for series in old if series not in taken], [series for series in new if series not in taken]
 
+    for spelling in (attrgetter("template"), attrgetter("spelling")):
+        ours_by, theirs_by = (grouped(side, spelling) for side in unmatched())
+        namesakes = ((same, theirs_by.get(name, [])) for name, same in ours_by.items())
+        matches += [_Match(first[0], second[0], "same") for first, second in namesakes if len(first) == len(second) == 1]
     rest_old, rest_new = unmatched()
     if max(len(rest_old) * len(new), len(rest_new) * len(old)) <= _MOST_COMPARISONS:
         for ours, theirs in _mutual_favourites(rest_old, old, new):
@@ -213,19 +258,20 @@ def _members(match: _Match, is_ordered: bool, is_tied: bool = False) -> list[Lin
     evidence: Evidence
     if match.grade == "same" and keeps_numbers:
         evidence = "name"
-    elif is_ordered and not (_is_ascending(old) and _is_ascending(new)):
+    elif is_ordered and not _are_declared_alike(old, new):
         return []
     elif is_tied:
         evidence = "tie"
     elif match.grade == "guess":
         evidence = "shape"
     else:
-        evidence = "similar name" if keeps_numbers else "sequence"
+        evidence = "similar name" if keeps_numbers or len(pairs) == 1 else "sequence"
     return [Link(ours, theirs, evidence, len(pairs) > 1) for ours, theirs in pairs]
 
 
-def _is_ascending(layers: Sequence[Layer]) -> bool:
-    return all(first.position < second.position for first, second in pairwise(layers))
+def _are_declared_alike(old: Sequence[Layer], new: Sequence[Layer]) -> bool:
+    ours, theirs = (sorted(range(len(side)), key=lambda index: side[index].position) for side in (old, new))
+    return ours == theirs
 
 
 def _are_nested_alike(old: _Series, new: _Series) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from modelops.core.pairing.layers import COUNTER, Evidence, Group, Link, find_layers, is_in_declared_order
 from modelops.core.pairing.links import link_layers
-from modelops.core.pairing.names import Path, numbers_in
+from modelops.core.pairing.names import Path
 from modelops.core.pairing.weights import Weight
 
 
@@ -45,13 +45,13 @@ class Pairing:
 
 def pair_keys(old: Sequence[Weight], new: Sequence[Weight], may_be_ordered: bool = True) -> Pairing:
     """Pair the keys of two state dicts. Pass `may_be_ordered=False` if either comes from a format that sorts keys."""
-    everything, old_values = find_layers(old, new), {weight.values for weight in old}
-    telling = {weight.values for weight in new if weight.is_distinctive}
-    is_copy = 2 * len(telling & old_values) > len(telling)
+    everything = find_layers(old, new)
+    old_values, new_values = ({weight.values for weight in side if weight.is_distinctive} for side in (old, new))
+    is_copy = 2 * len(old_values & new_values) > min(len(old_values), len(new_values))
     is_ordered = may_be_ordered and is_in_declared_order(old) and is_in_declared_order(new)
     links = link_layers(everything, is_copy=is_copy, is_ordered=is_ordered)
 
-    pairs = {pair.old: pair for pair in _of_layers(links, telling & old_values)}
+    pairs = {pair.old: pair for pair in _of_layers(links, old_values & new_values)}
     if is_copy:
         pairs |= {pair.old: pair for pair in _by_values_alone(old, new, pairs)}
     kinds = _unpaired(everything.without(links), pairs).split(lambda layer: layer.kind)
@@ -128,14 +128,15 @@ def _ambiguous(kind: Group) -> Doubt:
 
 
 def _namesakes(everything: Group, links: Sequence[Link]) -> Iterator[tuple[Weight, Weight]]:
-    """Tensors that have one name, unless their layers are known to be others' or numbers are known to have changed."""
-    is_renumbered = any(link.old.numbers != link.new.numbers for link in links)
+    """Tensors that have one name, unless their layers are known to be others' or numbers have changed."""
+    old_names, new_names = ({layer.name for layer in side if layer.numbers} for side in (everything.old, everything.new))
+    is_renumbered = old_names != new_names or any(link.old.numbers != link.new.numbers for link in links)
     rest = everything.without(links)
     by_name: dict[Path, Mapping[str, Weight]] = {layer.name: layer.weights for layer in rest.new}
     layers = [(link.old.weights, link.new.weights) for link in links] + [
         (layer.weights, by_name[layer.name])
         for layer in rest.old
-        if layer.name in by_name and not (is_renumbered and numbers_in(layer.name))
+        if layer.name in by_name and not (is_renumbered and layer.numbers)
     ]
     for ours, theirs in layers:
         yield from ((weight, theirs[role]) for role, weight in ours.items() if role in theirs)

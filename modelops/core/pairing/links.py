@@ -55,7 +55,7 @@ def _by_values(kind: Group) -> list[Link]:
 
 
 def _contradicted_by_names(equal: Sequence[Link], kind: Group) -> list[Link]:
-    """A frozen layer equals whichever fresh layer took its turn at the same seed, so a few equal values prove little."""
+    """A frozen layer equals whichever fresh layer took its turn at the same seed, so a few matches prove little."""
     named = link_by_name(kind, is_ordered=False) if equal else []
     return _at_odds(equal, named)
 

@@ -1,4 +1,4 @@
-"""What must happen to every key of a checkpoint for it to fit another, given that a rule acts on all its state dicts."""
+"""What must happen to each key for a checkpoint to fit another, given that a rule acts on all its state dicts."""
 
 import re
 from collections import Counter
@@ -44,7 +44,7 @@ class Migration:
 
 
 def find_migration(old: States, new: States, may_be_ordered: bool) -> Migration:
-    """Compare the state dicts that correspond. Copies of one, such as its EMA, follow it, and others stay as they are."""
+    """Compare the state dicts that correspond. A copy of one, such as its EMA, follows it. Others stay as they are."""
     comparisons = [
         Comparison(ours, theirs, pair_keys(*read_weights(old[ours], new[theirs]), may_be_ordered))
         for ours, theirs in _corresponding(old, new)

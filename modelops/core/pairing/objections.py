@@ -1,4 +1,4 @@
-"""Reasons to distrust a pair that looked right among the layers of its own shape, found by looking at all the others."""
+"""Reasons to distrust a pair that looked right among the layers of its own shape, found among all the others."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -41,6 +41,8 @@ def _in_exchanged_blocks(links: Sequence[Link], everything: Group) -> Iterator[L
             passing[blocks][link.old.kind] += 1
     for (source, target), passed in passing.items():
         ours, theirs = old_kinds[source], new_kinds[target]
+        if _difference(ours, theirs) > _difference(ours, new_kinds[target[:-1]]):
+            continue  # it is more like the module around the target
         kinds = {
             kind
             for kind in min(ours, theirs, key=len)
@@ -48,9 +50,9 @@ def _in_exchanged_blocks(links: Sequence[Link], everything: Group) -> Iterator[L
         }
         for link in leaving[source] if kinds else ():
             chosen = link.new.path[: len(target)]
-            if link.old.kind in kinds and chosen != target:
-                if _difference(ours, theirs) <= _difference(ours, new_kinds[chosen]):
-                    yield link
+            goes_elsewhere = link.old.kind in kinds and chosen != target
+            if goes_elsewhere and _difference(ours, theirs) <= _difference(ours, new_kinds[chosen]):
+                yield link
 
 
 def _kinds_by_block(layers: Sequence[Layer]) -> dict[Path, Counter[Hashable]]:

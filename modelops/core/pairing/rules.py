@@ -95,7 +95,7 @@ class _Search:
             target = moves[source] = compiled.sub(replacement, source)
             if target == prefix + goal:
                 finished += 1
-            elif prefix or _distance(target, goal) >= _distance(source, goal):
+            elif prefix or not _is_on_the_way(source, target, goal):
                 return None
             if arrivals.setdefault(target, goal) != goal:
                 return None
@@ -165,6 +165,11 @@ def _replacement(text: str, groups: Mapping[int, int]) -> str:
     numbers = [rf"\{order.index(groups[at]) + 1}" if at in groups else item for at, item in enumerate(numbers)]
     pieces = [re.sub(r"[\\>$ \t\n\r]", lambda found: rf"\{ord(found[0]):03o}", piece) for piece in pieces]
     return "".join(piece + number for piece, number in zip(pieces, [*numbers, ""], strict=True))
+
+
+def _is_on_the_way(name: str, step: str, goal: str) -> bool:
+    """Whether a step makes some of the changes that a name needs, and none that must be undone."""
+    return step != name and _distance(name, step) + _distance(step, goal) == _distance(name, goal)
 
 
 def _distance(name: str, goal: str) -> int:
