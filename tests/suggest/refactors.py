@@ -56,6 +56,11 @@ class Module:
         return bool(self.children) and self.children[0].name.isdigit()
 
     @property
+    def has_matrix(self):
+        """Which even an untrained network has values of its own in."""
+        return any(len(shape) > 1 for shape in self.shapes)
+
+    @property
     def shapes(self):
         return sorted(module.shape for module in self.walk() if module.kind)
 
@@ -134,7 +139,8 @@ def renumber(root, rng, is_copy):
 
 def reorder_blocks(root, rng, is_copy):
     blocks = _a_list(root, rng)
-    if is_copy or len({str(block.shapes) for block in blocks.children}) == len(blocks.children):
+    marks = {str((block.shapes, is_copy and block.has_matrix and block.identity)) for block in blocks.children}
+    if len(marks) == len(blocks.children):
         rng.shuffle(blocks.children)
         _numbered("", blocks.children)
 
@@ -142,9 +148,11 @@ def reorder_blocks(root, rng, is_copy):
 def swap_names(root, rng, is_copy):
     parent = rng.choice([module for module in root.walk() if len(module.children) > 1])
     first, second = rng.sample(parent.children, 2)
-    have_matrices = all(any(len(shape) > 1 for shape in module.shapes) for module in (first, second))
-    if not parent.is_list and have_matrices and (is_copy or first.shapes != second.shapes):
-        first.name, second.name = second.name, first.name
+    names = {first.name, second.name}
+    for module in root.walk():
+        pair = [child for child in module.children if child.name in names and child.has_matrix]
+        if len(pair) == 2 and not module.is_list and (is_copy or pair[0].shapes != pair[1].shapes):
+            pair[0].name, pair[1].name = pair[1].name, pair[0].name
 
 
 def wrap(root, rng, is_copy):

@@ -16,7 +16,7 @@ from modelops.core.pairing.layers import Evidence, Group, Layer, Link, grouped
 from modelops.core.pairing.names import Path, abbreviates, are_alike, named_parts, numbers_in, words_of
 
 _MOST_COMPARISONS = 50_000
-"""Beyond this many pairs of series, only equal names are paired, since comparing words takes quadratic time."""
+"""Beyond this many pairs of series, names are only looked up, since comparing their words takes quadratic time."""
 
 Grade: TypeAlias = Literal["same", "clear", "remaining", "guess"]
 """The names are as good as equal; each is the other's best; it is so once better pairs are gone; only order speaks."""
@@ -62,8 +62,10 @@ class _Series:
 
     def found_in(self, other: "_Series") -> frozenset[tuple[str, str]]:
         """All that the other's name has of this one's."""
+        shorter = min(len(self.parts), len(other.parts))
         return frozenset(
-            [("part", part) for part in self.parts if part in other.parts]
+            [("whole", "")] * (shorter > 1 and self.parts[-shorter:] == other.parts[-shorter:])
+            + [("part", part) for part in self.parts if part in other.parts]
             + [("word", word) for word in self.words & other.words]
             + [("like", word) for word in self.words if any(abbreviates(word, theirs) for theirs in other.words)]
         )
@@ -78,8 +80,10 @@ class _Match:
     @property
     def is_spelt_out(self) -> bool:
         """Whether one name ends in all the words that the other does, as `q_proj` has all of `query`."""
-        short, long = sorted((words_of("".join(side.parts[-1:])) for side in (self.old, self.new)), key=len)
-        return self.grade == "clear" and all(any(abbreviates(word, other) for other in long) for word in short)
+        ours, theirs = ("".join(side.parts[-1:]) for side in (self.old, self.new))
+        short, long = sorted((words_of(ours), words_of(theirs)), key=len)
+        has_words = all(any(abbreviates(word, other) for other in long) for word in short)
+        return self.grade == "clear" and has_words and ("#" in ours) == ("#" in theirs)
 
     @property
     def changes_its_one_number(self) -> bool:
@@ -176,7 +180,19 @@ def _propose(old: list[_Series], new: list[_Series]) -> list[_Match]:
         rest_old, rest_new = unmatched()
         if len(rest_old) + len(rest_new) > 2:
             matches += [_Match(*pair, "remaining") for pair in _mutual_favourites(rest_old, rest_old, rest_new)]
+    else:
+        ours_by, theirs_by = _by_place_among_siblings(rest_old), _by_place_among_siblings(rest_new)
+        matches += [_Match(series, theirs_by[place], "same") for place, series in ours_by.items() if place in theirs_by]
     return matches + [_Match(ours, theirs, "guess") for ours, theirs in zip(*unmatched(), strict=False)]
+
+
+def _by_place_among_siblings(side: Sequence[_Series]) -> dict[tuple[frozenset[Path], Path], _Series]:
+    """Series by their own last name and their siblings', where no other has both. This finds a renamed ModuleDict."""
+    places = {}
+    for siblings in grouped(side, lambda series: series.template[:-1]).values():
+        names = frozenset(series.template[-1:] for series in siblings)
+        places |= {series: (names, series.template[-1:]) for series in siblings if len(names) > 1}
+    return {place: same[0] for place, same in grouped(places, places.__getitem__).items() if len(same) == 1}
 
 
 def _mutual_favourites(
@@ -277,6 +293,8 @@ def _are_declared_alike(old: Sequence[Layer], new: Sequence[Layer]) -> bool:
 def _are_nested_alike(old: _Series, new: _Series) -> bool:
     """False if the numbers may have changed roles, as from `heads.#.layers.#` to `layers.#.heads.#`."""
     (old_steps, old_labels), (new_steps, new_labels) = _nesting(old), _nesting(new)
+    if len(old.layers[0].numbers) == len(new.layers[0].numbers) and old_steps != new_steps:
+        return False
     if len(old_labels) != len(new_labels):
         # Flattening `blocks.#.#` keeps its order, while `convs1.#` and `convs2.#` are as likely to be interleaved.
         shallow, deep = sorted((old_labels, new_labels), key=len)
@@ -286,7 +304,7 @@ def _are_nested_alike(old: _Series, new: _Series) -> bool:
         for labels, others in ((old_labels, new_labels), (new_labels, old_labels))
         for ours, theirs in zip(labels, others, strict=True)
     )
-    return old_steps == new_steps and not has_moved_label
+    return _ranks(old_steps) == _ranks(new_steps) and not has_moved_label
 
 
 def _nesting(series: _Series) -> tuple[list[int], list[str]]:
@@ -299,5 +317,8 @@ def _nesting(series: _Series) -> tuple[list[int], list[str]]:
         next((slot for slot, (a, b) in enumerate(zip(first.numbers, second.numbers, strict=False)) if a != b), 0)
         for first, second in pairwise(series.layers)
     ]
-    used = sorted(set(slots))
-    return [used.index(slot) for slot in slots], ["".join(labels[slot : slot + 1]) for slot in used]
+    return slots, ["".join(labels[slot : slot + 1]) for slot in sorted(set(slots))]
+
+
+def _ranks(slots: Sequence[int]) -> list[int]:
+    return list(map(sorted(set(slots)).index, slots))

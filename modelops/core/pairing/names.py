@@ -39,10 +39,10 @@ def words_of(part: str) -> tuple[str, ...]:
 
 
 def abbreviates(first: str, second: str) -> bool:
-    """Whether two words are equal or one is short for the other: `attn` for `attention`, `norm` for `layernorm`."""
+    """Whether two words are equal or one is short for the other, as `q` is for `query` and `attn` for `attention`."""
     short, long = sorted((first, second), key=len)
     letters = iter(long)
-    return (len(short) > 3 and short in long) or (short[:1] == long[:1] and all(letter in letters for letter in short))
+    return short[:1] == long[:1] and all(letter in letters for letter in short)
 
 
 def are_alike(first: str, second: str) -> bool:
