@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from modelops.operations.status import RegistryStatus as RegistryStatus
     from modelops.operations.status import status as status
     from modelops.operations.steps import steps as steps
+    from modelops.operations.suggest import suggest as suggest
     from modelops.operations.transform import transform as transform
     from modelops.operations.verify import verify as verify
     from modelops.pipeline.aliases import AliasMove as AliasMove
@@ -90,6 +91,7 @@ _NAMES_BY_MODULE = {
     "operations.pull": "pull Pulled",
     "operations.status": "status RegistryStatus",
     "operations.steps": "steps",
+    "operations.suggest": "suggest",
     "operations.transform": "transform",
     "operations.verify": "verify",
     "pipeline.aliases": "AliasMove",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli import catalogue, checkpoints, diff, export, gc, history, listing, transform, upkeep
+from modelops.cli import catalogue, checkpoints, diff, export, gc, history, listing, suggest, transform, upkeep
 from modelops.cli.options import EPILOG, command_group
 from modelops.cli.replies import Reply, announce
 
@@ -18,6 +18,7 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "list": listing.list_,
     "inspect": checkpoints.inspect,
     "diff": diff.diff,
+    "suggest": suggest.suggest,
     "lineage": history.lineage,
     "verify": history.verify,
     "promote": history.promote,
