@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
-from modelops.core.errors import InputError, ModelopsError, PermanentError, StoreError
+from modelops.core.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError
 from modelops.pipeline.for_hooks import (
     HookOutcome,
     NotFoundError,
@@ -87,7 +87,8 @@ def failure(error: Exception) -> HookOutcome:
         error = ModelopsError(f"{type(error).__name__}: {error}", "this is a bug in modelops or in a plug-in.")
     reason, hint = (text and without_credentials(text)[:_MAX_REASON] for text in (error.message, error.hint))
     permanent = isinstance(error, StoreError) and not error.retryable
-    return HookOutcome("failed", reason=reason, hint=hint, exit_code=error.exit_code, permanent=permanent)
+    run_id = error.run_id if isinstance(error, CheckError) else None
+    return HookOutcome("failed", None, run_id, reason, hint, error.exit_code, permanent=permanent)
 
 
 def aliases_on(store: Store, version: Version) -> list[str]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import ModelopsError, PermanentError, StoreError
 from modelops.core.text import counted, some, without_credentials
 from modelops.pipeline.plugins import catalogue
@@ -37,6 +38,7 @@ class Health:
     checks: Sequence[Diagnosis]
 
 
+@checked_arguments
 def doctor(*, tracking_uri: str | None = None) -> Health:
     """Nothing is created, apart from one small file among the artifacts, which is deleted again."""
     store = Store.at(tracking_uri)

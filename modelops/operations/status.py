@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import ModelopsError
 from modelops.core.progress import track
 from modelops.pipeline.plugins import catalogue
@@ -44,6 +45,7 @@ class RegistryStatus:
     unreadable: Sequence[Unreadable]
 
 
+@checked_arguments
 def status(name: str | None = None, *, tracking_uri: str | None = None) -> RegistryStatus:
     """Of one model, or of the whole registry. Only versions that modelops did not make are opened."""
     store = Store.at(tracking_uri)

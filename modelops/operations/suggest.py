@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import InputError
 from modelops.core.findings import Check, checks_in, notes_in, require_passed
 from modelops.core.pairing.keys import Doubt, Pair
@@ -47,6 +48,7 @@ class Suggestion:
     warnings: Sequence[str]
 
 
+@checked_arguments
 def suggest(
     old: RefLike,
     new: RefLike,

@@ -98,7 +98,9 @@ def _summary(keys: Sequence[str]) -> str:
     """Such as `layers.#.attn.q.{weight, bias} (24 keys)`."""
     if len(keys) <= 2:
         return ", ".join(keys)
-    modules, _, leaves = (list(dict.fromkeys(column)) for column in zip(*(key.rpartition(".") for key in keys), strict=True))
+    modules, _, leaves = (
+        list(dict.fromkeys(column)) for column in zip(*(key.rpartition(".") for key in keys), strict=True)
+    )
     module = modules[0] if len(modules) == 1 else _INDEX.sub("#", modules[0])
     leaf = leaves[0] if len(leaves) == 1 else f"{{{some(leaves)}}}"
     return f"{module}.{leaf} ({len(keys):,} keys)".lstrip(".")

@@ -8,9 +8,7 @@ from typing import Any, Literal
 
 from modelops.core.errors import ModelopsError, StoreError
 from modelops.core.stored import read_record
-from modelops.core.text import without_credentials
 from modelops.registry import tags
-from modelops.registry.pages.markdown import version_url
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, find_version, tag_version
 
@@ -86,13 +84,6 @@ def record_outcome(store: Store, version: Version, rule: str, outcome: HookOutco
     # Warnings can be many, and a tag is shown whole on the version's page.
     value = json.dumps({**replace(outcome, warnings=()).as_json(), "source_id": version.id})
     tag_version(store, version, OUTCOME + rule, value)
-
-
-def version_link(store: Store, name: str, number: int) -> str | None:
-    """The address of the version's page, where its hooks' outcomes are shown. Only a server has one."""
-    if not store.registry_uri.startswith(("http://", "https://")):
-        return None
-    return f"{without_credentials(store.registry_uri).rstrip('/')}/{version_url(name, number)}"
 
 
 def _json_in(text: str) -> Any:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
+from weakref import WeakSet
 
 from modelops.core.dtypes import Chunk
 from modelops.core.limits import KIB, MIB
@@ -13,6 +14,8 @@ from modelops.core.streams import require_range
 _SMALLEST = 16 * KIB
 _LARGEST = 8 * MIB
 _AHEAD = 3
+_streaming: "WeakSet[RangedFile]" = WeakSet()
+"""The files being read ahead of. They share one allowance, so that a job's further parents add little memory."""
 
 
 class _Window(NamedTuple):
@@ -45,7 +48,9 @@ class RangedFile:
             while windows and windows[0].stop <= offset:
                 windows.popleft().content.cancel()
             self._streak += length
-            span = min(max(self._streak // 2, _SMALLEST), _LARGEST)
+            if self._streak > MIB:
+                _streaming.add(self)
+            span = min(max(self._streak // 2, _SMALLEST), max(_LARGEST // max(len(_streaming), 1), 256 * KIB))
             horizon = min(stop + (_AHEAD * span if self._streak > length + MIB else 0), self.size)
             while (start := windows[-1].stop if windows else offset) < horizon:
                 end = min(max(start + span, min(stop, start + _LARGEST)), self.size)
@@ -62,8 +67,10 @@ class RangedFile:
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._windows.clear()
+        _streaming.discard(self)
 
     def _forget(self) -> None:
         while self._windows:
             self._windows.pop().content.cancel()
         self._streak = 0
+        _streaming.discard(self)

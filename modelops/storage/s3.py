@@ -96,27 +96,27 @@ class S3Location(Location):
             return _Upload(self.uri, {"Bucket": self._bucket, "Key": self._key}, size).sink()
 
     def abort_uploads(self) -> None:
+        for upload in self._uploads():
+            _abort(self.uri, upload)
+
+    def upload_sizes(self) -> list[int]:
+        with s3_errors("list the uploads of", self.uri):
+            return [
+                sum(part["Size"] for page in _pages("list_parts", **upload) for part in page.get("Parts", ()))
+                for upload in self._uploads()
+            ]
+
+    def _uploads(self) -> list[dict[str, Any]]:
+        """The arguments that name each unfinished upload below this folder."""
         try:
             with s3_errors("clean up", self.uri):
                 # Asked for a prefix, MinIO lists only the uploads of that exact key.
                 pages = _pages("list_multipart_uploads", Bucket=self._bucket)
                 uploads = [item for page in pages for item in page.get("Uploads", ())]
         except DeniedError:
-            return  # that right covers the whole bucket, so few roles have it; a lifecycle rule does the same job
-        for upload in uploads:
-            if upload["Key"].startswith(self._prefix):
-                _abort(self.uri, {"Bucket": self._bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]})
-
-    def upload_sizes(self) -> list[int]:
-        with _errors("list the uploads of", self.uri):
-            client, sizes = s3_client(), []
-            for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket):
-                for upload in page.get("Uploads", ()):
-                    if upload["Key"].startswith(self._prefix):
-                        target = {"Bucket": self._bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
-                        pages = client.get_paginator("list_parts").paginate(**target)
-                        sizes.append(sum(part["Size"] for parts in pages for part in parts.get("Parts", ())))
-            return sizes
+            return []  # that right covers the whole bucket, so few roles have it; a lifecycle rule does the same job
+        own = (upload for upload in uploads if upload["Key"].startswith(self._prefix))
+        return [{"Bucket": self._bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]} for upload in own]
 
     def remove(self) -> None:
         with suppress(PermanentError):  # the objects can be deleted without the rights that this needs

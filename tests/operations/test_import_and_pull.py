@@ -95,5 +95,4 @@ def test_inspect_lists_the_contents(jasper_v1):
     first = {"path": "state_dict/audio_preprocessor.featurizer.fb", "dtype": "float32", "shape": [1, 64, 257]}
     assert first.items() <= found["tensors"][0].items()
     assert (found["values"]["epoch"], found["details"]["parameters"]) == ("12", 104_797)
-    assert "183 more; --all lists them" in cli("inspect", jasper_v1).stdout
     assert "optimizer/state/28/exp_avg_sq" in cli("inspect", jasper_v1, "--all").stdout

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import servers
@@ -47,7 +48,7 @@ def test_reviewer_clicks_from_child_to_parent_to_child_to_run_to_report(server, 
     ok("import", jasper_v1, "--name", name, "--with", "jasper.toml")
     server.client.update_model_version(name, "1", "Trained on **tones** by the speech team.")
     ok("transform", "--model", f"{name}@v1", "--to", "v2", "--alias", "candidate")
-    summary = "Converted from jasper:v1 to jasper:v2 by jasper-v1-to-v2. 6 checks passed."
+    summary = "Converted to jasper:v2. 6 checks passed."
 
     page.goto(f"{server.uri}/#/models/{quote(name.replace('%', '%25'), safe='')}/versions/2")
     expect(page.get_by_text(summary)).to_be_visible()
@@ -76,9 +77,12 @@ def test_reviewer_clicks_from_child_to_parent_to_child_to_run_to_report(server, 
         keep_picture(logged_model, f"{label}-logged-model")
 
     page = follow(page, "Report")
-    expect(page.get_by_role("heading", name=f"{name}: jasper-v1-to-v2").last).to_be_visible()
+    expect(page.get_by_role("heading", name=f"{name}@v2: jasper-v1-to-v2").last).to_be_visible()
     expect(page.get_by_role("row").filter(has_text="jasper_encoder.encoder.#").first).to_contain_text("54 tensors")
     keep_picture(page, f"{label}-report")
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="ledger.json").click()
+    assert opened.value.wait_for_event("download").suggested_filename == "ledger.json"
     page.get_by_text("ledger.json").first.click()
     expect(page.get_by_text("state_dict/encoder.layers.0.conv.0.weight").first).to_be_visible()
     keep_picture(page, f"{label}-ledger")
@@ -92,3 +96,57 @@ def test_failed_check_leaves_a_readable_report(server, page, jasper_v1):
     expect(page.get_by_text("No version was made: 1 check failed.")).to_be_visible()
     expect(page.get_by_role("row").filter(has_text="failed").first).to_contain_text("27 labels and a blank")
     keep_picture(page, "failed-report")
+
+
+def test_pages_tell_of_failures_evaluations_and_exports_and_survive_a_renaming(server, page, jasper_v1):
+    name, child = server.name, f"{server.name}-small"
+    Path("checks.py").write_text("import os\ndef size(path): return {'megabytes': os.path.getsize(path) / 1e6}")
+    torch.save({"poses_3d": {"a": torch.rand(80, 8, 3)}}, "poses.pt")
+    ok("import", jasper_v1, "--name", name, "--with", "jasper.toml")
+    convert = ("transform", "--model", f"{name}@v1", "--to", "v2")
+    fails(3, *convert, "--require", "parameters<=1")
+    ok(*convert)
+    ok(*convert, "--eval", "checks.py:size")
+    exported = ok("export", "poses", "poses.pt", "--model", f"{name}@v1")
+    ok("transform", "--model", f"{name}@v2", "--apply", "strip-training-state")
+    ok(
+        "transform",
+        "--model",
+        f"{name}@v3",
+        "--apply",
+        "average",
+        "--other",
+        f"{name}@v2",
+        "--apply",
+        "cast",
+        "--dtype",
+        "bfloat16",
+        "--name",
+        child,
+    )
+
+    page.goto(f"{server.uri}/#/models/{name}")
+    expect(page.get_by_text("Stripped training state.")).to_be_visible()
+    keep_picture(page, "versions")
+    page.goto(f"{server.uri}/#/models/{name}/versions/2")
+    expect(page.get_by_role("listitem").filter(has_text="checks.py:size")).to_contain_text("megabytes")
+    keep_picture(page, "evaluated")
+    page.goto(f"{server.uri}/#/models/{name}/versions/1")
+    expect(page.get_by_role("listitem").filter(has_text="poses export")).to_contain_text("chunk_frames")
+    expect(page.get_by_role("listitem").filter(has_text="parameters<=1")).to_contain_text("parameters is 104,797")
+    keep_picture(page, "failures")
+    page = follow(page, "jasper-v1-to-v2")
+    expect(page.get_by_text("No version was made: 1 check failed.")).to_be_visible()
+
+    page.goto(f"{server.uri}/#/runs/{exported['run_id']}?workflowType=machine_learning")
+    expect(page.get_by_role("link", name=f"{name}@v1", exact=True).last).to_be_visible()
+    keep_picture(page, "export")
+    page = follow(page, "Preview")
+    page.wait_for_function("[...document.images].some(image => image.src.startsWith('blob:') && image.naturalWidth)")
+
+    server.client.rename_registered_model(name, f"{name}-old")
+    page.goto(f"{server.uri}/#/models/{child}/versions/1")
+    expect(page.get_by_text("cast to bfloat16")).to_be_visible()
+    keep_picture(page, "merged")
+    page = follow(page, "run")
+    expect(page.get_by_text(f"{name}-old").first).to_be_visible()

@@ -171,7 +171,9 @@ def _propose(old: list[_Series], new: list[_Series]) -> list[_Match]:
     for spelling in (attrgetter("template"), attrgetter("spelling")):
         ours_by, theirs_by = (grouped(side, spelling) for side in unmatched())
         namesakes = ((same, theirs_by.get(name, [])) for name, same in ours_by.items())
-        matches += [_Match(first[0], second[0], "same") for first, second in namesakes if len(first) == len(second) == 1]
+        matches += [
+            _Match(first[0], second[0], "same") for first, second in namesakes if len(first) == len(second) == 1
+        ]
     rest_old, rest_new = unmatched()
     if max(len(rest_old) * len(new), len(rest_new) * len(old)) <= _MOST_COMPARISONS:
         for ours, theirs in _mutual_favourites(rest_old, old, new):

@@ -129,7 +129,9 @@ def _ambiguous(kind: Group) -> Doubt:
 
 def _namesakes(everything: Group, links: Sequence[Link]) -> Iterator[tuple[Weight, Weight]]:
     """Tensors that have one name, unless their layers are known to be others' or numbers have changed."""
-    old_names, new_names = ({layer.name for layer in side if layer.numbers} for side in (everything.old, everything.new))
+    old_names, new_names = (
+        {layer.name for layer in side if layer.numbers} for side in (everything.old, everything.new)
+    )
     is_renumbered = old_names != new_names or any(link.old.numbers != link.new.numbers for link in links)
     rest = everything.without(links)
     by_name: dict[Path, Mapping[str, Weight]] = {layer.name: layer.weights for layer in rest.new}

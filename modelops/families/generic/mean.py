@@ -16,7 +16,7 @@ from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
 from modelops.core.dtypes import Chunk
 from modelops.core.errors import InputError, NothingToDoError, listed
-from modelops.core.findings import Finding, Metric, Note, warning
+from modelops.core.findings import Finding, Headline, Metric, Note, warning
 from modelops.core.parents import Parent
 from modelops.core.places import Place, keys_of, name_of, patterns_for, updated
 from modelops.core.step import Effects, Params, step
@@ -100,6 +100,7 @@ def average(checkpoint: Checkpoint, params: Average) -> Checkpoint:
     if not averaged:
         raise NothingToDoError("it matched nothing: the checkpoint has no floating-point weights.")
     return result.with_findings(
+        Headline(f"Averaged {len(shares)} checkpoints"),
         Metric("average.checkpoints", len(shares)),
         Metric("average.tensors", len(averaged)),
         *(warning(text) for other in others for text in other.warnings),

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, listed
-from modelops.core.findings import Finding, Metric, Note, warning
+from modelops.core.findings import Finding, Headline, Metric, Note, warning
 from modelops.core.parents import Parent
 from modelops.core.places import name_of, patterns_for, updated
 from modelops.core.state_dicts import rename_keys
@@ -66,6 +66,7 @@ def merge_adapter(checkpoint: Checkpoint, params: MergeAdapter) -> Checkpoint:
     elif tokenizer_files(params.adapter.checkpoint):
         result = result.with_findings(Note("The vocabulary keeps its size, so the adapter's tokenizer was not taken."))
     return result.with_findings(
+        Headline(f"Merged {params.adapter.ref.rpartition('/')[2]}"),
         Metric("adapter.layers_merged", len(merge.merged)),
         Metric("adapter.tensors_replaced", len(merge.replaced)),
         *([change_measure(merge.merged)] if merge.merged else []),
