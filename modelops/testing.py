@@ -1,4 +1,4 @@
-"""For the authors of steps: `check_step` holds a step to its contract."""
+"""Test support for authors of steps: `check_step` checks that a step keeps its contract."""
 
 import io
 import os
@@ -44,17 +44,21 @@ def check_step(
     layouts: Iterable[Layout] = (),
     **params: Any,
 ) -> Checkpoint:
-    """Run a step twice, and raise `AssertionError` unless it is pure, repeatable and true to its declared effects.
+    """Run a step twice, and check that it is pure, repeatable and does only what its effects declare.
 
     Args:
         step: A step, or the name of an installed one.
         checkpoint: The path of a file or folder, a `Checkpoint`, or anything that `torch.save` takes. Keep it small.
         sidecars: Contents by file name, added to those that a folder brings.
-        layouts: Any that the step needs and that are not installed.
+        layouts: Layouts that the step needs and that are not installed.
         params: The step's parameters. Give a `Parent` as the path of a file or folder.
 
-    Returns the result, read back from the bytes that a job would write, with the job's findings.
-    An `InputError` from the step or its parameters passes through, so that refusals can be tested too.
+    Returns:
+        The result, read back from the bytes that a job would write, with the job's findings.
+
+    Raises:
+        AssertionError: The step breaks its contract or fails a check. The message lists every problem.
+        InputError: The step refuses the checkpoint or its parameters. It is passed on so that tests can expect it.
     """
     known = replace(catalogue(), layouts={**catalogue().layouts, **{layout.name: layout for layout in layouts}})
     chosen = known.step(step) if isinstance(step, str) else step
@@ -127,7 +131,7 @@ def _run(known: Catalogue, step: Step, source: Checkpoint, params: Params, may_r
     findings, manifest, output = list(outcome.findings), None, io.BytesIO()
     try:
         if not failures_in(findings):
-            # Tensors are computed anew for each read, and the write below is then the second.
+            # A lazy tensor is computed again on every read, so this read and the write below must agree.
             with _noting_side_effects(problems, may_read):
                 for tensor in distinct(outcome.after.tensors.values()):
                     tensor.data.facts()
@@ -167,7 +171,7 @@ def _noting_side_effects(problems: list[str], may_read: bool) -> Iterator[None]:
 
 @cache
 def _install_audit_hook() -> None:
-    """Python cannot remove a hook, so there is one, which does nothing outside a watched call."""
+    """Install one audit hook for good, since Python cannot remove one. It does nothing outside a watched call."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if (note := getattr(_watch, "note", None)) is not None:

@@ -1,1 +1,1 @@
-"""The verbs, one to a file."""
+"""The public operations, such as `transform` and `verify`, each in its own module."""

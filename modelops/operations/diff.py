@@ -27,12 +27,16 @@ _SIDECAR_LINES = 60
 
 @dataclass(frozen=True)
 class Rename:
+    """A tensor that has the same bytes under another path."""
+
     before: str
     after: str
 
 
 @dataclass(frozen=True)
 class ValueChange:
+    """A value other than a tensor that differs. `before` and `after` are shortened reprs, or None where absent."""
+
     path: str
     action: Action
     before: str | None
@@ -44,16 +48,18 @@ class SidecarChange:
     name: str
     action: Action
     lines: Sequence[str]
-    """The start of a unified diff, if both are text."""
+    """The first lines of a unified diff. Empty unless the file is a text sidecar in both checkpoints."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
+    """The result of `diff`: how the tensors, other values and sidecars of two checkpoints differ."""
+
     before: str
     after: str
     identical: bool
     kept: int
-    """This and the next four are about tensors."""
+    """How many tensors are unchanged. `renamed`, `changed`, `added` and `removed` also cover only tensors."""
     renamed: Sequence[Rename]
     changed: Sequence[Change]
     added: Sequence[str]
@@ -74,14 +80,14 @@ def diff(
     after_file: str | None = None,
     tracking_uri: str | None = None,
 ) -> Difference:
-    """Compare the bytes that two refs hold now.
+    """Compare two checkpoints by reading their stored bytes.
 
     Args:
-        before: A version, a path or a URI.
-        after: Another.
+        before: The first checkpoint: a version, a path or a URI.
+        after: The checkpoint to compare it with.
         file: Which checkpoint to read, if `before` holds several.
-        after_file: The same for `after`.
-        tracking_uri: The MLflow store.
+        after_file: Which checkpoint to read, if `after` holds several.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
         InputError: One of them cannot be read as a checkpoint.
@@ -122,7 +128,10 @@ def diff(
 
 @contextmanager
 def _opened(store: Store, ref: RefLike, file: str | None) -> Iterator[Source]:
-    """Values of unknown classes are read as inert records, since files that differ only in them are not identical."""
+    """Open a checkpoint, reading the values of unknown classes as inert records where that is possible.
+
+    If they were dropped, two files that differ only in those values would be reported as identical.
+    """
     with open_source(store, ref, file, True) as source:
         left_out, whole = source.checkpoint.reading.left_out, replace(source, keep_classes=("*",))
         with suppress(InputError):
@@ -157,6 +166,6 @@ def _value_changes(first: Checkpoint, second: Checkpoint, old: Contents, new: Co
 def _text_diff(name: str, first: Checkpoint, second: Checkpoint) -> list[str]:
     try:
         old, new = (decode_text(checkpoint.sidecars[name], name).splitlines() for checkpoint in (first, second))
-    except (InputError, KeyError):  # a carried file is never loaded
+    except (InputError, KeyError):  # a model folder's carried files are not in `sidecars`, and are never loaded
         return []
     return list(islice(difflib.unified_diff(old, new, lineterm="", n=1), 2, 2 + _SIDECAR_LINES))

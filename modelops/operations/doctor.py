@@ -1,4 +1,4 @@
-"""`modelops doctor`: try the store, its artifacts, S3 and the webhook, and say how to mend each."""
+"""`modelops doctor`: test the store, its artifacts, S3 and the webhook, and say how to fix each problem."""
 
 import os
 import uuid
@@ -26,6 +26,8 @@ _S3_HINT = "check the AWS credentials, MLFLOW_S3_ENDPOINT_URL, and that the buck
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The outcome of one of `doctor`'s checks, with a hint at what to do about it."""
+
     name: str
     outcome: Literal["passed", "failed", "warning", "not run"]
     detail: str
@@ -34,13 +36,25 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Health:
+    """The result of `doctor`: the outcome of each check. `ok` is true if none of them failed."""
+
     ok: bool
     checks: Sequence[Diagnosis]
 
 
 @checked_arguments
 def doctor(*, tracking_uri: str | None = None) -> Health:
-    """Nothing is created, apart from one small file among the artifacts, which is deleted again."""
+    """Check the MLflow store, its experiment and artifact storage, S3, the webhook and the installed plug-ins.
+
+    A failed check is reported in the result, not raised. Nothing is created except one small test file among the
+    artifacts, which is deleted again.
+
+    Args:
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: `tracking_uri` is not valid.
+    """
     store = Store.at(tracking_uri)
     if store.exists or tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"):
         first = _diagnose("store", _store, store)

@@ -1,4 +1,4 @@
-"""`modelops export features`: Kaldi archives to the input batches of a CTC speech model."""
+"""`modelops export features`: turn Kaldi archives into the input batches of a CTC speech model."""
 
 import os
 
@@ -25,10 +25,27 @@ def export_features(
     force: bool = False,
     tracking_uri: str | None = None,
 ) -> Exported:
-    """Write `batches/inputs_N.bin` and a manifest, as the artifacts of a run or to the folder `output`.
+    """Turn a recipe's Kaldi archives into `batches/inputs_N.bin` and a manifest, in an MLflow run or a folder.
 
-    `conf` is the recipe's YAML file, or a folder or version from which `file` picks it. Relative paths
-    resolve against `root`, else within that folder or version, else against the working folder.
+    Args:
+        conf: The recipe's YAML config, or a folder or version that holds it.
+        batchsize: How many utterances go in each file.
+        pad_frames: Pad every batch to this many frames. By default, each is padded to its longest utterance.
+        remainder: What to do with a last batch that is not full: `drop` it, `keep` it, or `pad` it with zero rows.
+        root: Where the recipe's relative paths start. By default, within the folder or version that `conf` names, or
+            else in the working folder.
+        model: The registry version that the export is for. By default, the version that the input is read from.
+        output: A local folder to write instead of a run.
+        overwrite: Replace the export that is in `output`.
+        preview: Also write `preview.png`.
+        file: Which config to read, if `conf` holds several.
+        force: Export again even if an earlier export could be reused.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: An argument, the config or a file that it names is invalid, or `output` holds something else.
+        CheckError: The source version is corrupt, or an earlier run of this export has lost files.
+        StoreError: The registry or the storage failed.
     """
     batching, store = Batching(batchsize, pad_frames, remainder, preview), Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)

@@ -1,4 +1,4 @@
-"""`modelops export poses`: generated and reference pose sequences to windows for a Fréchet gesture distance."""
+"""`modelops export poses`: cut generated and reference poses into windows for a Fréchet gesture distance."""
 
 import os
 
@@ -27,10 +27,28 @@ def export_poses(
     drop_unknown: bool = False,
     tracking_uri: str | None = None,
 ) -> Exported:
-    """Write `generated/` and `reference/` chunks and a manifest, as the artifacts of a run or to the folder `output`.
+    """Cut pose sequences into `generated/` and `reference/` chunks with a manifest, in an MLflow run or a folder.
 
-    `source` is the file that `torch.save` wrote, or a folder or version from which `file` picks it.
-    `reference` is a second file that holds the true sequences, keyed by clip id. It may be any ref.
+    Args:
+        source: The file of sequences that `torch.save` wrote, or a folder or version that holds it.
+        reference: A second file with the true sequences, keyed by clip id. It may be any ref.
+        chunk_frames: How many frames go in each chunk.
+        pck_threshold: For the `pck` metric, a joint is correct if it is nearer than this to its reference.
+        coords: The number of coordinates per joint, for frames that have no joint axis.
+        model: The registry version that the export is for. By default, the version that the input is read from.
+        output: A local folder to write instead of a run.
+        overwrite: Replace the export that is in `output`.
+        preview: Also write `preview.png`.
+        metrics: Also measure the generated poses against the references.
+        file: Which pose file to read, if `source` holds several.
+        force: Export again even if an earlier export could be reused.
+        drop_unknown: Leave out values of classes that modelops does not know.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: An argument or a pose file is invalid, or `output` holds something else.
+        CheckError: The source is corrupt, or an earlier run of this export has lost files.
+        StoreError: The registry or the storage failed.
     """
     chunking = Chunking(chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown)
     store = Store.at(tracking_uri)

@@ -35,10 +35,26 @@ def import_checkpoint(
     keep_classes: str | Iterable[str] = (),
     tracking_uri: str | None = None,
 ) -> Result:
-    """Store the bytes of `source`, a checkpoint or a model folder, unchanged, as a new version of the model `name`.
+    """Register a checkpoint or a model folder as a new version, storing its bytes unchanged.
 
-    The same contents under the same name give the existing version, unless `force` is set. `keep_classes` are
-    glob patterns for classes whose values are read as inert records; the version records the names that they match.
+    Importing the same contents under the same name again returns the existing version.
+
+    Args:
+        source: The checkpoint or folder: a path, a URI or a version.
+        name: The model to register it under.
+        sidecars: Small files to store with it, such as a config.
+        alias: An alias to point at the version.
+        file: Which checkpoint to read, if `source` holds several.
+        force: Make a new version even if these contents were imported before.
+        drop_unknown: Ignore values of classes that modelops does not know. The stored file still has them.
+        keep_classes: Glob patterns for such classes to read as inert records instead. The version records the class
+            names that match.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: `source` cannot be read as a checkpoint, or the name or the alias is invalid.
+        CheckError: The source is damaged, or the copy failed a check.
+        StoreError: The registry or the storage failed.
     """
     request, store = Request(given=read_given(sidecars), name=name, alias=alias, force=force), Store.at(tracking_uri)
     with open_source(store, source, file, drop_unknown, keep_classes, "import") as opened:
@@ -59,6 +75,6 @@ def import_checkpoint(
 
 
 def _earlier_work(store: Store, origin: str | None) -> str | None:
-    """The key of an import that read this very object, which saves hashing it again."""
+    """Return the work key of an earlier import of the same stored object, which saves hashing it again."""
     runs = search_runs(store, f"tags.`{tags.ORIGIN}` = '{origin}'") if origin and store.exists else []
     return runs[0].tags[tags.WORK] if runs else None

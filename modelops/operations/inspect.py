@@ -28,35 +28,48 @@ class TensorInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
+    """The result of `inspect`: a checkpoint's layout, file format, tensors, other values and sidecars."""
+
     ref: str
     layout: str
     container: str
     file: str
     file_bytes: int
     tensor_bytes: int
-    """Tied tensors count once."""
+    """The total size of the tensors. Tied tensors count once."""
     digest: str | None
-    """As recorded, for a version that modelops made."""
+    """The digest recorded when modelops made this version, or None for any other source."""
     tensors: Sequence[TensorInfo]
     values: Mapping[str, str]
-    """Everything that is not a tensor, shortened, by path."""
+    """A shortened repr of every value that is not a tensor, by path."""
     sidecars: Sequence[str]
     details: Mapping[str, Any]
-    """What the family has to say, such as speakers or network settings."""
+    """Facts specific to the model family, such as speakers or network settings."""
     warnings: Sequence[str]
     kind: str | None
-    """Of a model folder, such as `transformers`, `sentence-transformers`, `diffusers` or `peft`."""
+    """The kind of model folder, such as `transformers`, `sentence-transformers`, `diffusers` or `peft`, or None."""
     flavours: Sequence[str]
-    """Those of an MLflow model that holds it."""
+    """The flavours of the MLflow model that holds the checkpoint, if there is one."""
     parameters: int
-    """The values in its weights, buffers included. Tied tensors count once."""
+    """The number of elements in the weights, buffers included. Tied tensors count once."""
     shards: Sequence[str]
     """A model folder's weight files."""
 
 
 @checked_arguments
 def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None = None) -> Inspection:
-    """Describe a checkpoint from its structure. Tensor data is read only where its family needs to."""
+    """Describe a checkpoint from its structure. Tensor data is read only if its family's details need it.
+
+    Args:
+        ref: A version such as `jasper@v1`, a path or a URI.
+        file: Which checkpoint to read, if `ref` holds several.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: `ref` does not exist, or cannot be read as a checkpoint.
+        CheckError: The file or the version's records are damaged.
+        StoreError: The registry or the storage failed.
+    """
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose="use") as source:
         checkpoint, model = source.checkpoint, source.model
         shards = (

@@ -16,21 +16,33 @@ from modelops.registry.versions import Version
 
 @dataclass(frozen=True, kw_only=True)
 class Lineage:
+    """The result of `lineage`: what a version was made from, and what has been made from it."""
+
     ref: str
     layout: str | None
     made_by: str | None
     ancestors: Sequence[Relative]
-    """Nearest first, the base before the other parents, back to the files or objects that were first imported."""
+    """Every ancestor back to the imported files, nearest first, with a base before the other parents."""
     other_parents: Sequence[str] = ()
     """The version's own parents besides its base, which is the first of the `ancestors`."""
     descendants: Sequence[Relative]
-    """Children, then grandchildren. Each names its `parent`."""
+    """The children, then the grandchildren, and so on. Each names its `parent`."""
     warnings: Sequence[str]
 
 
 @checked_arguments
 def lineage(ref: RefLike, *, tracking_uri: str | None = None) -> Lineage:
-    """The ancestors and descendants of a version, across model names. For a file, the versions made from it."""
+    """List the ancestors and descendants of a version, across model names.
+
+    Args:
+        ref: A version, such as `jasper@v2`. For a path or a URI, the versions made from that file are listed.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: There is no such store or version.
+        CheckError: The version's lineage record is damaged.
+        StoreError: The registry or the storage failed.
+    """
     store = Store.at(tracking_uri)
     origin = resolve(store, ref)
     version = origin.version
@@ -69,7 +81,7 @@ def _with_ancestors(store: Store, ancestry: Ancestry, version: Version | None) -
         today, flag = found[ancestor.key]
         parents = [(found[parent.key][0] or parent).ref for parent in ancestry.parents_of(ancestor)]
         if not parents and today is not None and today.source:
-            # Someone else registered it, so all that is known of its past is where its files are.
+            # modelops did not register this version, so its only known origin is the location of its files.
             parents = [str(today.copied_from or without_credentials(today.source))]
             places.append(Relative(parents[0]))
         relative = Relative((today or ancestor).ref, ancestor.layout, ancestor.digest, ancestor.made_by, flag=flag)

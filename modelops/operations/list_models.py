@@ -31,21 +31,23 @@ class VersionInfo:
     ref: str
     version: int
     created: str
-    """In ISO 8601, in UTC."""
+    """When the version was created, in ISO 8601 and UTC."""
     aliases: Sequence[str]
     layout: str | None = None
     made_by: str | None = None
-    """Its steps, `import` or `copy`. None if modelops did not make it."""
+    """The steps that made the version, or `import` or `copy`. None if modelops did not make it."""
     parent: str | None = None
     bytes: int | None = None
-    """Of all its stored files. None if they could not be listed."""
+    """The total size of the version's stored files, or None if they could not be listed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Listing:
+    """The result of `list_models`: the registered models, or one model and its versions."""
+
     models: Sequence[ModelInfo]
     versions: Sequence[VersionInfo]
-    """Oldest first. Empty unless a model was named."""
+    """The named model's versions, oldest first. Empty if no model was named."""
     warnings: Sequence[str] = ()
 
 
@@ -83,7 +85,7 @@ def _model(name: str, versions: Sequence[Version], held: Mapping[str, int]) -> M
 
 
 def _version(store: Store, version: Version, held: Mapping[str, int]) -> tuple[VersionInfo, str | None]:
-    """As much as can be known of it, and why not more."""
+    """Describe as much of a version as can be read, and return the error that hid the rest, if any."""
     info = VersionInfo(
         ref=version.ref,
         version=version.number,

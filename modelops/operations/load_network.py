@@ -27,19 +27,22 @@ def load_network(
     file: str | None = None,
     tracking_uri: str | None = None,
 ) -> Any:
-    """The network of a checkpoint, with its weights loaded, on the CPU and in eval mode.
+    """Build a checkpoint's network with its weights loaded, on the CPU and in eval mode.
 
     Args:
         ref: A version or a file. A checkpoint in an older layout is converted in memory.
-        part: The weights to load: `G_ema` (the default), `G`, `D` or `E` for StyleGAN, and `state_dict` (the
-            default) or `ema_state_dict` for Jasper.
+        part: The weights to load: `G_ema` (the default), `G`, `D` or `E` for StyleGAN, and `state_dict` (the default)
+            or `ema_state_dict` for Jasper.
         network_class: Your own `torch.nn.Module` class, or a function that returns such a module, for a part of a
             StyleGAN checkpoint. It is called with the stored arguments, then given the stored attributes and weights.
         sidecars: Files such as a config, as for `--with`.
+        file: Which checkpoint to read, if `ref` holds several.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
         InputError: There is no such part or no network for it, or `network_class` does not fit it exactly.
         CheckError: A version's stored files do not match what was recorded.
+        StoreError: The registry or the storage failed.
     """
     if network_class is not None and (not callable(network_class) or _is_built(network_class)):
         raise InputError(f"network_class takes a class, not an instance of {type(network_class).__name__}.")
@@ -63,5 +66,5 @@ def load_network(
 
 
 def _is_built(network_class: object) -> bool:
-    """Whether it is a module, which can be called too."""
+    """Whether `network_class` is a module instance. Those are callable too, so `callable` cannot tell."""
     return not isinstance(network_class, type) and hasattr(network_class, "load_state_dict")

@@ -9,7 +9,19 @@ from modelops.registry.store import Store
 
 @checked_arguments
 def promote(ref: str, alias: str, *, file: str | None = None, tracking_uri: str | None = None) -> AliasMove:
-    """Verify a version's stored files, then point `alias` at it. The previous holder is recorded for `rollback`."""
+    """Verify a version's stored files, then point `alias` at it.
+
+    Args:
+        ref: The version, such as `jasper@v7`.
+        alias: The alias to move. Its previous holder is recorded for `rollback`.
+        file: Which checkpoint to verify, if modelops did not make the version and it holds several.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: `ref` is not an existing version, or the alias is invalid.
+        CheckError: The stored files are damaged, so the alias was not moved.
+        StoreError: The registry or the storage failed.
+    """
     check_alias(alias)
     store = Store.at(tracking_uri)
     return move_alias(store, resolve_version(store, ref, "hold an alias"), alias, file=file)
@@ -17,7 +29,20 @@ def promote(ref: str, alias: str, *, file: str | None = None, tracking_uri: str 
 
 @checked_arguments
 def rollback(name: str, alias: str, *, tracking_uri: str | None = None) -> AliasMove:
-    """Give `alias` back to the version that held it before, once that is verified. Repeat it to go further back."""
+    """Verify the version that held `alias` before, then point the alias back at it.
+
+    Call it again to go further back.
+
+    Args:
+        name: The registered model.
+        alias: The alias to move back.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: There is no such model, or no earlier holder to go back to.
+        CheckError: The earlier version's files are damaged, so the alias was not moved.
+        StoreError: The registry or the storage failed.
+    """
     check_model_name(name.lstrip() or name)  # a model that exists may have a leading space
     check_alias(alias)
     store = Store.at(tracking_uri)

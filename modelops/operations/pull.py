@@ -23,11 +23,13 @@ from modelops.storage.scratch import scratch_folder
 
 @dataclass(frozen=True, kw_only=True)
 class Pulled:
+    """The result of `pull`: the local files that were written."""
+
     source: str
     checkpoint: Path
-    """For a model folder, its weight file or its index."""
+    """The checkpoint's file or, for a model folder, its weight file or index."""
     files: Sequence[Path]
-    """The checkpoint, then the others."""
+    """Every file that was written, starting with `checkpoint`."""
     warnings: Sequence[str]
 
 
@@ -42,12 +44,26 @@ def pull(
     file: str | None = None,
     tracking_uri: str | None = None,
 ) -> Pulled:
-    """Copy a checkpoint and its sidecars, or a model folder's files, into `output`, checked against their hashes.
+    """Copy a checkpoint and its sidecars, or a model folder's files, to a local folder, checking their hashes.
 
-    `output_format` is `--as`. Without it and `max_shard_size`, the files' bytes are those that were stored.
+    Without `output_format` and `max_shard_size`, the copies have exactly the bytes that were stored.
+
+    Args:
+        ref: A version such as `jasper@v2`, a path or a URI.
+        output: The local folder to write to.
+        output_format: A format to convert to, such as `safetensors`. This is `--as` on the command line.
+        max_shard_size: Reshard a model folder to this size, in bytes or as text such as `2GB`.
+        overwrite: Replace files that are in `output`, and delete an earlier model's weight files there.
+        file: Which checkpoint to read, if `ref` holds several.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: `ref` cannot be read or does not fit the format, or a file exists and `overwrite` is not set.
+        CheckError: The stored files do not match what was recorded.
+        StoreError: The registry or the storage failed.
     """
     folder, repack = local_output(output), repack_of(output_format, max_shard_size)
-    # A version's own bytes can always be had back, even if they are only a piece of a model.
+    # A version can always be pulled unchanged, even if it holds only a piece of a model.
     purpose: Purpose = "look" if repack == Repack() and isinstance(parse_ref(ref), VersionRef) else "use"
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose) as source:
         if repack == Repack():  # the names are known, so a refusal need not wait for the copy

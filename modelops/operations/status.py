@@ -1,4 +1,4 @@
-"""`modelops status`: the versions whose layout is behind, and whether they have been migrated."""
+"""`modelops status`: the versions that have an outdated layout, and whether they have been migrated."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,8 @@ from modelops.registry.versions import Version, get_model, search_versions, vers
 
 @dataclass(frozen=True, kw_only=True)
 class Behind:
+    """A version whose layout is older than the newest one that it can be converted to."""
+
     ref: str
     name: str
     version: int
@@ -26,7 +28,7 @@ class Behind:
     migrated_to: Sequence[str]
     """Its nearest descendants that have the newest layout."""
     errors: Mapping[str, str]
-    """Why a hook failed on it, by rule."""
+    """The reason for each hook that failed on this version, by rule name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class Unreadable:
 
 @dataclass(frozen=True, kw_only=True)
 class RegistryStatus:
+    """The result of `status`: how many versions were examined, and which are outdated or unreadable."""
+
     versions: int
     pending: int
     """How many of `behind` have not been migrated."""
@@ -47,7 +51,18 @@ class RegistryStatus:
 
 @checked_arguments
 def status(name: str | None = None, *, tracking_uri: str | None = None) -> RegistryStatus:
-    """Of one model, or of the whole registry. Only versions that modelops did not make are opened."""
+    """Find the versions that have an outdated layout, and say whether each has been migrated.
+
+    Only versions that modelops did not make are opened. One that cannot be read is listed in the result.
+
+    Args:
+        name: The model to examine. By default, the whole registry.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: There is no such store or model.
+        StoreError: The registry failed.
+    """
     store = Store.at(tracking_uri)
     if name is None:
         versions = everything = search_versions(store)

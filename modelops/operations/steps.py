@@ -1,4 +1,4 @@
-"""`modelops steps`: the catalogue, as users see it."""
+"""`modelops steps`: list the available steps and their parameters."""
 
 from collections.abc import Iterable
 

@@ -58,39 +58,39 @@ def transform(
 ) -> Result:
     """Convert `model` to the layout `to`, run the `recipe` and then the steps in `apply`, and register the result.
 
-    With none of the three, it goes to its family's newest layout.
+    If none of `to`, `recipe` and `apply` is given, the model is converted to its family's newest layout.
 
     Args:
-        model: The base, such as `jasper@v1`, a path or an S3 URI.
-        to: A layout, such as `v2`.
+        model: The checkpoint to start from (the base), such as `jasper@v1`, a path or an S3 URI.
+        to: The layout to convert to, such as `v2`.
         apply: Steps, by name or as objects made with `modelops.step`.
-        params: The steps' parameters, by `param` or `step.param`.
+        params: The steps' parameters, keyed by `param` or `step.param`.
         recipe: A YAML file of steps and gates.
         plugins: Python files whose steps this call may use.
-        into: A model folder or MLflow model, whose copy gets the result's main weights.
+        into: A model folder or MLflow model. The result is a copy of it that holds the transformed main weights.
         fits: A checkpoint whose keys and shapes the result's main weights must have.
         sidecars: Small files to store with the result, such as a config.
         name: The model to register the result under. By default, the base's.
-        alias: An alias to move to the result once it has passed.
+        alias: An alias to move to the result once it has passed its checks.
         file: Which checkpoint to read, if `model` holds several.
         output: A local file or folder to write instead of a version.
-        output_format: Such as `safetensors`.
-        max_shard_size: For a model folder, in bytes or such as `2GB`.
+        output_format: The file format to write, such as `safetensors`.
+        max_shard_size: The largest shard of a model folder, in bytes or as text such as `2GB`.
         overwrite: Replace what is at `output`.
         dry_run: Plan and check the structure, and write nothing.
         force: Make a new version even if this job has made one before.
         drop_unknown: Leave out values of classes that modelops does not know.
         keep_classes: Glob patterns for such classes to carry through instead.
-        evaluate: A family's manifest of data, or a function as an object or as `FILE.py:FUNCTION`. The function
-            gets the path of a copy of the result, and then of the base, and returns a dict of numbers.
-        eval_part: The weights for a manifest or `drift`, such as `ema`.
+        evaluate: A family's manifest of data, or a function as an object or as `FILE.py:FUNCTION`. The function gets
+            the path of a copy of the result, and then of the base, and returns a dict of numbers.
+        eval_part: Which weights to run for a manifest or for `drift`, such as `ema`.
         drift: Measure how far the outputs move from the base's.
         samples: How many images to render from a generator.
         require: Gates, such as `wer<=0.05` or `accuracy>=parent.accuracy-0.01`.
-        tracking_uri: The MLflow store. By default, MLflow's own setting.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
-        InputError: The request or a source is at fault.
+        InputError: An argument is invalid, or a source cannot be read.
         CheckError: A check or a gate failed, so nothing was made.
         StoreError: The registry or the storage failed.
     """

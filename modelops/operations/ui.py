@@ -1,4 +1,4 @@
-"""`modelops ui`: MLflow's server on loopback, on the current store, ready for webhooks."""
+"""`modelops ui`: run a local MLflow server for the current store, set up to send webhooks."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ DEFAULT_PORT = 5000
 class Started:
     url: str
     tracking_uri: str
-    """What clients should use from now on."""
+    """The tracking URI that clients should use while the server runs."""
     store: str
     warnings: Sequence[str]
 
@@ -38,7 +38,10 @@ def ui(on_ready: Callable[[Started], object], *, port: int | None = None, tracki
 
 
 def _behind(server: Store) -> tuple[Store, int]:
-    """The store to serve in a shell that still exports the URI that an earlier `modelops ui` printed."""
+    """Return the local database and the port of an earlier `modelops ui` that has stopped.
+
+    The shell may still export the URI that it printed, which makes the store look like a server.
+    """
     local = Store.at("sqlite:///mlflow.db")
     found = re.fullmatch(r"http://(?:127\.0\.0\.1|localhost):([0-9]{1,5})/?", server.registry_uri)
     if found is None or int(found[1]) > 65535 or not local.exists or answers(int(found[1])):

@@ -23,16 +23,16 @@ def verify(
     file: str | None = None,
     tracking_uri: str | None = None,
 ) -> Verification:
-    """Read every stored file against what was recorded. With `replay`, also derive the version again from its parents.
+    """Check every stored file of a version against the hashes that were recorded for it.
 
     Damage is reported in the result, not raised.
 
     Args:
         ref: The version, such as `jasper@v2`.
-        replay: Also run the recorded steps again, and compare.
+        replay: Also run the recorded steps on the version's parents again, and compare the digests.
         plugins: For a replay, the files or step objects that the job used. Stored code is never run.
-        file: Which checkpoint to read, in a version of several that modelops did not make.
-        tracking_uri: The MLflow store.
+        file: Which checkpoint to read, if modelops did not make the version and it holds several.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
         InputError: There is no such version, or it cannot be replayed.
