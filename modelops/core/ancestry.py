@@ -11,11 +11,14 @@ from modelops.core.record import Ancestor, Line
 class Ancestry:
     top: Ancestor
     parents: Mapping[str, Sequence[Ancestor]]
-    """By the key of their child, the base first."""
+    """Each ancestor's parents, the base first, by that ancestor's key."""
 
     @classmethod
     def of(cls, chain: Sequence[Ancestor], lines: Sequence[Line]) -> "Ancestry":
-        """`chain` is a version and then its bases. A line without a child belongs to that version."""
+        """Build the graph from `chain`, which is a version followed by its bases, and the other parents in `lines`.
+
+        A line that names no child is a parent of that version.
+        """
         parents: dict[str, dict[str, Ancestor]] = {}
         for child, base in (pair for bases in (chain, *(line.ancestors for line in lines)) for pair in pairwise(bases)):
             parents.setdefault(child.key, {base.key: base})
@@ -27,7 +30,7 @@ class Ancestry:
         return self.parents.get(child.key, ())
 
     def nearest_first(self) -> list[Ancestor]:
-        """Each ancestor once, a generation at a time, and a base before its child's other parents."""
+        """List each ancestor once, generation by generation, with a base before the other parents."""
         found, seen = [self.top], {self.top.key}
         for child in found:
             new = [parent for parent in self.parents_of(child) if parent.key not in seen]

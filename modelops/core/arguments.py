@@ -28,9 +28,9 @@ _WORDS: dict[Any, str] = {
 
 
 def checked_arguments(function: Callable[P, R]) -> Callable[P, R]:
-    """Raise `InputError` for an argument that its annotation does not allow.
+    """Make `function` raise `InputError` for an argument that its type annotation does not allow.
 
-    It is as lenient as Python is: a path passes for text, 1 for True, and any iterable for a list.
+    The check is lenient: a path is accepted as text, 1 as True, and any iterable as a list.
     """
     signature = inspect.signature(function)
 

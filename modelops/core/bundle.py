@@ -7,15 +7,18 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Bundle:
-    """What makes a version load with `mlflow.pyfunc.load_model` where modelops is not installed."""
+    """The code and settings that let `mlflow.pyfunc.load_model` load a version where modelops is not installed."""
 
     sources: Mapping[str, bytes]
     """Python files by name. They become one package, so they import each other relatively."""
     loader: str
-    """The module among them with `load(checkpoint_path, settings)`, whose result has `predict(input, params)`."""
+    """The module in `sources` that defines `load(checkpoint_path, settings)`.
+
+    That function returns an object with `predict(input, params)`.
+    """
     settings: Mapping[str, Any]
-    """Stored as JSON and handed to the loader."""
+    """The settings that are stored as JSON and passed to the loader."""
     signature: Mapping[str, Any]
-    """MLflow's `ModelSignature.to_dict()` form."""
+    """The model's signature, in the form of MLflow's `ModelSignature.to_dict()`."""
     requirements: Sequence[str]
-    """Distribution names; the installed versions are pinned."""
+    """The names of the distributions that the code needs. Their installed versions are pinned."""

@@ -31,7 +31,7 @@ class Catalogue:
         raise InputError(f"there is no format named '{name}'.", f"--as takes {', '.join(sorted(self.writers))}.")
 
     def classify(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The checkpoint with its layout detected: the first that matches, built-in ones first."""
+        """Return the checkpoint with the first layout that matches it. Built-in layouts are tried first."""
         for layout in self.layouts.values():
             try:
                 if layout.matches(checkpoint):
@@ -52,7 +52,7 @@ class Catalogue:
         return found
 
     def newest(self, start: str) -> str:
-        """The last layout of its own family, in the family's order, that `start` can be converted to."""
+        """Return the newest layout of the same family that `start` can be converted to, or else `start`."""
         reachable, family = self.routes(start), start.partition(":")[0]
         own = [name for name, layout in self.layouts.items() if layout.family == family and name in reachable]
         return own[-1] if own else start

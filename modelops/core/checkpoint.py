@@ -1,4 +1,4 @@
-"""The one value that readers give, steps transform and writers take, and the layout that says what it is."""
+"""`Checkpoint`, which readers return, steps transform and writers take, and `Layout`, which identifies its kind."""
 
 from __future__ import annotations
 
@@ -41,38 +41,44 @@ class Runtime:
     """How to run a layout's network. Each function raises `CannotRunError` for a checkpoint that it cannot run."""
 
     load_network: Callable[[Checkpoint, str | None], Any]
-    """The `torch.nn.Module` for a part, or for the usual part given None, in eval mode."""
+    """Builds the `torch.nn.Module` of a part, in eval mode. None selects the default part."""
     probe: Callable[[Checkpoint, str | None], Array] | None = None
-    """A part's outputs on a fixed input, for `--drift`."""
+    """Returns a part's outputs on a fixed input, for `--drift`."""
     evaluate: Callable[[Checkpoint, Path, str | None], Iterable[Finding]] | None = None
-    """Metrics of a part on the data that a manifest lists, for `--eval`."""
+    """Measures a part on the data that a manifest lists, for `--eval`."""
     sample: Callable[[Checkpoint, int], Iterable[Finding]] | None = None
-    """Checks and pictures from running the network on that many fixed seeds, for `--samples`."""
+    """Runs the network on the given number of fixed seeds and returns checks and pictures, for `--samples`."""
     bundle: Callable[[Checkpoint], Bundle] | None = None
-    """Must not import torch."""
+    """Returns the serving code to store with a version. It must not import torch."""
     prepare: Callable[[Checkpoint, Path | None, str | None], None] | None = None
     """Raises `InputError`, without reading tensors, if the part or the manifest could not be used."""
     in_use: Callable[[Checkpoint, str | None], tuple[Mapping[str, Tensor], object]] | None = None
-    """The weights and the settings that decide a part's outputs. If absent, any change is assumed to matter."""
+    """Returns the weights and settings that decide a part's outputs.
+
+    Without this function, any change to the checkpoint is assumed to affect them.
+    """
     load_as: Callable[[Checkpoint, str | None, Callable[..., Any]], Any] | None = None
     """Like `load_network`, but builds the caller's own class from the stored constructor arguments."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One shape that a family's checkpoints take, such as `jasper:v1`."""
+    """One structure that a model family's checkpoints can have, such as `jasper:v1`."""
 
     name: str
     matches: Callable[[Checkpoint], bool] = field(repr=False)
-    """Decides from the structure alone, and must cope with any tree."""
+    """Says whether a checkpoint has this layout, from its structure alone. It must cope with any tree."""
     check: Callable[[Checkpoint], Iterable[Finding]] | None = field(default=None, repr=False)
-    """Structural checks and metrics, run on every result that has this layout."""
+    """Returns structural checks and metrics. It runs on every result that has this layout."""
     describe: Callable[[Checkpoint], Mapping[str, Any]] | None = field(default=None, repr=False)
-    """Facts for `modelops inspect`, as JSON values."""
+    """Returns facts for `modelops inspect`, as JSON values."""
     sidecars: tuple[str, ...] = ()
-    """Glob patterns, in lower case, for the files that a folder brings along."""
+    """Lower-case glob patterns for the files that become sidecars when the checkpoint is read from a folder."""
     weights: tuple[str, ...] = USUAL_WEIGHTS
-    """The top-level entries that may hold state dicts, the main one first. With none, only a bare state dict is one."""
+    """The top-level entries that may hold state dicts, the main one first.
+
+    If this is empty, only a checkpoint that is itself a state dict has weights.
+    """
     strip: Callable[[Checkpoint], Checkpoint] | None = field(default=None, repr=False)
     """Removes training state, leaving what the family's loaders need."""
     runtime: Runtime | None = field(default=None, repr=False)
@@ -83,6 +89,7 @@ class Layout:
 
     @property
     def family(self) -> str:
+        """The part of the name before the colon, such as `jasper`."""
         return self.name.partition(":")[0]
 
 
@@ -99,21 +106,21 @@ class Checkpoint:
     tree: Any
     sidecars: Mapping[str, bytes] = field(default_factory=dict)
     layout: Layout = UNKNOWN
-    """Detected from the contents, before each step."""
+    """The layout, which is detected from the contents before each step."""
     findings: tuple[Finding, ...] = ()
     has_unknown: bool = field(default=False, repr=False)
-    """Whether the tree still marks the places where `--drop-unknown` left values out. Steps never see them."""
+    """Whether the tree still has placeholders for values that `--drop-unknown` left out. Steps never see those."""
     reading: Reading = field(default=Reading(), repr=False)
-    """What its reader kept, left out and corrected."""
+    """What the reader kept, left out and corrected while reading the file."""
     carried: Mapping[str, Data] = field(default_factory=dict, repr=False)
     """A model folder's other files by path, such as its tokenizer. A step can drop them, or take another parent's."""
     configs: Mapping[str, str | None] = field(default_factory=dict, repr=False)
-    """A model folder's configs among the sidecars, each with the entry that it describes, or None for the whole."""
+    """Maps each sidecar that is a model folder's config to the entry that it describes, or to None for the whole."""
     is_program: bool = field(default=False, repr=False)
     """Whether the file holds a network as well as its weights: a pickled Module, or an exported program."""
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A top-level entry, or `default` if there is none or the file is not a dict."""
+        """Return the top-level entry `key`, or `default` if it is missing or the tree is not a dict."""
         return self.tree.get(key, default) if isinstance(self.tree, Mapping) else default
 
     def tensors(self) -> dict[str, Tensor]:
@@ -128,18 +135,25 @@ class Checkpoint:
         return named or ({None: self.tree} if is_state_dict(self.tree) else {})
 
     def with_tree(self, tree: Any) -> Checkpoint:
+        """Return a copy whose contents are `tree`, with the same sidecars and findings."""
         return replace(self, tree=tree)
 
     def with_entries(self, entries: Mapping[Any, Any]) -> Checkpoint:
-        """Set top-level entries. The key None, as `state_dicts` uses it, stands for the whole tree."""
+        """Return a copy with the top-level `entries` set. As in `state_dicts`, the key None means the whole tree."""
         if None in entries:
             return self.with_tree(entries[None])
         return self.with_tree(trees.like(self.tree, {**self.tree, **entries}))
 
     def without_entries(self, *keys: Any) -> Checkpoint:
+        """Return a copy without the top-level entries `keys`. Keys that are absent are ignored."""
         return self.with_tree(trees.like(self.tree, {key: item for key, item in self.tree.items() if key not in keys}))
 
     def with_sidecar(self, name: str, content: bytes) -> Checkpoint:
+        """Return a copy in which the sidecar `name` holds `content`, replacing any file of that name.
+
+        Raises:
+            InputError: `name` is new, and is not a plain file name.
+        """
         is_new = name not in self.sidecars and name not in self.carried
         if is_new and (name in ("", ".", "..") or any(char in name for char in "/\\\0")):
             raise InputError(f"{name!r} cannot be a sidecar's name.", "a sidecar has a plain file name.")
@@ -147,21 +161,31 @@ class Checkpoint:
         return replace(self, sidecars={**self.sidecars, name: content}, carried=carried)
 
     def with_sidecars(self, sidecars: Mapping[str, bytes]) -> Checkpoint:
+        """Return a copy with `sidecars`, given as contents by file name, added or replaced.
+
+        Raises:
+            InputError: A new name is not a plain file name.
+        """
         return reduce(lambda checkpoint, name: checkpoint.with_sidecar(name, sidecars[name]), sidecars, self)
 
     def with_findings(self, *findings: Finding) -> Checkpoint:
-        """Add checks, metrics and notes to the job's report."""
+        """Return a copy with `findings` (checks, metrics, notes or pictures) added for the job's report."""
         return replace(self, findings=self.findings + findings)
 
     def with_warning(self, text: str) -> Checkpoint:
+        """Return a copy with the warning `text` added for the job's report and the terminal."""
         return self.with_findings(warning(text))
 
     def without_unknown(self) -> Checkpoint:
+        """Return the checkpoint without the placeholders for values that `--drop-unknown` left out."""
         if not self.has_unknown:
             return self
         tree = trees.replace_values(self.tree, lambda value: trees.REMOVE if isinstance(value, Dropped) else value)
         return replace(self, tree=tree, has_unknown=False)
 
     def map_tensors(self, function: Callable[[str, Tensor], Tensor]) -> Checkpoint:
-        """Put `function(path, tensor)` in each tensor's place. Tied tensors that it maps apart come untied."""
+        """Return a copy with each tensor replaced by `function(path, tensor)`.
+
+        Tied tensors stay tied only if `function` returns tensors that share their data.
+        """
         return self.with_tree(trees.map_tensors(self.tree, function))

@@ -1,4 +1,4 @@
-"""Comparing tensors: which were renamed, and where and how much one changed. Memory stays flat."""
+"""Comparing tensors in constant memory: which were renamed, and where and by how much one changed."""
 
 import math
 import re
@@ -22,20 +22,22 @@ _BLOCK_ELEMENTS = 1 << 16
 
 @dataclass(frozen=True)
 class Change:
+    """How the tensor at one path differs between two checkpoints."""
+
     path: str
     before: str
     """Type and shape, such as `float32[5, 256]`."""
     after: str
     elements: int | None = None
-    """How many differ. This and the rest are None when the shapes differ, or the types cannot be compared."""
+    """How many elements differ. This field and those below are None if the shapes or types cannot be compared."""
     row_count: int | None = None
     rows: Sequence[int] | None = None
-    """Indices along the first axis, up to the first hundred."""
+    """The first hundred indices along the first axis at which the tensors differ."""
     max_abs_difference: float | None = None
 
 
 def pair_renames(removed: Mapping[str, Tensor], added: Mapping[str, Tensor]) -> dict[str, str]:
-    """The old path of each added tensor that has the bytes of a removed one.
+    """Map the path of each added tensor to the path of a removed tensor with the same bytes, if there is one.
 
     Many tensors can be equal, such as zero biases, so those whose names end alike are paired first.
     """
@@ -60,11 +62,11 @@ def _likeness(path: str, tensor: Tensor, same_entry: bool, tail: int) -> object:
 
 
 def compare(path: str, old: Tensor, new: Tensor) -> Change | None:
-    """None if they are the same. Each is read once, side by side, and neither is hashed."""
+    """Describe how two tensors differ, or return None if they are equal. Each is read once, without hashing."""
     same_type = old.dtype == new.dtype
     has_values = all(tensor.dtype.numpy or tensor.dtype.name == "bfloat16" for tensor in (old, new))
     if old.shape != new.shape or not (same_type or has_values):
-        scan([old, new], "Reading")  # for their CRCs
+        scan([old, new], "Reading")  # read them anyway, to check their CRCs
         return Change(path, repr(old), repr(new))
     tally, largest = _RowTally(math.prod(old.shape[1:])), 0.0
     word = f"u{math.gcd(old.dtype.size, 8)}"
@@ -118,7 +120,7 @@ def _largest_gap(before: Array, after: Array, differs: Array) -> float:
 
 
 def _blocks(tensor: Tensor) -> Generator[Array, None, None]:
-    """Its bytes, the same number of elements at a time whatever its type and however its file delivers them."""
+    """Yield a tensor's bytes in blocks of a fixed number of elements, whatever its type and its file's chunks."""
     size, pending = _BLOCK_ELEMENTS * tensor.dtype.size, np.empty(0, "u1")
     chunks = (chunk for chunk in tensor.data.produce())
     with closing(ahead(chunks) if tensor.nbytes > CHUNK_BYTES else chunks) as arriving:

@@ -18,20 +18,22 @@ _WORTH_A_THREAD = 256 * KIB
 
 @cache
 def _hashers(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a forked child has none of its parent's threads."""
+    """Return the hashing threads of one process. A forked child has none of its parent's threads."""
     return ThreadPoolExecutor(2, thread_name_prefix="modelops-hash")
 
 
 @dataclass(frozen=True, slots=True)
 class Facts:
+    """What one complete read of a tensor shows: its hash, and how many elements are NaN or infinite."""
+
     sha256: str
     non_finite: int
 
 
 class Data(ABC):
-    """C-order bytes. Tensors that hold the same `Data` object are tied.
+    """A tensor's bytes, in C order. Tensors that hold the same `Data` object are tied.
 
-    Every complete read also hashes the bytes, so no later question about them costs another pass.
+    Every complete read also hashes the bytes and counts non-finite values, so `facts` needs no second pass.
     """
 
     has_crc = False
@@ -41,7 +43,7 @@ class Data(ABC):
         self.dtype = dtype
         self.size = size
         self.position = position
-        """Where in the source file reading starts. Going in this order reads the file front to back."""
+        """The offset in the source file at which reading starts. Sorting by it reads the file front to back."""
         self.seen: Facts | None = None
 
     @abstractmethod
@@ -82,7 +84,7 @@ class Data(ABC):
 
 
 class Computed(Data):
-    """Bytes that a function makes, anew for each read, so that none stay in memory."""
+    """Bytes that a function computes again for each read, so that they never stay in memory."""
 
     def __init__(self, dtype: DType, size: int, position: int, make: Callable[[], Iterable[Chunk]]) -> None:
         super().__init__(dtype, size, position)

@@ -15,16 +15,16 @@ Chunk: TypeAlias = bytes | memoryview
 @dataclass(frozen=True)
 class DType:
     name: str
-    """torch's name for it."""
+    """The type's name in torch, such as `float32`."""
     size: int
     numpy: str | None = None
     storage: str | None = None
     """torch's typed storage class. Newer types have none and are saved untyped."""
     safetensors: str | None = None
     exponent: int = 0
-    """Bits that are all set in an infinity or a NaN, and only then."""
+    """A mask of the bits that are all set in an infinity or a NaN, and in no other value."""
     packed_bits: int = 0
-    """For floats narrower than a byte, the width of one. The last axis then counts bytes, as in torch."""
+    """The width in bits of a float that is narrower than a byte. The last axis then counts bytes, as in torch."""
     is_in_torch: bool = True
 
     def __str__(self) -> str:
@@ -73,7 +73,7 @@ class DType:
 def _to_bfloat16(values: Array) -> Array:
     wide = np.ascontiguousarray(values, "<f4")
     bits = wide.view("<u4")
-    # To nearest, with ties to even. Working in place is several times faster than one expression.
+    # Round to nearest, with ties to even. Working in place is several times faster than one expression.
     rounded = bits >> 16
     rounded &= 1
     rounded += 0x7FFF

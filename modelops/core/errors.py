@@ -28,7 +28,7 @@ class CheckError(ModelopsError):
 
     exit_code = 3
     checks: Sequence[Any] = ()
-    """Each `Check` of the job, the failed ones among them, if it came as far as making any."""
+    """All of the job's `Check`s, passed and failed. Empty if the job stopped before any check ran."""
     run_id: str | None = None
     """The MLflow run that has the report, if there is one."""
 
@@ -41,13 +41,13 @@ class StoreError(ModelopsError):
 
 
 class PermanentError(StoreError):
-    """The registry or the storage refused, as for want of a right, and will refuse again."""
+    """The registry or the storage refused the request, for example for lack of permission. Retrying will not help."""
 
     retryable = False
 
 
 class IdleStepError(ModelopsError):
-    """A step has nothing to work on, so that a recipe's optional step is skipped."""
+    """A step has nothing to work on. If a recipe marks the step as optional, it is skipped instead of failing."""
 
 
 class NothingToDoError(CheckError, IdleStepError):
@@ -55,11 +55,11 @@ class NothingToDoError(CheckError, IdleStepError):
 
 
 class NoMatchError(InputError, IdleStepError):
-    """The checkpoint lacks what the step or its parameters are about."""
+    """The checkpoint has nothing that matches the step or its parameters."""
 
 
 class UnsupportedError(InputError):
-    """The file may well be sound, but it is of a kind that modelops does not read."""
+    """The file may be valid, but it is of a kind that modelops does not read."""
 
 
 class MissingError(InputError):

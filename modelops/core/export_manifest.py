@@ -20,20 +20,20 @@ class ExportInput:
 
     role: str
     name: str
-    """As the user, or the file that led to it, wrote it."""
+    """The file's name as the user typed it, or as the file that refers to it spells it."""
     uri: str
     identity: str
-    """A SHA-256 of what was read, or else the storage's own name for the bytes, such as an ETag."""
+    """A SHA-256 of what was read, or else the storage's own identifier for the bytes, such as an ETag."""
 
     @property
     def fingerprint(self) -> tuple[str, ...]:
-        """The same contents are the same input wherever they lie, but an ETag means something only in its place."""
+        """What identifies this input in the export's key. A hash is enough, but an ETag also needs its URI."""
         return (self.role, self.identity) + (() if self.identity.startswith("sha256:") else (self.uri,))
 
 
 @dataclass(frozen=True)
 class Account:
-    """What one kind of export has to say about the files that it wrote."""
+    """An exporter's report on the files that it wrote: a summary, metrics and warnings."""
 
     summary: str
     metrics: Mapping[str, int | float]
@@ -47,15 +47,15 @@ class Account:
 class ExportManifest:
     kind: str
     key: str
-    """Names the inputs and settings. A rerun is recognised by it."""
+    """A hash of the inputs and settings, by which a rerun finds this export."""
     model: str | None
     settings: Mapping[str, Any]
     inputs: Sequence[ExportInput]
     account: Account
     files: Mapping[str, str]
-    """The SHA-256 of every other file, by path."""
+    """The SHA-256 of every file except the manifest, by path."""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """Of the same files. Empty for an export of release 1."""
+    """The size of each file in `files`. Empty for an export that release 1 made."""
 
     def to_json(self) -> bytes:
         account = self.account
@@ -89,7 +89,10 @@ class ExportManifest:
 
 
 def _rows(value: Any) -> str:
-    """One item to a line. `json`'s own indentation would give every target id a line, and is many times slower."""
+    """Format `value` as JSON with one item on each line.
+
+    `json`'s own indentation would give every target id a line, and is many times slower.
+    """
     if isinstance(value, Mapping) and value:
         return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n  }"
     if isinstance(value, list) and value:

@@ -9,23 +9,24 @@ from modelops.core.streams import ByteSource, Sink
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads a container of a family's own. It is offered every file that is not a torch or safetensors file."""
+    """A reader for an additional file format. It is tried on every file that is not a torch or safetensors file."""
 
     name: str
     read: Callable[[ByteSource, bool], Checkpoint | None]
-    """Given the file and `--drop-unknown`; returns None for a file that is not its kind."""
+    """Takes the file and the value of `--drop-unknown`. Returns None if the file is not in this format."""
 
 
 @dataclass(frozen=True)
 class Writer:
-    """A format for `--as`."""
+    """A writer for an output format, which users choose by name with `--as`."""
 
     name: str
     suffix: str
     write: Callable[[Checkpoint, Sink], Iterable[str]]
     """Writes the file and returns warnings. Raises `InputError`, before writing, if the checkpoint does not fit."""
     arrange: Callable[[Checkpoint], Checkpoint] | None = None
-    """Gives the checkpoint as the file will hold it, with any warnings. `write` gets that, and it must read back so.
+    """Returns the checkpoint as the file will hold it, with any warnings.
 
-    Without it, the digest and the ledger are taken from whatever the file reads back as.
+    `write` gets that checkpoint, and the written file must read back as it. Without `arrange`, the digest and the
+    ledger are taken from whatever the file reads back as.
     """

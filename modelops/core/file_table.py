@@ -13,7 +13,7 @@ from modelops.core.streams import ByteSource, Sink, read_chunks
 class StoredFile:
     size: int
     sha256: str
-    """Of every byte outside `tensor_spans`."""
+    """The SHA-256 of all of the file's bytes outside `tensor_spans`."""
     tensor_spans: tuple[tuple[int, int], ...] = ()
     """The offset and length of each run of tensor data. The manifest's hashes of the tensors cover those bytes."""
 
@@ -34,7 +34,7 @@ class StoredFile:
 
 
 def size_problems(expected: Mapping[str, int | None], found: Mapping[str, int]) -> list[str]:
-    """The expected files that a listing lacks, or has with another size. None stands for any size."""
+    """Describe each expected file that is missing from `found` or has the wrong size. None allows any size."""
     return [
         f"file {path} has {found[path]:,} bytes, not {size:,}" if path in found else f"file {path} is missing"
         for path, size in expected.items()
@@ -43,7 +43,7 @@ def size_problems(expected: Mapping[str, int | None], found: Mapping[str, int]) 
 
 
 class TallyingSink:
-    """Passes a file's bytes on, and works out its entry in the table without hashing any tensor a second time."""
+    """A sink that forwards a file's bytes and builds its `StoredFile`, without hashing tensor data a second time."""
 
     def __init__(self, sink: Sink) -> None:
         self.size = 0
@@ -60,7 +60,7 @@ class TallyingSink:
 
     @contextmanager
     def tensor_data(self) -> Iterator[None]:
-        """What is written within the block is one tensor's bytes."""
+        """Mark the bytes written inside the `with` block as one tensor's data."""
         start, self._is_in_tensor = self.size, True
         yield
         self._spans.append((start, self.size - start))

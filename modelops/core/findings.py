@@ -1,4 +1,4 @@
-"""What steps and checks have to say about a checkpoint. The runner puts it all in the report."""
+"""Findings: the checks, metrics, notes and pictures that a job collects for its report."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,16 +20,18 @@ class Check:
 
     @classmethod
     def of(cls, name: str, problems: Sequence[str], detail: str = "") -> "Check":
-        """Failed with the `problems` if there are any, and otherwise passed with `detail`."""
+        """Make the check `name`. It fails and lists the `problems` if there are any, or else passes with `detail`."""
         return cls(name, "failed", some(problems, 8)) if problems else cls(name, "passed", detail)
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A named number that is logged with the run, and that `--require` can test."""
+
     name: str
     value: float
     shown_as: str | None = None
-    """For a number that is no quantity, what the pages say instead, such as `row 2`."""
+    """Text that the pages show instead of a value that is not a quantity, such as `row 2` for an index."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,12 @@ class Note:
     text: str
     warning: bool = False
     about: str | None = None
-    """The path of an entry. The note is left out if a later step removes that entry's tensors."""
+    """The path of the entry that the note is about. The note is dropped if a later step removes its tensors."""
     lacks: str | None = None
-    """The name, in lower case, of a sidecar that the step would have edited. One beside the output is warned of."""
+    """The lower-case name of a missing sidecar that the step would have edited.
+
+    If a file of that name is beside the output, the job warns about it.
+    """
 
 
 @dataclass(frozen=True)

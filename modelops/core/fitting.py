@@ -14,13 +14,13 @@ from modelops.core.text import counted, some
 from modelops.core.weights import State, find_weights, named_weights
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...] | None]
-"""By key. None for an entry that is not a tensor."""
+"""The shape of each entry of a state dict, by key, or None for an entry that is not a tensor."""
 
 _PATTERNS_SHOWN = 12
 
 
 def main_weights(checkpoint: Checkpoint) -> dict[Place, State]:
-    """The main state dict or, where several networks rank alike as in a diffusers folder, each one's."""
+    """Return the main state dict, or all of them if no network is the main one, as in a diffusers folder."""
     weights = find_weights(checkpoint)
     has_one_main = named_weights(checkpoint) and not any(checkpoint.configs.values())
     return dict(list(weights.items())[:1]) if has_one_main else weights
@@ -31,7 +31,7 @@ def shapes_of(state: State) -> Shapes:
 
 
 def misfits(found: Shapes, wanted: Shapes) -> list[str]:
-    """The missing, unexpected and misshapen keys, by pattern."""
+    """Describe the keys that are missing, unexpected or of the wrong shape, grouped by pattern."""
     misshapen = [
         (key, f" is {_text(found[key])}, not {_text(shape)}")
         for key, shape in wanted.items()

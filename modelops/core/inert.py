@@ -29,7 +29,7 @@ class Object:
     items: list[Any] = field(default_factory=list)
     pairs: dict[Any, Any] = field(default_factory=dict)
     via_new: bool = False
-    """Made by `maker.__new__` rather than by calling `maker`."""
+    """Whether the object is made by `maker.__new__` rather than by calling `maker`."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments, which only `__new__` can be given."""
 
@@ -38,7 +38,7 @@ class Object:
 
     def parts(self) -> dict[str, Any]:
         parts = {"args": self.args, "items": self.items, "pairs": self.pairs, "state": self.state}
-        # Stored digests cover these four, so the fifth is there only when it is used.
+        # Stored digests cover only the four parts above, so `kwargs` is included only when it is used.
         return parts | {"kwargs": self.kwargs} if self.kwargs else parts
 
 
@@ -49,12 +49,15 @@ class Kept(Object):
 
     @recursive_repr()
     def __repr__(self) -> str:
-        # As a dict key it is part of a path, so two members of one enum must not look alike.
+        # The repr of a dict key becomes part of a path, so two members of one enum must not look alike.
         return f"<{' '.join([str(self.maker), *(repr(part) for part in self.parts().values() if part)])}>"
 
 
 @dataclass(frozen=True)
 class Dropped:
-    """Where `--drop-unknown` left a value out. It stays until the runner removes it, so that the ledger lists it."""
+    """A placeholder for a value that `--drop-unknown` left out.
+
+    It stays in the tree until the runner removes it, so that the ledger lists the value.
+    """
 
     name: str

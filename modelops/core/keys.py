@@ -1,4 +1,4 @@
-"""Naming a piece of work, so that a rerun finds its result."""
+"""Job keys: hashes that identify a piece of work, so that a rerun finds its result."""
 
 import hashlib
 import json
@@ -6,5 +6,5 @@ from typing import Any
 
 
 def job_key(*parts: Any) -> str:
-    """Stored versions are found by it, so its input must never change."""
+    """Hash `parts` into a key. Stored versions are looked up by key, so what is hashed must never change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

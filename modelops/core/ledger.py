@@ -1,4 +1,4 @@
-"""What happened to every tensor, other value and sidecar. The runner builds it; steps have no say."""
+"""The ledger: what a job did to every tensor, other value and sidecar. The runner builds it, not the steps."""
 
 import hashlib
 from collections import Counter
@@ -28,10 +28,10 @@ class Contents:
     sidecars: Mapping[str, str]
     carried: Mapping[str, Data]
     checkpoint: Checkpoint = field(repr=False, compare=False)
-    """What the snapshot was taken of, whose nesting tells weights from other tensors."""
+    """The checkpoint that this is a snapshot of. Its nesting is needed to tell weights from other tensors."""
 
     def file_hashes(self) -> dict[str, str]:
-        """Of the sidecars and the carried files. Reads those that have not been read yet."""
+        """Return the SHA-256 of each sidecar and carried file, reading any that has not been read yet."""
         return {**self.sidecars, **{path: data.facts().sha256 for path, data in self.carried.items()}}
 
     @classmethod
@@ -54,7 +54,7 @@ class Entry:
     kind: Kind
     action: Action
     path: str
-    """Where it is now or, if it was dropped, where it was."""
+    """The entry's path in the result or, if it was dropped, in the source."""
     origins: tuple[str, ...] = ()
     detail: str = ""
 
@@ -98,12 +98,12 @@ class Ledger:
         return found
 
     def groups(self, limit: int | None = 24) -> list[Group]:
-        """The entries by pattern, as finely as fits in `limit` rows, with what was kept last."""
+        """Group the entries by path pattern, as finely as fits in `limit` rows. Kept entries come last."""
         order = ("changed", "renamed", "added", "dropped", "kept")
         by_action = {action: [entry for entry in self.entries if entry.action == action] for action in order}
         levels = dict.fromkeys(order, 0)
         rows = {action: _grouped(by_action[action], 0) for action in order}
-        # The action with the most rows is summed up first, so that a few changes stay visible among many renames.
+        # The action with the most rows is condensed first, so that a few changes stay visible among many renames.
         while limit is not None and sum(map(len, rows.values())) > limit:
             coarser = [action for action in reversed(order) if levels[action] < len(LEVELS) - 1]
             if not coarser:
@@ -135,7 +135,7 @@ def with_own_origins(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def main_origin(tensor: Tensor) -> str | None:
-    """The path in the base that a tensor continues, if any."""
+    """Return the path in the base checkpoint that a tensor mainly comes from, or None."""
     return next((origin for origin in tensor.origins if not is_foreign(origin)), None)
 
 
@@ -155,7 +155,10 @@ def build_ledger(before: Contents, after: Contents, *, by_hash: bool) -> Ledger:
 
 
 def _file_marks(side: Contents, other: Contents) -> dict[str, str]:
-    """No step can change a carried file, so it is read only if another file has taken its place."""
+    """Return a value to compare for each sidecar and carried file of `side`.
+
+    No step can edit a carried file, so one is read and hashed only if `other` has a different file at its path.
+    """
     marks = {
         path: data.facts().sha256 if path in other.sidecars or other.carried.get(path, data) is not data else "unread"
         for path, data in side.carried.items()
@@ -164,7 +167,7 @@ def _file_marks(side: Contents, other: Contents) -> dict[str, str]:
 
 
 def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], by_hash: bool) -> Iterator[Entry]:
-    # A source tensor lives on in at most one place: its own path if it is still there, else its first use.
+    # Each source tensor is matched with at most one result: the one at its own path, or else the first made from it.
     mains = {path: main for path, tensor in after.items() if (main := main_origin(tensor)) is not None}
     heirs = {path: path for path, main in mains.items() if main == path}
     for path, main in mains.items():

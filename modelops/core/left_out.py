@@ -10,9 +10,12 @@ _PART_OF_A_RECORD = re.compile(r"/(?:args|kwargs|items|pairs|state)(?=/)")
 
 
 def with_left_out(ledger: Ledger, left_out: Iterable[LeftOut]) -> Ledger:
-    """Add the values that had no path of their own: within a list, a record or a Module, or in no entry at all."""
+    """Add entries for dropped values that the ledger has no path for.
+
+    Those were inside a list, a record or a Module, or in no entry at all.
+    """
     dropped = {entry.path for entry in ledger.entries if entry.action == "dropped"}
-    # The reader's paths do not name the parts of a record, as the ledger's do.
+    # The ledger's paths name the parts of a record, such as `/state`, and the reader's paths do not.
     dropped |= {_PART_OF_A_RECORD.sub("", path) for path in dropped}
     names: dict[str, list[str]] = {}
     for item in left_out:

@@ -15,10 +15,10 @@ MAX_SIDECAR_BYTES = 16 * MIB
 
 
 def expanded_bytes(file_size: int) -> int:
-    """How much data a file may stand for, through strides, shared storage or compression."""
+    """The most bytes that a file may expand to, through strides, shared storage or compression."""
     return 1 * GIB + 64 * file_size
 
 
 def expanded_nodes(file_size: int) -> int:
-    """How many values a pickle may stand for, counting a shared one at each of its places."""
+    """The most values that a pickle may expand to. A shared value counts once for each reference to it."""
     return min(MAX_NODES, 200_000 + 16 * file_size)

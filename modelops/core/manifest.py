@@ -30,7 +30,7 @@ class Manifest:
 
     @classmethod
     def of(cls, contents: Contents) -> "Manifest":
-        """Reads whichever tensors have not been read yet."""
+        """Hash everything in `contents`, reading any tensor that has not been read yet."""
         tensors = {
             path: TensorHash(item.dtype.name, item.shape, item.sha256()) for path, item in contents.tensors.items()
         }
@@ -38,12 +38,12 @@ class Manifest:
 
     @cached_property
     def digest(self) -> str:
-        # Stored versions are verified against this, so its input must never change.
+        # Stored versions are verified against this digest, so what is hashed must never change.
         text = json.dumps([self.tensors, self.values, self.sidecars], sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()
 
     def differences(self, found: "Manifest") -> list[str]:
-        """How `found` departs from this manifest."""
+        """Describe each way in which `found` differs from this manifest."""
         return [
             *_compare("tensor", self.tensors, found.tensors),
             *_compare("value", self.values, found.values),

@@ -16,7 +16,7 @@ _OPTIMIZER_WORDS = frozenset({"optim", "optimizer", "optimizers", "optimiser", "
 
 
 def non_finite_findings(contents: Contents) -> list[Finding]:
-    """The metric `non_finite` with a warning that names its tensors, and a remark on those that it leaves out."""
+    """Return the metric `non_finite`, a warning that names the tensors it counts, and a note on any others."""
     faulty = {path: tensor for path, tensor in contents.tensors.items() if tensor.data.facts().non_finite}
     vital = _vital_data(contents.checkpoint) if faulty else set()
     broken = {path: tensor for path, tensor in faulty.items() if tensor.data in vital}
@@ -33,7 +33,7 @@ def non_finite_findings(contents: Contents) -> list[Finding]:
 
 
 def _vital_data(checkpoint: Checkpoint) -> set[Data]:
-    """Where no weights can be told apart, any tensor may be one."""
+    """Return the data of the weights and optimizer state, or of every tensor if no weights can be identified."""
     if not find_weights(checkpoint):
         return {tensor.data for tensor in checkpoint.tensors().values()}
     return {tensor.data for tensor in _weights_and_optimizers(checkpoint)}

@@ -1,4 +1,4 @@
-"""Further checkpoints, which a step takes as parameters."""
+"""Parents other than the base: the additional checkpoints that a step takes as parameters."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -20,17 +20,21 @@ class Parent:
     """The type of a step's parameter that names another checkpoint. Users give a ref; the step reads `checkpoint`."""
 
     ref: str
-    """Pinned by the time that a step sees it, such as `adapter@v3`."""
+    """The parent's ref. By the time a step sees it, it is pinned to one version, such as `adapter@v3`."""
     read: Callable[[], Checkpoint] | None = field(default=None, repr=False, compare=False)
     number: int = field(default=1, repr=False, compare=False)
-    """Its place among the job's other parents."""
+    """The parent's position among the job's other parents, counting from 1."""
 
     def __str__(self) -> str:
         return self.ref
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        """With its sidecars, and its tensors left unread. The ledger follows them into the result."""
+        """The parent's checkpoint, with its sidecars and lazy tensors, which the ledger traces into the result.
+
+        Raises:
+            InputError: The parent has not been opened, because the step was not run by `transform` or `check_step`.
+        """
         if self.read is None:
             raise InputError(f"{self.ref} has not been opened.", "run the step with `transform` or `check_step`.")
         prefix = origin_prefix(self.number)
@@ -55,12 +59,15 @@ def _as_parent(value: object) -> Parent:
 
 
 def as_text(ref: str | os.PathLike[str]) -> str:
-    """A path object is a file even if its name has an @, so it is made absolute."""
+    """Return a ref as text. A path object is made absolute, so that an @ in its name is not read as a version."""
     return ref if isinstance(ref, str) else os.path.abspath(ref)
 
 
 def origin_prefix(number: int) -> str:
-    """What the paths in another parent start with. No path of the base can, since `%` is escaped in paths."""
+    """Return the prefix that marks an origin as a path in parent `number`.
+
+    No path in the base can start with it, since `%` is escaped in paths.
+    """
     return f"%@{number}/"
 
 
@@ -69,7 +76,7 @@ def is_foreign(origin: str) -> bool:
 
 
 def parents_in(value: Any) -> Iterator[Parent]:
-    """Those in a step's parameters, however they are nested."""
+    """Yield every `Parent` in a step's parameters, however deeply it is nested."""
     found: list[Parent] = []
 
     def note(parent: Parent) -> Parent:

@@ -1,4 +1,4 @@
-"""Summing up many paths as a few patterns, in which `#` stands for a number and `*` for the rest of a name."""
+"""Summarising many paths as a few patterns, in which `#` stands for a number and `*` for the rest of a name."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ def pattern_of(path: str, level: int = 1) -> str:
 
 
 def by_pattern(items: Iterable[T], path_of: Callable[[T], str], limit: int | None) -> dict[str, list[T]]:
-    """The items under the finest patterns of which there are at most `limit`. A lone item keeps its own path."""
+    """Group items by the most detailed patterns that give at most `limit` groups. A lone item keeps its own path."""
     paths = [(path_of(item), item) for item in items]
     for level in range(len(LEVELS)):
         groups: dict[str, list[T]] = {}

@@ -12,21 +12,21 @@ from modelops.core.tensor import Tensor
 from modelops.core.tree import holds_tensor, key_text, leaves, like, path_of
 
 Place: TypeAlias = tuple[Any, ...]
-"""The keys that lead from the top of a checkpoint to an entry. None at all lead to the whole file."""
+"""The keys that lead from the top of a checkpoint to an entry. The empty tuple is the whole checkpoint."""
 
 _DICT_CLASSES = ("defaultdict", "AttributeDict", "EasyDict")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\W_]+")
 
 
 class _RecordPart(str):
-    """A part of a path that is no key of the user's."""
+    """A path component that names a part of an inert record, as opposed to a key in the user's data."""
 
 
 _PAIRS = _RecordPart("pairs")
 
 
 def opened(node: Any, place: Place = ()) -> tuple[Place, Any]:
-    """The place of a dict-like record's items, and the items. Any other node is returned with the place given."""
+    """Unwrap a dict-like record: return the place of its items, and the items. Other nodes pass unchanged."""
     if isinstance(node, Object) and node.maker.name in _DICT_CLASSES:
         return (*place, _PAIRS), node.pairs
     return place, node
@@ -74,7 +74,7 @@ def spellings(place: Place) -> set[str]:
 
 
 def entry_at(place: Place) -> Place:
-    """The place of the record whose items are at `place`, or else `place` itself."""
+    """Return the place of the record itself if `place` points at a record's items, or else `place`."""
     return place[:-1] if place and place[-1] is _PAIRS else place
 
 
@@ -88,13 +88,13 @@ def words_in(*keys: Any) -> list[str]:
 
 
 def patterns_for(*places: Place) -> tuple[str, ...]:
-    """For `Effects`: these entries, and everything in them."""
+    """Return the `Effects` patterns that match these entries and everything inside them."""
     paths = [pattern_for(entry_at(place)) for place in places]
     return tuple(pattern for path in paths for pattern in ((path, f"{path}/*") if path else ("*",)))
 
 
 def pattern_for(place: Place) -> str:
-    """For `Effects`: this entry alone, with the copy of it that an EasyDict keeps."""
+    """Return the `Effects` pattern that matches only this entry, and the copy of it that an EasyDict keeps."""
     return "/".join("*" if key is _PAIRS else escape(key_text(key)) for key in place)
 
 
@@ -104,7 +104,7 @@ def updated(checkpoint: Checkpoint, place: Place, change: Callable[[Any], Any]) 
 
 
 def without_place(checkpoint: Checkpoint, place: Place) -> Checkpoint:
-    """A dict loses the entry. A list or tuple holds None instead, to keep its numbering."""
+    """Remove the entry at `place`. In a list or tuple it becomes None, so that the other items keep their indices."""
     *parent, gone = entry_at(place)
 
     def remove(node: Any) -> Any:

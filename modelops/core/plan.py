@@ -1,4 +1,4 @@
-"""From what was asked for to the steps that will run, with every problem reported at once."""
+"""Planning: turning a request into the steps that will run, and reporting all of its problems at once."""
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
@@ -23,7 +23,7 @@ class Call:
     step: str
     params: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""
-    """Such as `release.yaml, line 4`, for messages."""
+    """Where the step was asked for, such as `release.yaml, line 4`. It is used in messages."""
     optional: bool = False
 
 
@@ -40,7 +40,10 @@ class Planned:
 
 
 def _with_sets_sorted(value: Any, dumped: Any) -> Any:
-    """`dumped` is `value` as JSON. A set's order differs from process to process, and the job key must not."""
+    """Return `dumped`, the JSON form of `value`, with every set sorted.
+
+    A set's order differs from process to process, and the job key must not.
+    """
     value = value.root if isinstance(value, RootModel) else value
     if isinstance(dumped, dict) and isinstance(value, Mapping) and len(value) == len(dumped):
         return dict(zip(dumped, map(_with_sets_sorted, value.values(), dumped.values()), strict=True))
@@ -70,7 +73,7 @@ def make_plan(
     calls: Sequence[Call],
     settings: Mapping[str, Any],
 ) -> tuple[Planned, ...]:
-    """The conversion to `to`, then `calls`.
+    """Plan the steps that convert `layout` to `to`, followed by the steps in `calls`.
 
     `settings` override parameters. A key is `step.param`, or `param` for the one step that has it.
     """
@@ -89,7 +92,7 @@ def make_plan(
             chosen.append((step, {param_for(key): value for key, value in call.params.items()}, call))
         except InputError as error:
             problems.append(_at(call.where, error))
-    # With a step missing, its settings would only be reported a second time.
+    # If a step could not be found, its settings would only cause a second error about the same mistake.
     if not problems:
         for key, value in settings.items():
             try:
@@ -135,7 +138,7 @@ def parse_params(step: Step, values: Mapping[str, Any]) -> Params:
 
 
 def _from_text(value: Any, annotation: Any) -> Any:
-    """A flag gives text, so a parameter that holds several values takes JSON, or one value alone."""
+    """Parse a flag's text for a parameter that holds several values: either JSON, or a single value."""
     options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     kinds = {get_origin(option) or option for option in options} - {NoneType}
     if not isinstance(value, str) or not kinds <= {list, tuple, set, frozenset, dict, Sequence, Mapping}:

@@ -14,7 +14,7 @@ display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 @contextmanager
 def track(label: str, total: int, unit: Unit = "bytes") -> Iterator[Advance]:
-    """Give a function to call with each amount of work done."""
+    """Track a task of size `total`. Yields a function to call with each amount of work done."""
     show = display.get()
     if show is None:
         yield lambda amount: None

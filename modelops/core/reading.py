@@ -1,4 +1,4 @@
-"""What a reader may do with the Python classes that a file names, and what it has to tell afterwards."""
+"""How a reader treats the Python classes that a file names, and its report of what it kept and left out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from modelops.core.errors import InputError
 
 NUMPY_1_CORE = "numpy.core"
-"""NumPy 2 still answers to this old name, and NumPy 1 has no other."""
+"""NumPy 1's name for its core package, which NumPy 2 still accepts."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,10 @@ class ClassPolicy:
     keep: tuple[str, ...] = ()
     """Glob patterns for the classes and functions that are carried through as inert records."""
     is_import: bool = False
-    """An import stores every byte, so a Module that is a setting earns a warning instead of a refusal."""
+    """Whether the file is being imported.
+
+    An import stores every byte, so a Module among the checkpoint's settings gets a warning instead of an error.
+    """
 
     def keeps(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.keep)
@@ -33,7 +36,7 @@ class LeftOut:
 
     name: str
     path: str
-    """Empty for a name that the pickle mentions without using it in any entry."""
+    """The value's path. Empty for a class that the pickle mentions without using it in any entry."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,11 @@ class Reading:
     corrections: tuple[str, ...] = ()
     """The kinds of value in this file that release 1 read wrongly."""
     numpy_core: str = NUMPY_1_CORE
-    """The file's spelling of NumPy's core package, by which an allow-list for `torch.load` knows its functions."""
+    """The name that the file uses for NumPy's core package. An allow-list for `torch.load` must use the same."""
 
 
 def class_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
-    """The patterns of `--keep-class`, each once."""
+    """Validate the patterns of `--keep-class`, and return them without duplicates."""
     patterns = [given] if isinstance(given, str) else list(given)
     if not all(isinstance(pattern, str) and pattern.strip() for pattern in patterns):
         raise InputError("a class to keep must be named by text.", "write MODULE.CLASS, or a glob such as 'fairseq.*'.")

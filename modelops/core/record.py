@@ -16,7 +16,7 @@ FORMAT = 2
 @dataclass(frozen=True)
 class Ancestor:
     ref: str
-    """`jasper@v1`, or a URI without credentials."""
+    """A version such as `jasper@v1`, or a URI without credentials."""
     layout: str | None = None
     digest: str | None = None
     version_id: str | None = None
@@ -25,7 +25,7 @@ class Ancestor:
 
     @property
     def key(self) -> str:
-        """What tells it from every other ancestor."""
+        """A string that identifies this ancestor uniquely."""
         return self.version_id or f"{self.ref} {self.digest}"
 
 
@@ -37,7 +37,7 @@ class Line:
     identity: str
     kept_classes: tuple[str, ...] = ()
     child: str | None = None
-    """The key of the ancestor that was made from this parent, or None if the record's own version was."""
+    """The key of the ancestor that was made from this parent. None means the version that the record describes."""
 
     @property
     def parent(self) -> Ancestor:
@@ -46,11 +46,11 @@ class Line:
 
 @dataclass(frozen=True)
 class Code:
-    """A user's Python code that a job ran. Its text is kept for reading, and is never run from here."""
+    """A user's Python code that a job ran. The text is stored for people to read, and is never executed."""
 
     name: str
     sha256: str | None
-    """Of the file and the modules beside it that it imports. None for code that was given as an object."""
+    """The hash of the file and of the neighbouring modules that it imports. None for code given as an object."""
     text: str
     steps: tuple[str, ...] = ()
 
@@ -72,7 +72,7 @@ class Record:
     layout: str = "unknown"
     digest: str | None = None
     file_sha256: str | None = None
-    """Of the stored file, for an import."""
+    """The SHA-256 of the stored file, if the version is an import."""
     checks: tuple[Check, ...] = ()
     metrics: Mapping[str, int | float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
@@ -80,14 +80,14 @@ class Record:
     provenance: Mapping[str, str] = field(default_factory=dict)
     """Who ran what command, when, and with which library versions."""
     kept_classes: tuple[str, ...] = ()
-    """The classes and functions that the stored file names by the user's word. Reading it needs no flag for them."""
+    """The classes and functions in the stored file that the user allowed. Reading it again needs no flag for them."""
     parent_kept_classes: tuple[str, ...] = ()
-    """Those that were kept in reading the parent, for replay. A step may have removed their values since."""
+    """The classes that were allowed when the parent was read, for replay. A step may have removed their values."""
     output_format: str | None = None
     max_shard_bytes: int | None = None
     is_folder: bool = False
     lines: tuple[Line, ...] = ()
-    """The rest of the graph: this version's other parents, in the order of their numbers, then its ancestors'."""
+    """The parents that are not bases: this version's, in the order of their numbers, and then its ancestors'."""
     into: str | None = None
     """The other parent that `--into` named."""
     plugins: tuple[Code, ...] = ()
@@ -99,7 +99,7 @@ class Record:
 
     @property
     def format(self) -> int:
-        """The lowest that fits, so that release 1 still reads whatever it can."""
+        """The lowest format number that can hold this record, so that release 1 can read as many as possible."""
         return 2 if self.is_folder or self.other_parents else 1
 
     @property
@@ -136,7 +136,7 @@ class Record:
         )
 
     def with_digests(self, own: str, parents: Sequence[str]) -> "Record":
-        """With what reading has shown. `parents` has the base's digest, and then those of the other parents."""
+        """Return a copy with the digests filled in. `parents` has the base's, then those of the other parents."""
 
         def known(chain: tuple[Ancestor, ...], digest: str) -> tuple[Ancestor, ...]:
             return (replace(chain[0], digest=chain[0].digest or digest), *chain[1:])

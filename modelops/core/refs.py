@@ -49,7 +49,7 @@ Ref: TypeAlias = VersionRef | ArtifactRef | FileRef
 
 
 def parse_ref(ref: str | os.PathLike[str]) -> Ref:
-    """Text of the form `NAME@SELECTOR` names a registry version; write `./a@b` for a file of that name."""
+    """Parse a ref. Text like `NAME@SELECTOR` is a registry version, so write `./a@b` for a file of that name."""
     if not isinstance(ref, str):
         return FileRef(os.path.abspath(ref))
     text = ref.strip()

@@ -23,7 +23,7 @@ _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _NAME = r"[\w.\-/@]+"
-# A name may hold a dash, as `top-1` does, so the parent's is first taken to be the same as the child's.
+# A name may contain a dash, as in `top-1`, so the text after `parent.` is first tried as the gated metric's own name.
 _FORM = re.compile(
     rf"\s*(?P<metric>{_NAME})\s*(?P<comparison><=|>=|==|!=|<|>)\s*(?:(?P<bound>{_NUMBER})"
     rf"|(?i:parent)\.(?P<other>(?P=metric)|{_NAME}?)(?:\s*(?P<sign>[-+*])\s*(?P<operand>{_NUMBER}))?)\s*"
@@ -32,7 +32,7 @@ _FORM = re.compile(
 
 @dataclass(frozen=True)
 class Requirement:
-    """`metric comparison bound`, or `metric comparison reference sign bound` if it refers to the parent."""
+    """A gate: `metric comparison bound`, or `metric comparison reference sign bound` if it refers to the parent."""
 
     metric: str
     comparison: str
@@ -57,7 +57,7 @@ class Requirement:
         return f"{self.metric}{self.comparison}{self.reference or ''}{self.sign or ''}{number}"
 
     def check(self, metrics: Mapping[str, float]) -> Check:
-        """A metric that was not measured, or is NaN, fails."""
+        """Test the gate against `metrics`. It fails if a metric was not measured or is NaN."""
         title, values = f"requires {self}", {}
         for name in filter(None, (self.metric, self.reference)):
             if (value := metrics.get(name, metrics.get(name.lower()))) is None:

@@ -1,4 +1,4 @@
-"""Applying a plan's steps, and holding each to what it declared."""
+"""Running a plan's steps, and checking that each does only what it declared."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,7 @@ class Outcome:
     findings: tuple[Finding, ...]
     has_steps: bool
     borrowed: Set[Data] = frozenset()
-    """The other parents' values. One that is copied as it is brings nothing new, such as a NaN."""
+    """The tensor data of the other parents. A NaN in data that is copied from them unchanged is not a new NaN."""
     skipped: Mapping[int, Note] = field(default_factory=dict)
     """Why each optional step that had nothing to do was skipped, by its place in the plan."""
 
@@ -43,12 +43,12 @@ class Outcome:
         return self.result.map_tensors(lambda path, _: self.after.tensors[path])
 
     def findings_about(self, result: Contents) -> tuple[Finding, ...]:
-        """Without the notes on entries that `result` no longer has."""
+        """Return the findings, except notes about entries that `result` no longer has."""
         return tuple(finding for finding in self.findings if not _is_outdated(finding, self.before, result))
 
     @cached_property
     def planned_ledger(self) -> Ledger:
-        """From provenance alone, so without reading any tensor."""
+        """The ledger as inferred from the tensors' origins, without reading any tensor."""
         return build_ledger(self.before, self.after, by_hash=False)
 
     @cached_property
@@ -156,7 +156,10 @@ def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def size_metrics(contents: Contents, known: Iterable[Finding] = ()) -> list[Metric]:
-    """What every version logs, so that any two can be compared. A family's own count among `known` stands."""
+    """Return the size metrics that every version logs, so that any two can be compared.
+
+    A metric that a family has already reported in `known` is left out.
+    """
     states = main_weights(contents.checkpoint).values()
     main = [item for state in states for item in state.values() if isinstance(item, Tensor)]
     sizes = {
@@ -169,7 +172,10 @@ def size_metrics(contents: Contents, known: Iterable[Finding] = ()) -> list[Metr
 
 
 def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]:
-    """What the hashes show, once the tensors have been read. `as_stored` is the result as its format holds it."""
+    """Return the metrics and checks that need the tensors' hashes, and so come after the tensors are read.
+
+    `as_stored` is the result as its output format holds it.
+    """
     findings = _measure(as_stored or outcome)
     if outcome.has_steps and outcome.ledger.is_all_kept:
         findings.append(Check("something changed", "failed", "the result is identical to the source"))

@@ -17,9 +17,14 @@ def is_state_dict(value: object) -> bool:
 
 
 def rename_keys(state: Mapping[str, Any], rename: Callable[[str], str | None]) -> dict[str, Any]:
-    """A copy with each key replaced by `rename(key)`, or left out where that is None.
+    """Return a copy of a state dict with its keys renamed. Order is kept, and `_metadata` follows the modules.
 
-    Order is kept, and `_metadata` follows the renamed modules. Two keys may not land on one name.
+    Args:
+        state: The state dict, which is not changed.
+        rename: Takes a key and returns its new name, or None to leave the entry out.
+
+    Raises:
+        CheckError: Two keys would get the same name.
     """
     names = {key: new for key in state if (new := rename(key)) is not None}
     owners: dict[str, str] = {}
@@ -39,7 +44,7 @@ def rename_keys(state: Mapping[str, Any], rename: Callable[[str], str | None]) -
 def _rename_modules(
     metadata: Mapping[str, Any], state: Mapping[str, Any], names: Mapping[str, str], rename: Callable[[str], str | None]
 ) -> OrderedDict[str, Any]:
-    # `_metadata` is keyed by module path, while `rename` speaks of tensors. A module goes where its tensors went.
+    # `_metadata` is keyed by module path, but `rename` takes tensor keys, so each module follows its tensors.
     moved: dict[str, str] = {}
     for key, new_key in names.items():
         old, new = key.split(".")[:-1], new_key.split(".")[:-1]

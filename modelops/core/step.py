@@ -38,6 +38,7 @@ class Effects:
             object.__setattr__(self, name, (patterns,) if isinstance(patterns, str) else tuple(patterns))
 
     def allows(self, action: str, path: str) -> bool:
+        """Whether `action` (`renamed`, `changed`, `dropped` or `added`) is declared for `path`."""
         patterns = {"renamed": self.renames, "changed": self.changes, "dropped": self.drops, "added": self.adds}
         is_sidecar = path.startswith("sidecar:")
         return any(
@@ -65,16 +66,20 @@ class Step:
 
     @property
     def summary(self) -> str:
+        """The first paragraph of `description`, on one line."""
         return self.description.partition("\n\n")[0].replace("\n", " ")
 
     @property
     def description(self) -> str:
+        """The docstring of the step's function, which `modelops steps` shows."""
         return inspect.getdoc(self.function) or ""
 
     def works_on(self, layout: str) -> bool:
+        """Whether the step accepts checkpoints of the layout named `layout`."""
         return any(fnmatchcase(layout, pattern) for pattern in self.accepts)
 
     def effects_on(self, checkpoint: Checkpoint, params: Params) -> Effects:
+        """Return what the step declares that it may do to `checkpoint` when it is run with `params`."""
         return self.effects if isinstance(self.effects, Effects) else self.effects(checkpoint, params)
 
     def __call__(self, checkpoint: Checkpoint, params: Params | None = None) -> Checkpoint:
@@ -91,14 +96,18 @@ def step(
     accepts: str | tuple[str, ...] = "*",
     to: str | None = None,
 ) -> Callable[[Callable[..., Checkpoint]], Step]:
-    """Make a step of `function(checkpoint)` or `function(checkpoint, params: SomeParams)`.
+    """Return a decorator that makes a `Step` of `function(checkpoint)` or `function(checkpoint, params: SomeParams)`.
 
     Args:
         name: Lower-case words joined by dashes.
-        revision: Raise it whenever the same input would give another output, so that old results are not reused.
+        revision: Increase it whenever the same input would give another output, so that old results are not reused.
         effects: What the step may do, or a function of the checkpoint and the parameters that says so.
         accepts: The layouts that it works on, as glob patterns.
         to: The layout that it converts to. Such a step is chosen by `--to`, and any other by `--apply`.
+
+    Raises:
+        ValueError: `name` is not lower-case words joined by dashes.
+        TypeError: The decorated function has neither of the two signatures.
     """
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
         raise ValueError(f"a step's name is lower-case words joined by dashes, not {name!r}")

@@ -20,7 +20,7 @@ def stored_json(raw: bytes, name: str) -> Any:
 
 
 def read_record(kind: type[T], body: Any, name: str, newest: int) -> T:
-    """The dataclass `kind` from a stored mapping, whose `format` must be at most `newest`. Other keys are ignored."""
+    """Build the dataclass `kind` from stored JSON, whose `format` must be at most `newest`. Extra keys are ignored."""
     if not isinstance(body, dict) or not isinstance(body.get("format"), int):
         raise CheckError(f"{name} is damaged: it has no format number.")
     if body["format"] > newest:

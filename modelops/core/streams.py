@@ -1,4 +1,4 @@
-"""Where bytes come from and go to, and how they are kept moving."""
+"""Byte sources and sinks, and reading ahead on a background thread."""
 
 import queue
 import threading
@@ -18,16 +18,23 @@ class ByteSource(Protocol):
 
     @property
     def name(self) -> str:
-        """What messages call it. Never holds credentials."""
+        """The file's name for messages. It never contains credentials."""
 
     @property
     def size(self) -> int: ...
 
     def read(self, offset: int, length: int) -> Chunk:
-        """Exactly `length` bytes, or an error."""
+        """Return exactly `length` bytes, starting at `offset`.
+
+        Raises:
+            InputError: The range reaches past the end of the file.
+            StoreError: The storage failed.
+        """
 
 
 class Sink(Protocol):
+    """A destination for a file's bytes. `write(chunk)` is called with each piece, in order."""
+
     def write(self, chunk: Chunk, /) -> object: ...
 
 
@@ -61,7 +68,7 @@ def read_chunks(source: ByteSource, offset: int = 0, length: int | None = None) 
 
 
 def ahead(items: Iterable[T], depth: int = 4) -> Generator[T, None, None]:
-    """Yield `items`, which a thread of their own produces up to `depth` in advance."""
+    """Yield `items`, producing them on a background thread up to `depth` items in advance."""
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
     stopped = threading.Event()
 

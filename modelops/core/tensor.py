@@ -26,7 +26,7 @@ PLAIN = Form()
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
-    """A reference to values that are read only when needed. Methods give new tensors."""
+    """A lazy, immutable tensor. Its values are read only when needed, and its methods return new tensors."""
 
     shape: tuple[int, ...]
     data: Data = field(repr=False)
@@ -50,14 +50,19 @@ class Tensor:
         return self.data.size
 
     def chunks(self) -> Iterator[Chunk]:
-        """Its C-order bytes, a few megabytes at a time."""
+        """Yield the tensor's bytes in C order, a few megabytes at a time."""
         return self.data.chunks()
 
     def sha256(self) -> str:
+        """Return the SHA-256 of the tensor's bytes in hex, reading them unless they have been read before."""
         return self.data.facts().sha256
 
     def numpy(self) -> Array:
-        """A copy of its values, free to change. bfloat16 is widened to float32."""
+        """Read the values into a new array, which the caller may change. bfloat16 is widened to float32.
+
+        Raises:
+            InputError: NumPy has no such type, as with float8.
+        """
         raw = np.empty(self.nbytes, "u1")
         filled = 0
         for chunk in self.chunks():
@@ -66,7 +71,7 @@ class Tensor:
         return self.dtype.decode(raw.data).reshape(self.shape)
 
     def equals(self, other: "Tensor") -> bool:
-        """Whether both have the same type, shape and bits."""
+        """Whether `other` has the same type, shape and bits as this tensor."""
         if (self.dtype, self.shape) != (other.dtype, other.shape):
             return False
         return self.data is other.data or self.sha256() == other.sha256()
@@ -78,10 +83,18 @@ class Tensor:
         shape: Sequence[int] | None = None,
         dtype: str | DType | None = None,
     ) -> "Tensor":
-        """The tensor `function(own values, *values of others)`, computed when it is read.
+        """Return a lazy tensor whose values are computed by `function` each time that it is read.
 
-        Pass `shape` and `dtype` when the result's differ from this tensor's. Floats are rounded to the tensor's type.
-        Without `dtype`, any other loss, such as a fraction in an integer tensor, is a `CheckError` when it is read.
+        Args:
+            function: Takes this tensor's values and then those of `others`, as NumPy arrays, and returns an array.
+            others: Further input tensors.
+            shape: The result's shape, if it differs from this tensor's.
+            dtype: The result's type, if it differs from this tensor's. Floats are rounded to the result's type.
+
+        Raises:
+            InputError: `dtype` is not a tensor type.
+            CheckError: When the result is read, it has the wrong shape, or `dtype` was not given and more than rounding
+                would be lost, such as a fraction in an integer tensor.
         """
         new_shape = self.shape if shape is None else tuple(shape)
         new_dtype = self.dtype if dtype is None else dtype_named(dtype)
@@ -100,7 +113,16 @@ class Tensor:
         return Tensor(new_shape, data, self.form, tuple(origins))
 
     def map_elements(self, function: Callable[[Array], Array], dtype: str | DType | None = None) -> "Tensor":
-        """Like `map` for a function of each element alone, which never needs the whole tensor in memory."""
+        """Like `map`, for an element-wise function. It works in chunks, so the whole tensor is never in memory.
+
+        Args:
+            function: Takes a flat NumPy array of some of the values, and returns an array of the same length.
+            dtype: The result's type, if it differs from this tensor's.
+
+        Raises:
+            InputError: `dtype` is not a tensor type.
+            CheckError: When the result is read, it has the wrong length, or loses values as described for `map`.
+        """
         new_dtype = self.dtype if dtype is None else dtype_named(dtype)
 
         def make() -> Iterator[Chunk]:
@@ -112,7 +134,15 @@ class Tensor:
 
     @classmethod
     def from_numpy(cls, values: Array, dtype: str | DType | None = None) -> "Tensor":
-        """A new tensor that comes from no other, holding a copy of `values`."""
+        """Make a tensor that holds a copy of an array and has no origin in any checkpoint.
+
+        Args:
+            values: The array to copy.
+            dtype: The type to convert to, such as `bfloat16`. By default, the array's own.
+
+        Raises:
+            InputError: A tensor cannot hold the array's type, or the values cannot be converted to `dtype`.
+        """
         values = np.asarray(values)
         known = BY_NUMPY.get(values.dtype.newbyteorder("<").str) if dtype is None else dtype_named(dtype)
         if known is None:

@@ -16,7 +16,7 @@ _BATCH_PIECES = 512
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """One tensor of each tied set, in the order that reads the source front to back."""
+    """Return one tensor of each tied group, in the order that reads the source front to back."""
     firsts: dict[Data, Tensor] = {}
     for tensor in tensors:
         firsts.setdefault(tensor.data, tensor)
@@ -51,14 +51,17 @@ def stream_tensors(
 
 
 def scan(tensors: Iterable[Tensor], label: str, observers: Sequence[Observer] = ()) -> None:
-    """Read tensors for the sake of their checksums and hashes. With no observer, those already read are skipped."""
+    """Read tensors only to check their CRCs and hash them. With no observers, those already read are skipped."""
     wanted = [tensor for tensor in distinct(tensors) if observers or tensor.data.seen is None]
     if wanted:
         stream_tensors(wanted, lambda tensor, chunks: None, label, observers)
 
 
 def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Chunk | None]]:
-    """Chunks, with None after each tensor. Small ones cross between the threads together."""
+    """Yield the tensors' chunks in batches, with None after each tensor.
+
+    Batching lets many small chunks pass between the threads at once.
+    """
     batch: list[Chunk | None] = []
     size = 0
     for tensor in tensors:

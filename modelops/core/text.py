@@ -1,4 +1,4 @@
-"""Text on its way in from people, and on its way out to them."""
+"""Decoding text files that people wrote, and formatting text for messages."""
 
 import difflib
 import io
@@ -44,14 +44,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items, and how many more there are."""
+    """Join the first `limit` items with commas, and say how many more there are."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
 
 
 def ended(text: str) -> str:
-    """With a full stop, unless it is a question."""
+    """End `text` with a full stop, unless it is a question."""
     return text if text.endswith("?") else f"{text.rstrip('.')}."
 
 

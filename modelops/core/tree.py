@@ -21,11 +21,11 @@ _READS_AS_ANOTHER_KEY = re.compile(r"-?\d+|")
 REMOVE = object()
 _SCALARS = (str, int, float, bool, type(None), bytes)
 Trail: TypeAlias = tuple[Any, ...]
-"""The way to a value: the keys and indices that lead there, with each object that is entered on the way."""
+"""The keys and indices that lead to a value, including each `Object` that is entered on the way."""
 
 
 def key_text(key: object) -> str:
-    """One part of a path. Different keys never give the same text, unless they are objects."""
+    """Format a key as one component of a path. Different keys give different text, unless they are objects."""
     if not isinstance(key, str):
         return str(key) if type(key) is int else f"<{_escape(repr(key))}>"
     return f"'{key}'" if _READS_AS_ANOTHER_KEY.fullmatch(key) else _escape(key)
@@ -85,7 +85,10 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def require_distinct_paths(tree: Any, label: str) -> None:
-    """Keys that are objects, such as two `Path`s, can read alike. Their tensors would be taken for each other."""
+    """Refuse a tree in which two tensors have the same path, since they would be mistaken for each other.
+
+    That can happen when keys are objects, such as two `Path`s.
+    """
     counts = Counter(path for path, leaf in leaves(tree) if isinstance(leaf, Tensor))
     if shared := next((path for path, count in counts.items() if count > 1), None):
         raise UnsupportedError(
@@ -118,7 +121,10 @@ def replace_values(tree: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def replace_along(tree: Any, function: Callable[[Trail, Any], Any], start: Trail = ()) -> Any:
-    """Like `replace_values`, with `function(trail, value)`. An object at several places is visited at the first."""
+    """Like `replace_values`, but calls `function(trail, value)`.
+
+    A shared object is visited only once, where it first appears.
+    """
     copies: dict[int, Object] = {}
 
     def visit(node: Any, trail: Trail) -> Any:

@@ -19,13 +19,16 @@ _TRAINING_NAME = re.compile(
     re.IGNORECASE,
 )
 _TRAINING_MARKS = ({"last_epoch", "_last_lr"}, {"last_epoch", "base_lrs"}, {"scale", "growth_factor"})
-"""Inference may need a `scheduler` of noise or a `scaler` of features, so those two are known by their keys."""
+"""The keys that identify a learning-rate scheduler or a gradient scaler.
+
+The names `scheduler` and `scaler` are not enough, since inference may need a noise scheduler or a feature scaler.
+"""
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams")
-"""A `pos_weight` among these does not make a state dict of them."""
+"""Entries that hold hyperparameters. They are never state dicts, even with a tensor such as `pos_weight` in them."""
 
 
 def is_optimizer(value: Any) -> bool:
-    """Whether `value` is an optimizer's state, or a list with some and with no other tensors."""
+    """Whether `value` is an optimizer's state, or a list that holds such states and no other tensors."""
     _, value = opened(value)
     if isinstance(value, list | tuple):
         others = [item for item in value if not is_optimizer(item)]
@@ -59,7 +62,7 @@ def optimizers_in(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
 
 
 def named_weights(checkpoint: Checkpoint) -> dict[Place, State]:
-    """The state dicts that the layout's entries are or list, the main ones first."""
+    """Return the state dicts in the entries that the layout names, or in lists there, the main ones first."""
     top, tree = opened(checkpoint.tree)
     found: dict[Place, State] = {}
     for key in checkpoint.layout.weights if isinstance(tree, Mapping) else ():
@@ -68,7 +71,7 @@ def named_weights(checkpoint: Checkpoint) -> dict[Place, State]:
             found[place] = value
         elif isinstance(value, list | tuple):
             found.update(_state_dicts(value, place, any_in_lists=True))
-    # A bare state dict stays the model when its average has been tucked in among its keys.
+    # If the checkpoint is itself a state dict with an averaged copy under one key, the copy is not the main model.
     return {} if _is_modules_state(tree) and all(is_named_average(*place) for place in found) else found
 
 
@@ -79,7 +82,7 @@ def find_weights(checkpoint: Checkpoint) -> dict[Place, State]:
         return {}
     named = named_weights(checkpoint)
     found = dict(_state_dicts(tree, top, any_in_lists=False)) or dict(_state_dicts(tree, top, any_in_lists=True))
-    # Beside weights under a usual name, a dict of tensors may as well hold statistics or metrics.
+    # When weights were found under a usual name, any other dict of tensors may just hold statistics or metrics.
     others = {
         place: state
         for place, state in found.items()
@@ -95,7 +98,7 @@ def tensor_dicts(tree: Any) -> dict[Place, State]:
 
 
 def stray_state_dicts(checkpoint: Checkpoint) -> dict[Place, State]:
-    """What has a module's keys, but is not among the weights: it is in a callback, an optimizer or an object."""
+    """Return the dicts that look like state dicts but that `find_weights` skips: in a callback, optimizer or object."""
     weights = find_weights(checkpoint)
     return {
         place: state
@@ -106,7 +109,10 @@ def stray_state_dicts(checkpoint: Checkpoint) -> dict[Place, State]:
 
 
 def averages_in(checkpoint: Checkpoint) -> dict[Place, Any]:
-    """What may be averaged weights, apart from `find_weights`: stray state dicts, and tensors under such a name."""
+    """Return possible averaged weights that `find_weights` skips.
+
+    These are stray state dicts, and tensors under a name such as `ema`.
+    """
     weights, found = find_weights(checkpoint), dict[Place, Any](stray_state_dicts(checkpoint))
     for place, node in containers(checkpoint.tree):
         if place in weights or place in found:
@@ -146,7 +152,7 @@ def _state_dicts(node: Any, place: Place, *, any_in_lists: bool) -> Iterator[tup
         for found in _state_dicts(value, within, any_in_lists=any_in_lists)
     ]
     if not isinstance(node, Mapping):
-        # A list of dicts of tensors is as often a history of metrics.
+        # A list of dicts of tensors is just as likely to be a history of metrics as a list of networks.
         yield from (found for found in inner if any_in_lists or _has_module_keys(found[1]))
         return
     has_tensors = any(isinstance(value, Tensor) and not is_training_state(key, value) for key, value in node.items())
@@ -163,7 +169,7 @@ def _is_by_name(value: Any) -> bool:
 
 
 def _is_state(value: Any) -> bool:
-    """Like `is_state_dict`, but the weights that modelops only carries count too."""
+    """Like `is_state_dict`, but also counts weights that are kept as inert records, such as quantized ones."""
     if not _is_by_name(value):
         return False
     return 2 * sum(is_weight(item) or "_packed_params" in key for key, item in value.items()) > len(value)

@@ -12,7 +12,10 @@ from modelops.core.manifest import Manifest
 
 @dataclass(frozen=True)
 class Written:
-    """Its files are kept only if no check among the findings failed. If one did, the rest may be left out."""
+    """The outcome of writing a checkpoint.
+
+    The files are kept only if no check among the findings failed. If one did, the fields with defaults may be unset.
+    """
 
     findings: Sequence[Finding]
     ledger: Ledger | None
@@ -20,12 +23,12 @@ class Written:
     entry: str = ""
     """The path of the checkpoint's file, or of a model folder's first weight file or index."""
     files: Mapping[str, StoredFile] = field(default_factory=dict)
-    """Those that have been written: a checkpoint, or a whole model folder."""
+    """The files that were written, by path: one checkpoint, or a whole model folder."""
     manifest: Manifest | None = None
     sidecars: Mapping[str, bytes] = field(default_factory=dict)
-    """Those that are still to be stored. Of a model folder's, that is only `MLmodel`, which gains our flavour."""
+    """The sidecars that are still to be stored. For a model folder that is only `MLmodel`, which gains our flavour."""
     parent_digests: Sequence[str] = ()
-    """The base's first."""
+    """The digest of each parent, starting with the base."""
     bundle: Bundle | None = None
     evaluated: Sequence[str] = ()
     """The names of the metrics that running the network gave."""
