@@ -1,1 +1,1 @@
-"""Bytes to checkpoints and back, without torch and without running anything from a file."""
+"""Reading and writing checkpoint files, without importing torch and without running any code from a file."""

@@ -20,14 +20,14 @@ _MAX_COMMENT_BYTES = 0xFFFF
 
 
 def read_archive(source: ByteSource) -> dict[str, Block]:
-    """Every file by name. Only the directory is read."""
+    """Return a block for each file in the archive, by name. Only the zip directory is read."""
     try:
         with zipfile.ZipFile(_SourceFile(source)) as archive:
             infos = [info for info in archive.infolist() if not info.filename.endswith("/")]
             start = min((info.header_offset for info in archive.infolist()), default=0)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error) as error:
         raise damaged(source, f"its zip directory cannot be read ({error})") from None
-    # zipfile reads the last whole archive, and passes over whatever comes before or after it.
+    # zipfile reads only the last complete archive, and silently ignores whatever comes before or after it.
     has_earlier = 0 < start <= source.size and _after_last_archive(source, start) is not None
     if has_earlier or starts_a_checkpoint(_after_last_archive(source, source.size) or b""):
         raise end_to_end(source)

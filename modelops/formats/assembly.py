@@ -1,4 +1,4 @@
-"""One checkpoint from several that were read apart, such as shards."""
+"""Combining checkpoints that were read separately, such as shards, into one."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from modelops.core.tree import path_of
 
 
 def assembled(tree: Any, parts: Collection[Checkpoint]) -> Checkpoint:
-    """The checkpoint of `tree`, with all that reading its `parts` found, kept and left out."""
+    """Make a checkpoint of `tree` that has the merged findings and reading reports of all its `parts`."""
     readings = [part.reading for part in parts]
     reading = Reading(
         tuple(sorted({name for each in readings for name in each.kept_classes})),
@@ -23,7 +23,7 @@ def assembled(tree: Any, parts: Collection[Checkpoint]) -> Checkpoint:
 
 
 def side_by_side(parts: Mapping[str, Checkpoint]) -> Checkpoint:
-    """The checkpoint that has each part under its name."""
+    """Make one checkpoint that has each part as a top-level entry, under the part's name."""
     whole = assembled({name: part.tree for name, part in parts.items()}, parts.values())
     left_out = tuple(
         replace(item, path=item.path and f"{path_of(name)}/{item.path}")

@@ -41,11 +41,14 @@ class Block:
         self.label = label
         self.crc = crc
         self.views: list[View] = []
-        """Every view that the reader made of it, also those that the checkpoint's tree leaves out."""
+        """Every view that the reader made of this block, including those that are not in the checkpoint's tree."""
         self._verified = crc is None
 
     def read(self, start: int, length: int) -> Iterator[Chunk]:
-        """Unchecked bytes. Containers with a header before each block, or compression, override this."""
+        """Yield a range of the block's bytes without checking its CRC.
+
+        Formats that compress blocks, or put a header before each, override this.
+        """
         return read_chunks(self.source, self.position + start, length)
 
     def chunks(self, start: int, length: int) -> Iterator[Chunk]:
@@ -142,7 +145,11 @@ class Views:
     def tensor(
         self, block: Block, dtype: DType, shape: object, strides: object = None, offset: object = 0, form: Form = PLAIN
     ) -> Tensor:
-        """All counts are in elements, and come unchecked from the file. No strides means C order."""
+        """Make a tensor that is a view of `block`.
+
+        `shape`, `strides` and `offset` count elements, and come straight from the file, so they are validated here.
+        Without `strides`, the tensor is in C order.
+        """
         shape = self._counts(shape)
         strides = dense_strides(shape) if strides is None else self._counts(strides)
         (offset,) = self._counts((offset,))

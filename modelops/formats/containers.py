@@ -28,18 +28,18 @@ def has_checkpoint_suffix(path: str) -> bool:
 
 
 def tensor_bytes(checkpoint: Checkpoint) -> int:
-    """The most data that a file of it can hold, so tied tensors count each time."""
+    """Return the most tensor data that a file of this checkpoint can hold, counting a tied tensor for each name."""
     return sum(tensor.nbytes for tensor in checkpoint.tensors().values())
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Where one checkpoint lies among a set of files."""
+    """Which of a set of files hold one checkpoint, and in what format."""
 
     entry: str
     """The path of the file that a loader opens."""
     format: str | None = None
-    """Such as `torch zip`. None until the file has been read, since its name proves nothing."""
+    """The file format, such as `torch zip`. None until the file has been read, since its name cannot be trusted."""
 
     @property
     def opens_with_torch_load(self) -> bool:
@@ -61,23 +61,23 @@ class Packed:
     packing: Packing
     warnings: Sequence[str]
     held: Checkpoint | None
-    """What the files must read back as, or None if the format does not say."""
+    """The checkpoint that the files must read back as, or None if the writer does not predict it."""
     files: Mapping[str, StoredFile]
-    """Each one's entry in the file table."""
+    """The file table's entry for each written file, by path."""
     is_folder: bool = False
     is_hashed_again: bool = False
-    """Whether tensors' bytes were moved about after they were hashed, so that reading back must compare them too."""
+    """Whether tensor bytes were rearranged after they were hashed, so that the read-back check must hash them again."""
 
 
 class Container(Protocol):
     def find(self, files: Files) -> list[Packing]:
-        """The checkpoints that the files' names suggest. Nothing is opened."""
+        """List the checkpoints that the files' names suggest, without opening any file."""
 
     def read(self, files: Files, packing: Packing, policy: ClassPolicy) -> tuple[Checkpoint, Packing]:
-        """The checkpoint, with its tensors left unread, and the packing with all that reading has shown."""
+        """Return the checkpoint, with lazy tensors, and `packing` completed with what reading revealed."""
 
     def arrange(self, checkpoint: Checkpoint, like: Packing) -> Checkpoint:
-        """The checkpoint as the files will hold it, as far as that is known before they are written."""
+        """Return the checkpoint as the files will hold it, to the extent that this is known before writing."""
 
     def entry_for(self, like: Packing) -> str:
         """The name that `write` gives to a result whose source was packed as `like`."""
@@ -122,7 +122,7 @@ class OneFile:
 
 @dataclass(frozen=True)
 class TorchZip(OneFile):
-    """torch's zip file, which holds any checkpoint, and so lets the observers watch the one pass that writes it."""
+    """torch's zip format. It can hold any checkpoint unchanged, so the observers can watch the write itself."""
 
     writer: Writer = TORCH
 

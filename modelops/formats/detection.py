@@ -14,7 +14,7 @@ from modelops.formats import pt2, safetensors, torch_read
 from modelops.formats.archive import read_archive
 from modelops.formats.blocks import Block
 
-# Protocols 0 and 1 do not announce themselves. They start with a dict, a list or a global, which they then memoise.
+# Pickle protocols 0 and 1 have no header. They start with a dict, a list or a global, and then memoise it.
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]")
 
 
@@ -26,7 +26,10 @@ def read_checkpoint(
 
 
 def read_file(source: ByteSource, readers: Iterable[Reader], policy: ClassPolicy) -> tuple[Checkpoint, str]:
-    """As `read_checkpoint`. The `readers` of families and plug-ins can drop unknown values, but not keep them."""
+    """Like `read_checkpoint`, but takes a `ClassPolicy`.
+
+    The `readers` of families and plug-ins can drop unknown values, but cannot keep them.
+    """
     head = bytes(source.read(0, min(source.size, 512)))
     if safetensors.is_safetensors(head):
         return safetensors.read_safetensors(source), "safetensors"
@@ -41,7 +44,7 @@ def read_file(source: ByteSource, readers: Iterable[Reader], policy: ClassPolicy
                 return checkpoint, reader.name
         except ModelopsError:
             raise
-        except Exception as error:  # one plug-in's fault must not keep the other readers from their turn
+        except Exception as error:  # a bug in one plug-in must not stop the other readers from being tried
             faults.append(f"The reader '{reader.name}' failed: {error!r}.")
     if _PICKLE.match(head):
         return torch_read.read_pickle(source, policy).with_findings(*map(warning, faults)), "pickle"

@@ -30,13 +30,13 @@ from modelops.storage.location import safe_path
 
 _Keys: TypeAlias = tuple[str | int, ...]
 _Records: TypeAlias = Mapping[tuple[str, tuple[int, ...] | None], Record]
-"""By flat name and, for a tensor, by the offsets of the chunk."""
+"""Where each value or chunk is stored, keyed by its flat name and, for a tensor, by the chunk's offsets."""
 
 _METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__\d+\.metadata")
 _DATA_FILE = re.compile(r"[^/]*\.distcp")
 _MAX_CUT_AXES = 8
-"""Checking a chunk's place takes twice as long for each axis that is cut."""
+"""The most axes that a tensor may be split on. Each one doubles the time to check that the chunks cover it."""
 
 _CLASSES = {
     "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta BytesStorageMetadata "
@@ -56,11 +56,11 @@ def is_distributed(paths: Collection[str]) -> bool:
 
 
 def read_distributed(files: Files, policy: ClassPolicy) -> Checkpoint:
-    """What `dcp_to_torch_save` would save for this folder, with its tensors left unread.
+    """Read a distributed checkpoint as `dcp_to_torch_save` would join it, but with lazy tensors.
 
     Raises:
-        InputError: The folder is unfinished or damaged. A fault inside a chunk shows only when its tensor is read.
-        UnsupportedError: It is compressed, has metadata for each rank, or names code that is not to be left out.
+        InputError: The folder is unfinished or damaged. Damage inside a chunk shows only when its tensor is read.
+        UnsupportedError: It is compressed, has metadata for each rank, or names unknown code that cannot be dropped.
     """
     source = _open_metadata(files)
     graph, _ = parse(source, mentions := Mentions())
@@ -71,7 +71,7 @@ def read_distributed(files: Files, policy: ClassPolicy) -> Checkpoint:
         if not _of_type(state.get("version") or "1.", str).startswith("1."):
             raise UnsupportedError(f"{source.name} has format version {state['version']!r}; modelops reads version 1.")
         records = _records(files, source, _of_type(state["storage_data"], dict))
-        # Each data file counts as if it followed the one before it.
+        # To order reads, positions are numbered as if the data files were concatenated.
         starts = dict(zip(files.sizes, itertools.accumulate(files.sizes.values(), initial=0), strict=False))
         entries = {
             _of_type(name, str): _entry(source, name, entry, records, starts)
@@ -105,7 +105,7 @@ def read_distributed(files: Files, policy: ClassPolicy) -> Checkpoint:
 
 
 def _open_metadata(files: Files) -> ByteSource:
-    # Beside these, a `.metadata` may be left from another save, whose data files have since been overwritten.
+    # If there is per-rank metadata, a `.metadata` beside it may be from an earlier save whose data was overwritten.
     if ranks := [path for path in files.sizes if _RANK_METADATA.fullmatch(path)]:
         raise UnsupportedError(
             f"{files.root} has metadata for each rank ({some(ranks, 3)}), which modelops does not read.",
@@ -120,7 +120,7 @@ def _open_metadata(files: Files) -> ByteSource:
 
 
 def _records(files: Files, source: ByteSource, storage_data: Mapping[Any, Any]) -> _Records:
-    """Where everything is stored, once each data file is known to be there and long enough."""
+    """Return where each value and chunk is stored, after checking that each data file exists and is long enough."""
     records, ends = {}, dict[str, int]()
     for raw_index, raw_info in storage_data.items():
         info, index = _state(raw_info, "_StorageInfo"), _state(raw_index, "MetadataIndex")
@@ -154,7 +154,7 @@ def _records(files: Files, source: ByteSource, storage_data: Mapping[Any, Any]) 
 
 
 def _entry(source: ByteSource, name: str, entry: Any, records: _Records, starts: Mapping[str, int]) -> Any:
-    """A tensor, the record of any other value, or the mark of something unknown."""
+    """Resolve one metadata entry: to a `Tensor`, a `Record` for any other value, or `Dropped` for an unknown class."""
 
     def record(offsets: tuple[int, ...] | None) -> Record:
         if (name, offsets) not in records:
@@ -197,7 +197,7 @@ def _entry(source: ByteSource, name: str, entry: Any, records: _Records, starts:
 
 
 def _places(source: ByteSource, names: Iterable[str], planner_data: Any) -> dict[str, _Keys]:
-    """The keys that lead to each flat name: text for a dict, and a number for a list."""
+    """Map each flat name to its keys in the nested checkpoint: a string for a dict, and an index for a list."""
     places: dict[str, _Keys] = {name: (name,) for name in names}
     for name, keys in _of_type({} if planner_data is None else planner_data, dict).items():
         if not 0 < len(_of_type(keys, tuple)) <= limits.MAX_DEPTH:
@@ -237,7 +237,7 @@ def _nested(source: ByteSource, entries: Iterable[tuple[_Keys, Any]]) -> Any:
 
 
 class _Indispensable(Exception):
-    """An unknown global stands where leaving it out would change how the rest is read."""
+    """Raised for an unknown global that cannot be dropped, because the rest of the metadata depends on it."""
 
 
 def _of_type(value: Any, *kinds: type) -> Any:

@@ -28,7 +28,7 @@ from modelops.storage.files import Files
 from modelops.storage.local import os_errors
 
 _BUFFER_BYTES = 4 * CHUNK_BYTES
-"""How much the chunks that are being read side by side may hold between them."""
+"""The total buffer size for all the chunks of one tensor that are being read at the same time."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Record:
         return self.files.open(self.path).read(self.start + offset, length)
 
     def load(self, keys: Sequence[str | int] = (), policy: ClassPolicy = STRICT) -> Checkpoint:
-        """What was saved here. `keys` is its place in the whole checkpoint."""
+        """Read the value that is saved in this record. `keys` is its place in the whole checkpoint."""
         if bytes(self.read(0, min(self.size, 2))) != b"PK":
             raise InputError(
                 f"{self.name} is not in torch.save's format.",
@@ -70,9 +70,10 @@ class Record:
         return checkpoint
 
     def _placed(self, pickled: bytes, keys: Sequence[str | int]) -> Block:
-        """The pickle of `{keys[0]: {keys[1]: ... value}}`.
+        """Wrap a value's pickle so that it gives `{keys[0]: {keys[1]: ... value}}`.
 
-        Messages then give the value's true path, and an unknown value can be left out, which a file's top cannot.
+        Messages then give the value's real path. An unknown value can also be dropped, which is not possible at the top
+        level of a file.
         """
         _, end = parse(MemorySource(self.name, pickled), Mentions())
         content = b""
@@ -100,11 +101,13 @@ class Box:
 
 
 def miscovered(shape: tuple[int, ...], boxes: Iterable[Box]) -> tuple[tuple[int, ...], int] | None:
-    """The first element that is not in exactly one of the boxes, and how many it is in. They must lie in bounds.
+    """Find the first element that is not in exactly one box, and return its index and how many boxes it is in.
 
-    Give each corner of a box a sign, which flips for each axis on which it is at the far side. The signs of all
-    corners at or before an element then add up to the number of boxes that hold it. That is 1 everywhere only if
-    all corners but the origin cancel, so no two boxes need be compared.
+    Returns None if the boxes, which must lie within `shape`, cover the tensor exactly.
+
+    Give each corner of a box a sign, which flips for each axis on which it is at the far side. The signs of all corners
+    at or before an element then add up to the number of boxes that hold it. That is 1 everywhere only if all corners
+    but the origin cancel, so no two boxes need be compared.
     """
     signs: Counter[tuple[int, ...]] = Counter({(0,) * len(shape): 0 if 0 in shape else -1})
     for box in boxes:
@@ -116,13 +119,13 @@ def miscovered(shape: tuple[int, ...], boxes: Iterable[Box]) -> tuple[tuple[int,
 
 
 class Assembled(Data):
-    """A tensor whose `boxes` fill it exactly.
+    """The data of a tensor whose `boxes` fill it exactly.
 
-    Going through it in C order also goes through each box in C order, so each is read once, from front to back.
+    Reading the tensor in C order also visits each box in C order, so each box is read once, from front to back.
     """
 
     has_crc = True
-    """Until a read meets a chunk that was saved without one."""
+    """This becomes false when a read meets a chunk that was saved without a CRC."""
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], boxes: Iterable[Box], position: int) -> None:
         super().__init__(dtype, math.prod(shape) * dtype.size, position)
@@ -152,7 +155,7 @@ class Assembled(Data):
                 yield values.reshape(-1).view("u1").data
 
     def _read(self, box: Box, piece: int, spill: "_Spill | None") -> Iterator[Chunk]:
-        """A box's C-order bytes. Its CRC is checked by the time that they end."""
+        """Yield a box's bytes in C order. Its CRC has been checked by the time the iterator ends."""
         block, offset, strides = self._open(box)
         self.has_crc &= block.crc is not None
         if all(n == 1 or a == b for n, a, b in zip(box.shape, strides, dense_strides(box.shape), strict=True)):
@@ -179,13 +182,13 @@ class Assembled(Data):
 
 
 def _most_abreast(boxes: Sequence[Box]) -> int:
-    """The most boxes that are begun and not yet finished at any one element."""
+    """Return the most boxes that are partly read at the same time, when the tensor is read in C order."""
     events = [(box.starts, False) for box in boxes] + [(tuple(stop - 1 for stop in box.stops), True) for box in boxes]
     return max(itertools.accumulate(-1 if is_end else 1 for _, is_end in sorted(events)), default=0)
 
 
 def _slabs(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
-    """Parts of at most `CHUNK_BYTES` that follow one another in C order."""
+    """Cut a tensor into slices of at most `CHUNK_BYTES` that follow one another in C order."""
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) * size <= CHUNK_BYTES)
     rows = CHUNK_BYTES // (math.prod(shape[axis + 1 :]) * size)
     inner = [slice(0, length) for length in shape[axis + 1 :]]
@@ -195,7 +198,7 @@ def _slabs(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
 
 
 def _reordered(block: Block, offset: int, shape: tuple[int, ...], strides: Sequence[int], size: int) -> Iterator[Chunk]:
-    """A transposed chunk in C order. Each row needs all of its storage, so that is held, once."""
+    """Yield a transposed chunk's bytes in C order. Every row spans the storage, so all of it is loaded, once."""
     raw = _Cursor(block.chunks(0, block.size), block.size).take(block.size)
     steps = [stride * size if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
     values = np.ndarray(shape, f"V{size}", raw, offset * size, steps)
@@ -236,7 +239,7 @@ class _InPieces(Block):
 
 
 class _Spill:
-    """A temporary file where transposed chunks that lie side by side wait, so that only one is ever in memory."""
+    """A temporary file for transposed chunks that are read at the same time, so that only one is ever in memory."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack

@@ -29,7 +29,7 @@ _OVERLAP_WORK = 100_000
 
 
 class _NotPatchableError(Exception):
-    """Its text is the reason, for users."""
+    """The file cannot be patched. The message gives the reason, and is shown to users."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Plan:
 
 @dataclass
 class _Region:
-    """A run of a storage's bytes, and the views within it. Several share one only if their extents meet."""
+    """A range of a storage's bytes, and the views within it. Views share a region only if their extents overlap."""
 
     start: int
     stop: int
@@ -117,7 +117,7 @@ def _plan(file: ByteSource, before: Mapping[str, Tensor], after: Mapping[str, Te
 
 
 def _identity(block: Block) -> tuple[object, ...]:
-    """What is equal in the blocks that two readings of one archive give for an entry."""
+    """Return a key that is the same for an entry's block each time that the archive is read."""
     return block.label, block.position, block.size, block.crc
 
 
@@ -142,10 +142,10 @@ def _require_same_structure(before: Mapping[str, Tensor], after: Mapping[str, Te
 
 
 def _pt2_constants(entries: Mapping[str, Block]) -> set[tuple[int, int | None]]:
-    """The size and CRC of each constant's storage. Refuses an archive that has its weights in any other form.
+    """Return the size and CRC of each constant's storage. Refuses an archive with nested or compiled weights.
 
-    A constant that was a view of a weight is saved as a second copy of the whole storage, and nothing but the equal
-    bytes tells of that.
+    A constant that was a view of a weight is saved as a second copy of the whole storage, and the equal bytes are the
+    only sign of that.
     """
     for name in entries:
         if _NESTED_WEIGHTS.fullmatch(name):
@@ -167,7 +167,7 @@ def _alignment(entries: Mapping[str, Block]) -> int:
 
 
 def _require_no_overlap(block: Block, changes: Mapping[View, Tensor], names: Mapping[Data, str]) -> None:
-    """Views that the state dict leaves out, such as non-persistent buffers, count too."""
+    """Refuse if a changed view overlaps another, even one outside the state dict such as a non-persistent buffer."""
     for region in _regions(view for view in block.views if view.size):
         for view in region.views:
             if view not in changes:
@@ -206,7 +206,11 @@ def _regions(views: Iterable[View]) -> list[_Region]:
 
 
 def _overlaps_itself(view: View) -> bool:
-    """False only if each axis steps over all the smaller ones, which slicing and permuting always preserve."""
+    """Whether a view's elements may share memory.
+
+    The answer is no only if each stride exceeds the span of all the smaller ones, which slicing and permuting always
+    preserve.
+    """
     span = 1
     for stride, length in sorted(_axes(view)):
         if stride < span:
@@ -231,7 +235,7 @@ def _overlap(first: View, second: View) -> bool:
 
 
 def _laid_over(memory: Array, start: int, view: View) -> Array:
-    """The view's elements, as opaque bits, within `memory`, which holds its storage from the byte `start` on."""
+    """Return `view` as an array of raw bits over `memory`, which holds its storage from the byte `start` onwards."""
     size, axes = view.dtype.size, _axes(view)
     element = np.dtype(f"u{size}" if size <= 8 else f"V{size}")
     shape, strides = [length for _, length in axes], [stride * size for stride, _ in axes]
@@ -243,7 +247,7 @@ def _patched(views: Sequence[View], changes: Mapping[View, Tensor]) -> Iterator[
     block = views[0].block
     if views[0].size == block.size and _is_contiguous(views[0]):
         yield from changes[views[0]].chunks()
-        block.verify()  # which is free if the new values were computed from the old
+        block.verify()  # costs nothing if the new values were computed from the old
         return
     old = _Cursor(block.chunks(0, block.size))
     for region in _regions(views):

@@ -31,7 +31,7 @@ _JOIN_ZERO = "gather the weights with the zero_to_fp32.py that DeepSpeed saves w
 
 
 def pieces_among(files: Files) -> dict[str, UnsupportedError]:
-    """The refusal for each file that its name, or an index beside it, shows to be a piece."""
+    """Return an error, by path, for each file that is only a piece of a model, going by its name or a nearby index."""
     found = {}
     may_be_distributed = not files.is_folder or any(path.endswith(".distcp") for path in files.paths)
     for path in files.paths:
@@ -100,7 +100,7 @@ def _shards_by_index(files: Files) -> Iterator[tuple[Location, set[str]]]:
 
 
 def require_values(checkpoint: Checkpoint, label: str) -> None:
-    """Refuse what DeepSpeed's ZeRO leaves with one rank: placeholders for weights, or a slice of their values."""
+    """Refuse one rank's file from DeepSpeed ZeRO, which holds placeholders for weights or a slice of their values."""
     if placeholders := [*_smaller_than_declared(checkpoint)] or [*_emptied_weights(checkpoint)]:
         raise UnsupportedError(
             f"{label} holds DeepSpeed ZeRO-3 placeholders instead of weights: {some(placeholders, 3)}. "
@@ -131,7 +131,10 @@ def _element_count(shape: Any) -> int:
 
 
 def _emptied_weights(checkpoint: Checkpoint) -> Iterator[str]:
-    """A state dict saved under ZeRO-3 by other code declares no shapes. Only its smallest parameters are whole."""
+    """Yield the emptied weights of a state dict that other code saved under ZeRO-3.
+
+    Such a file declares no shapes, and only its smallest parameters still have values.
+    """
     for state in checkpoint.state_dicts().values():
         weights = {key: item for key, item in state.items() if isinstance(item, Tensor) and key.endswith("weight")}
         emptied = [key for key, tensor in weights.items() if tensor.shape == (0,) and tensor.dtype.is_floating]

@@ -1,4 +1,4 @@
-"""The safetensors container. Its library needs a local file, so it cannot stream from or to S3."""
+"""Reading and writing safetensors files. The official library needs a local file, so it cannot stream with S3."""
 
 import json
 import operator
@@ -57,7 +57,7 @@ def read_safetensors(source: ByteSource) -> Checkpoint:
 
 
 def _in_bytes(shape: list[int], dtype: DType, label: str) -> list[int]:
-    """safetensors counts the values of a packed type, where torch counts the bytes of each row."""
+    """Convert a packed type's shape from safetensors, which counts values, to torch, which counts each row's bytes."""
     row, spare_bits = divmod(operator.index(shape[-1]) * dtype.packed_bits, 8)
     if spare_bits:
         raise UnsupportedError(
@@ -77,7 +77,7 @@ def _fits(tensor: Tensor) -> bool:
 
 
 def _require_whole_tensors(source: ByteSource, metadata: Mapping[str, str]) -> None:
-    """torch's distributed writer for Hugging Face cuts tensors up, and notes where each piece belongs."""
+    """Refuse a file from torch's distributed Hugging Face writer that holds only pieces of its tensors."""
     pieces = json.loads(metadata.get("DCP_SHARDING_INFO", "{}")).values()
     is_of_one_rank = source.name.rpartition("/")[2].startswith("shard-")
     if any(is_of_one_rank or any(piece.get("saved_offsets") or ()) for piece in pieces):
@@ -88,7 +88,7 @@ def _require_whole_tensors(source: ByteSource, metadata: Mapping[str, str]) -> N
 
 
 def read_metadata(source: ByteSource) -> dict[str, Any]:
-    """Of a file that `read_safetensors` has accepted."""
+    """Return the `__metadata__` of a file that `read_safetensors` has already accepted."""
     (header_size,) = struct.unpack("<Q", source.read(0, 8))
     metadata = json.loads(bytes(source.read(8, header_size))).get("__metadata__")
     return metadata if isinstance(metadata, dict) else {}
@@ -103,7 +103,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def write_safetensors(
     tensors: Mapping[str, Tensor], sink: Sink, metadata: Mapping[str, Any] | None = None
 ) -> StoredFile:
-    """The format has no tying, so a tied tensor is written under each of its names."""
+    """Write a safetensors file, and return its entry in the file table.
+
+    The format cannot tie tensors, so a tied tensor is written under each of its names.
+    """
     unfit = [f"{name} is {tensor!r}" for name, tensor in tensors.items() if not _fits(tensor)]
     if "__metadata__" in tensors:
         unfit.append("the name __metadata__ is reserved")

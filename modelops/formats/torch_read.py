@@ -68,7 +68,7 @@ def read_legacy(source: ByteSource, policy: ClassPolicy) -> Checkpoint:
 
 
 def read_pickle(source: ByteSource, policy: ClassPolicy) -> Checkpoint:
-    """A file written by `pickle.dump`, whose tensors each embed a legacy container."""
+    """Read a file written by `pickle.dump`, in which each tensor's storage is embedded in the legacy format."""
     graph, end = parse(source, mentions := Mentions())
     _require_last(source, end)
     return ParsedFile(source, graph, mentions, vocabulary()).checkpoint(policy)
@@ -106,7 +106,7 @@ def _storage_reference(reference: Any) -> tuple[str, DType, int]:
 
 
 def _index_legacy(source: ByteSource, offset: int, mentions: Mentions) -> tuple[Any, dict[str, Block], int]:
-    """The main pickle's graph, the place of each storage after it, and where the last one ends."""
+    """Index a legacy file: return the main pickle's graph, a block for each storage, and the offset of the end."""
     earlier, pickles = len(mentions.references), []
     for _ in range(5):
         graph, offset = parse(source, mentions, offset)

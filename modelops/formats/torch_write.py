@@ -1,4 +1,4 @@
-"""Checkpoints to torch's zip container, in one pass and without seeking."""
+"""Writing checkpoints in torch's zip format, in one pass and without seeking."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -28,7 +28,7 @@ class YamlMap(dict[Any, Any]):
     """For each key that holds a list, the lines of its items."""
 
     def where(self, key: Any = None, index: int | None = None) -> str:
-        """The place of the mapping, of one of its keys, or of an item in that key's list."""
+        """Return the file and line of the mapping, of one of its keys, or of an item in that key's list."""
         items = self.item_lines.get(key, ())
         line = items[index] if index is not None and index < len(items) else self.lines.get(key, self.line)
         return f"{self.file}, line {line}"
@@ -55,8 +55,8 @@ class YamlMap(dict[Any, Any]):
 def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False) -> Any:
     """Parse one document, with each mapping as a `YamlMap`.
 
-    `repeated_keys` is for a file that another program reads too, and takes it as PyYAML does: the last of a
-    repeated key wins, and 010 is 8. Otherwise both are errors.
+    Set `repeated_keys` for a file that another program also reads, to parse it as PyYAML does: the last of a repeated
+    key wins, and 010 is 8. Otherwise both are errors.
     """
     text = decode_text(raw, name)
     try:
@@ -89,9 +89,10 @@ def dump_yaml(value: Any) -> bytes:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML takes no tab between tokens, so it scans a copy with spaces, and quotes from the text as it was written.
+    """A loader that accepts tabs between tokens, which PyYAML does not.
 
-    libyaml is no way out: it refuses a tab after a dash or on a blank line, and some escapes that PyYAML reads.
+    It scans a copy with spaces for those tabs, and takes token text from the original. libyaml is no alternative: it
+    refuses a tab after a dash or on a blank line, and some escapes that PyYAML reads.
     """
 
     def __init__(self, text: str, file: str, repeated_keys: bool) -> None:
@@ -139,16 +140,16 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer)
 
 
 def _check_length(text: str, name: str) -> None:
-    """Count the values of a text that is long enough to have too many. libyaml does so quickly, and builds nothing."""
+    """Refuse a long text that has too many values. libyaml counts them quickly, without building any."""
     if len(text) > _MAX_NODES // 2:
-        with suppress(yaml.YAMLError):  # the loader judges the syntax
+        with suppress(yaml.YAMLError):  # the loader reports syntax errors
             events = yaml.parse(text.removesuffix("\0"), yaml.CSafeLoader)
             if next(islice((event for event in events if isinstance(event, yaml.NodeEvent)), _MAX_NODES, None), None):
                 raise _too_many(name)
 
 
 def _check_expansion(root: yaml.Node, name: str) -> None:
-    """Aliases let a few lines stand for billions of values, or for a value that contains itself."""
+    """Refuse a document whose aliases expand to too many values, or to a value that contains itself."""
     pending = [(root, 0)]
     for _ in range(_MAX_NODES):
         if not pending:

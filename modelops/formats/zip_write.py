@@ -13,7 +13,7 @@ from modelops.core.file_table import StoredFile, TallyingSink
 from modelops.core.streams import Sink
 
 ALIGNMENT = 64
-"""`torch.load(mmap=True)` uses the data where it lies, so each entry starts on such a boundary."""
+"""The boundary on which each entry's data starts, since `torch.load(mmap=True)` uses the data in place."""
 MAX_ALIGNMENT = 1 << 15
 """The padding for a larger power of two does not fit in an entry's header."""
 _LOCAL_HEADER = struct.Struct("<4s5H3I2H")
@@ -24,7 +24,7 @@ _FIRST_DATE = 0x21  # 1 January 1980, which zipfile puts in the directory
 
 
 class AlignedZip:
-    """Add entries within a `with` block. The directory is written at its end, unless the block fails."""
+    """A zip writer to use in a `with` block. The zip directory is written when the block ends, unless it fails."""
 
     def __init__(self, sink: Sink, alignment: int = ALIGNMENT) -> None:
         self._output, self._alignment = _Unseekable(sink), alignment
@@ -38,7 +38,7 @@ class AlignedZip:
             if failure is None:
                 self._archive.close()
         finally:
-            # Left to itself, ZipFile would finish a failed file when it is collected.
+            # Otherwise ZipFile would finish a failed file when it is garbage-collected.
             self._archive.fp = None
 
     def entry(self) -> StoredFile:
@@ -71,7 +71,7 @@ class AlignedZip:
         version, encoded = zipfile.ZIP64_VERSION if large else zipfile.DEFAULT_VERSION, name.encode()
         fields = (version, info.flag_bits, zipfile.ZIP_STORED, 0, _FIRST_DATE, 0, 0, 0, len(encoded), len(extra))
         self._output.write(_LOCAL_HEADER.pack(b"PK\x03\x04", *fields) + encoded + extra)
-        # A copied file's table entry is not used, so its bytes are spared the hashing.
+        # The file-table entry of a copied file is not used, so mark these bytes as tensor data to skip hashing them.
         with self._output.tensor_data():
             for chunk in chunks:
                 info.CRC = zlib_ng.crc32(chunk, info.CRC)
@@ -88,7 +88,10 @@ class AlignedZip:
 
 
 class _Unseekable(TallyingSink):
-    """A sink as `zipfile` wants it. Having no `seek`, it gets the same bytes wherever they go."""
+    """A sink with the file methods that `zipfile` needs.
+
+    It has no `seek`, so zipfile writes the same bytes to every kind of storage.
+    """
 
     def write(self, chunk: Chunk) -> int:
         super().write(chunk)

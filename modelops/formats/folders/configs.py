@@ -1,4 +1,4 @@
-"""What steps need to know of a model folder's other files."""
+"""Reading and editing a model folder's configs and other non-weight files, for steps."""
 
 import json
 import posixpath
@@ -22,12 +22,15 @@ def is_training_file(path: str) -> bool:
 
 
 def dump_json(value: Any, *, sort_keys: bool = False) -> bytes:
-    """As Hugging Face's libraries lay it out."""
+    """Serialise `value` as JSON, formatted as Hugging Face's libraries format it."""
     return (json.dumps(value, indent=2, sort_keys=sort_keys) + "\n").encode()
 
 
 def configs_named(checkpoint: Checkpoint, name: str) -> dict[str, str | None]:
-    """Like `Checkpoint.configs`, for one file name. A lone checkpoint's is the sidecar of that name."""
+    """Return the items of `Checkpoint.configs` with the file name `name`.
+
+    For a checkpoint that is not a model folder, the sidecar of that name counts as its config.
+    """
     paths = checkpoint.configs or dict.fromkeys(checkpoint.sidecars)
     return {path: entry for path, entry in paths.items() if posixpath.basename(path) == name}
 
@@ -45,7 +48,7 @@ def model_class(checkpoint: Checkpoint) -> Any:
 
 
 def stated_sizes(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    """The numbers of tokens and of labels, by the model's config."""
+    """Return the vocabulary size and the number of labels that the model's config states."""
     config = model_config(checkpoint, "model")[1]
     text, labels = config.get("text_config"), config.get("id2label")
     tokens = config.get("vocab_size", text.get("vocab_size") if isinstance(text, dict) else None)
@@ -53,7 +56,7 @@ def stated_sizes(checkpoint: Checkpoint) -> tuple[Any, Any]:
 
 
 def typed_sidecars(checkpoint: Checkpoint) -> list[str]:
-    """Those that may state the weights' type, to which the library would convert them as it loads."""
+    """List the sidecars that may state the weights' dtype. A library converts the weights to that dtype on loading."""
     return [*checkpoint.configs, MLMODEL] if checkpoint.configs else []
 
 
@@ -70,7 +73,7 @@ def with_dtype(checkpoint: Checkpoint, dtype: str, entries: set[str]) -> Checkpo
     if checkpoint.configs and MLMODEL in checkpoint.sidecars:
         body = parse_mlmodel(checkpoint.sidecars[MLMODEL])
         flavour = body["flavors"].get("transformers")
-        # Beside an adapter, the type is that of a base model whose weights are elsewhere.
+        # For a PEFT adapter, the dtype is that of the base model, whose weights are stored elsewhere.
         if isinstance(flavour, dict) and "peft_adaptor" not in flavour:
             flavours = {**body["flavors"], "transformers": _retyped(flavour, dtype)}
             checkpoint = checkpoint.with_sidecar(MLMODEL, dump_mlmodel({**body, "flavors": flavours}))
@@ -78,7 +81,10 @@ def with_dtype(checkpoint: Checkpoint, dtype: str, entries: set[str]) -> Checkpo
 
 
 def _retyped(config: Any, dtype: str) -> Any:
-    """Nested configs have types of their own. A quantiser's are not about these weights."""
+    """Set the float dtype in a config and its nested configs.
+
+    `quantization_config` is left alone, since its dtypes do not describe these weights.
+    """
     if not isinstance(config, dict):
         return config
     result = {key: item if key == "quantization_config" else _retyped(item, dtype) for key, item in config.items()}

@@ -84,7 +84,7 @@ class Folder:
         return checkpoint, replace(packing, format=", ".join(formats), networks=tuple(networks))
 
     def arrange(self, checkpoint: Checkpoint, like: Packing) -> Checkpoint:
-        """A config that names its weight file is kept true."""
+        """Update any config that names its weight file, if that file will be written under another name."""
         assert isinstance(like, FolderPacking)
         for old, new in zip(like.networks, self.plan(checkpoint, like), strict=True):
             path = posixpath.join(old.folder, "config.json")

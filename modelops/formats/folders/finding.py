@@ -34,7 +34,7 @@ _OTHER_WEIGHTS = re.compile(
     r"(.*/)?(checkpoint-[0-9]+/.*|[^/]*\.mlpackage/.*|consolidated[^/]*\.(pth|safetensors)(\.index\.json)?|openvino_[^/]*\.(bin|xml)"
     r"|(tf|flax|diffusion_flax)_model[^/]*|[^/]*\.(onnx|onnx_data|onnx\.data|gguf|tflite|mlmodel|ot|h5|msgpack))"
 )
-"""The same network for another runtime, or from earlier in its training."""
+"""Files that hold the same network for another runtime, or from earlier in its training."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,22 +44,22 @@ class FolderPacking(Packing):
     kind: str
     """`transformers`, `sentence-transformers`, `diffusers`, `peft`, `shards`, `checkpoint` or `distributed`."""
     root: str
-    """The folder that the library loads. In an MLflow model it is not the top."""
+    """The sub-folder that the library loads. In an MLflow model this is not the top folder."""
     networks: tuple[Network, ...]
     flavours: tuple[str, ...] = ()
-    """Those of an MLflow model."""
+    """The flavours of the MLflow model, if the folder is one."""
     configs: Mapping[str, str]
-    """The path of each network's config, with the network's name."""
+    """Maps the path of each network's config to the network's name."""
     carried: tuple[str, ...]
     stale: tuple[str, ...]
-    """What would not follow a change: weights that the loader does not take, such as a variant."""
+    """Weight files that the loader does not use, such as a variant. A transform would leave them out of date."""
 
     @property
     def weight_files(self) -> list[str]:
         return [path for network in self.networks for path in network.weight_files]
 
     def place_of(self, network: Network) -> tuple[str, ...]:
-        """The keys that lead to its state dict in the checkpoint."""
+        """Return the keys that lead to the state dict of `network` in the checkpoint."""
         return (network.name,) if len(self.networks) > 1 else ()
 
     def file_of(self, path: str) -> str:
@@ -73,7 +73,7 @@ class FolderPacking(Packing):
 
 
 def without_hidden_folders(files: Files) -> tuple[Files, list[str]]:
-    """The files apart from version control and caches, and the names of all that is left behind."""
+    """Return the files outside version-control and cache folders, and the names of everything that was left out."""
     hidden = {path: found[0] for path in files.paths if (found := _NO_PART_OF_A_MODEL.match(path))}
     unlisted = [path for path in files.unlisted if not _NO_PART_OF_A_MODEL.match(f"{path}/")]
     return files.within("", (path for path in files.paths if path not in hidden)), [
@@ -83,7 +83,7 @@ def without_hidden_folders(files: Files) -> tuple[Files, list[str]]:
 
 
 def find_model(files: Files, entry: str | None = None) -> FolderPacking | None:
-    """The model that these files make up, if they are one. `entry` chooses among variants."""
+    """Describe the model that these files make up, or return None if they are not one. `entry` picks a variant."""
     if is_distributed(files.paths):
         own = [path for path in files.paths if path.endswith((".distcp", ".metadata")) and "/" not in path]
         rest = tuple(path for path in files.paths if path not in own)
@@ -195,7 +195,7 @@ def _networks_in(files: Files, root: str, folder: str, kind: str, entry: str | N
     name = "model" if key == "." else key
     if base is not None:
         naming = Naming.of(base) or Naming("model", None, ".safetensors" in base)
-        # The small modules of sentence-transformers, like adapters, are never looked for in shards.
+        # sentence-transformers never looks for shards of its small modules, just as none are looked for with adapters.
         can_be_sharded = kind != "sentence-transformers" or "model_type" in config
         yield Network(name, posixpath.join(folder, base), naming, can_be_sharded)
     if adapter is not None:

@@ -14,12 +14,12 @@ from modelops.storage.names import stored_path
 MLMODEL = "MLmodel"
 FLAVOUR = "modelops"
 ORIGINAL_NAMES = "original_names"
-"""In our flavour, if any path had to be escaped: the original of each."""
+"""The key in our flavour that maps escaped paths to their originals. It is there only if a path was escaped."""
 _OF_ONE_COPY = ("model_id", "model_uuid", "run_id", "artifact_path", "utc_time_created", "model_size_bytes")
 
 
 def parse_mlmodel(raw: bytes, name: str = MLMODEL) -> dict[str, Any]:
-    """With a mapping under `flavors`, whatever the file holds, in which files have their original names."""
+    """Parse an MLmodel file. `flavors` is always a dict in the result, and has escaped file names restored."""
     body = plain(load_yaml(raw, name, repeated_keys=True))
     body = body if isinstance(body, dict) else {}
     flavours = body["flavors"] if isinstance(body.get("flavors"), dict) else {}
@@ -28,7 +28,7 @@ def parse_mlmodel(raw: bytes, name: str = MLMODEL) -> dict[str, Any]:
 
 
 def with_stored_names(body: Mapping[str, Any], paths: Iterable[str]) -> Mapping[str, Any]:
-    """For a version with these files: the flavours name them as they are stored, so that MLflow finds them."""
+    """Rewrite the flavours to use the escaped names under which `paths` are stored, so that MLflow finds the files."""
     places = {str(place) for path in map(PurePosixPath, paths) for place in (path, *path.parents)}
     if not (stored := {path: stored_path(path) for path in places if stored_path(path) != path}):
         return body
@@ -51,13 +51,13 @@ def read_mlmodel(files: Files) -> dict[str, Any]:
 
 
 def read_flavours(files: Files) -> Mapping[str, Any]:
-    """Each flavour's entry in the folder's MLmodel, if it has one."""
+    """Return the flavours in the folder's MLmodel by name, or an empty dict if there is no MLmodel."""
     flavours: Mapping[str, Any] = read_mlmodel(files)["flavors"] if MLMODEL in files.sizes else {}
     return flavours
 
 
 def dump_mlmodel(body: Mapping[str, Any]) -> bytes:
-    """Digests depend on this text, so its form must never change."""
+    """Serialise an MLmodel file. Digests depend on this text, so its formatting must never change."""
     return yaml.safe_dump(dict(body)).encode()
 
 
@@ -66,5 +66,8 @@ def without_our_flavour(body: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_sidecar(body: Mapping[str, Any]) -> bytes:
-    """What a child inherits: all but our own flavour and the fields that name one logged copy of the model."""
+    """Return the MLmodel that a child version inherits.
+
+    It lacks our own flavour and the fields that identify one logged copy of the model.
+    """
     return dump_mlmodel({key: value for key, value in without_our_flavour(body).items() if key not in _OF_ONE_COPY})

@@ -21,7 +21,7 @@ from modelops.storage.location import safe_path
 
 ADAPTER = "adapter_model"
 STEMS = {"model": "pytorch_model", "diffusion_pytorch_model": "diffusion_pytorch_model", ADAPTER: ADAPTER}
-"""How the name of a safetensors file starts, and that of its twin in torch's format."""
+"""Maps the stem of each usual safetensors file name to the stem of the same file in torch's format."""
 _STEM = "|".join(dict.fromkeys([*STEMS, *STEMS.values()]))
 _ENTRY = re.compile(
     rf"(?P<stem>{_STEM})(?:(?:\.(?P<variant>\w+))?\.(?P<suffix>safetensors|bin)"
@@ -37,13 +37,13 @@ class Naming:
     """The parts from which the names of a network's files are made."""
 
     stem: str
-    """As in a safetensors file's name."""
+    """The start of the file name, spelled as it is for safetensors, such as `model`."""
     variant: str | None
     is_safetensors: bool
 
     @classmethod
     def of(cls, name: str) -> "Naming | None":
-        """Of a weight file or an index that has one of the usual names."""
+        """Parse the name of a weight file or an index, or return None if it is not one of the usual names."""
         if not (found := _ENTRY.fullmatch(name)):
             return None
         stem = "model" if found["stem"] == "pytorch_model" else found["stem"]
@@ -70,23 +70,26 @@ class Naming:
 @dataclass(frozen=True)
 class Network:
     name: str
-    """Its key in the checkpoint, if the folder has several networks."""
+    """The network's key in the checkpoint, if the folder has several networks."""
     entry: str
-    """The path of its weight file, or of its index."""
+    """The path of the network's weight file, or of its index."""
     naming: Naming | None
-    """None for a checkpoint of any shape that an MLflow model keeps, under a name that must stay."""
+    """How the files are named.
+
+    None for an MLflow model's single checkpoint of any shape, whose name must not change.
+    """
     can_be_sharded: bool = False
 
-    # Reading fills in the rest.
+    # The fields below are filled in when the network is read.
     format: str | None = None
     shards: Mapping[str, str] = field(default_factory=dict)
-    """The path of each key's file."""
+    """The path of the file that holds each key."""
     metadata: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Each safetensors file's own, by path."""
+    """The metadata of each safetensors file, by path."""
     index: Mapping[str, Any] = field(default_factory=dict)
     """The index, without its weight map."""
     values: int = 0
-    """How many its tensors hold."""
+    """The total number of elements in the network's tensors."""
 
     @property
     def folder(self) -> str:
@@ -118,7 +121,7 @@ def parse_json(raw: bytes, name: str) -> Any:
 
 
 def loaded_entry(names: Collection[str], stems: Collection[str], folder: object) -> str | None:
-    """The file among a folder's `names` that the library's loader takes, or else the only variant's."""
+    """Pick the file among `names` that the library's loader would use, or the only variant if there is no plain one."""
     found = {name: naming for name in names if (naming := Naming.of(name)) and naming.stem in stems}
     variants = {naming.variant for naming in found.values()}
     if len(variants) > 1 and None not in variants:
@@ -131,7 +134,7 @@ def loaded_entry(names: Collection[str], stems: Collection[str], folder: object)
 
 
 def with_index(files: Files, network: Network) -> Network:
-    """The network with the shards that its index lists, all of which must be there."""
+    """Return the network with `shards` filled in from its index. Every shard that the index lists must exist."""
     if not network.is_sharded:
         return network
     index, name = read_json(files, network.entry, limits.MAX_STRUCTURE_BYTES), files.location(network.entry)
@@ -148,13 +151,16 @@ def with_index(files: Files, network: Network) -> Network:
 
 
 def read_network(files: Files, network: Network, read_file: ReadFile, offset: int) -> tuple[Checkpoint, Network]:
-    """Its tensors, unread. `offset` puts them after those of earlier networks in the order of reading."""
+    """Read a network with lazy tensors, and return it with its completed `Network`.
+
+    `offset` is added to the tensors' positions, so that they are read after those of earlier networks.
+    """
     parts, metadata, found = {}, {}, ""
     for path in network.weight_files:
         parts[path], found = read_file(files.open(path))
         if found == "safetensors":
             metadata[path] = read_metadata(files.open(path))
-            # The warning that a lone file's metadata is lost does not hold here.
+            # A folder keeps its safetensors metadata, so drop the reader's warning that it will be lost.
             parts[path] = replace(parts[path], findings=())
         for data in {tensor.data for tensor in parts[path].tensors().values()}:
             data.position += offset

@@ -18,14 +18,14 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 @dataclass(frozen=True)
 class Repack:
-    """How a result is to be packed otherwise than its source: `--as` and `--max-shard-size`."""
+    """The requested changes to how a result is stored: `--as` and `--max-shard-size`."""
 
     format: str | None = None
     max_shard_bytes: int | None = None
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes, from a number or from text such as `2GB`. Units are decimal, unless they are like `GiB`."""
+    """Parse a number of bytes, or text such as `2GB`. `GB` and the like are decimal, and `GiB` and the like binary."""
     found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) *([kmgt]i?|)b?", str(size).strip().lower())
     if found is None or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
         raise InputError(f"--max-shard-size {size!r} is not a size.", "write it like 2GB, 500MB or 30kB.")
@@ -33,7 +33,7 @@ def parse_size(size: str | int) -> int:
 
 
 def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any], repack: Repack) -> Network:
-    """The network that holds `state`. Without a new limit, each tensor stays in the shard that it came from."""
+    """Plan the files that will hold `state`. Without a new size limit, each tensor stays in its original shard."""
     assert old.naming is not None
     naming = replace(old.naming, is_safetensors=repack.format == "safetensors") if repack.format else old.naming
     if repack.max_shard_bytes is not None and old.can_be_sharded:
@@ -65,7 +65,7 @@ def _by_origin(old: Network, place: tuple[str, ...], state: Mapping[str, Any]) -
 
 
 def _by_size(state: Mapping[str, Any], limit: int, keeps_ties: bool) -> list[list[str]]:
-    """Greedy, in the state dict's order. A tensor is never cut, so one above the limit gets a shard to itself."""
+    """Fill shards greedily, in the state dict's order. A tensor above the limit gets a shard to itself."""
     groups: list[list[str]] = []
     homes: dict[Data, list[str]] = {}
     room = 0

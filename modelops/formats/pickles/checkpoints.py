@@ -1,4 +1,4 @@
-"""From an ordinary pickle's graph to a checkpoint, or to a refusal whose advice has been tried."""
+"""Turning a parsed pickle into a checkpoint, or into an error that suggests only flags that would work."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -70,11 +70,14 @@ class ParsedFile:
             return None
 
     def _ways_out(self, policy: ClassPolicy) -> str:
-        """The file is read again under each flag, so that only one that would help is offered."""
+        """Build the error's hint.
+
+        The file is read again with each flag, so that only a flag that helps is suggested.
+        """
         advice = [NOTHING_RUN]
         kept = self._try(_KEEP_ALL)
         if kept and (needed := [name for name in kept.reading.kept_classes if not policy.keeps(name)]):
-            # Commands that only look at a file drop unknown values unasked, and have no such flag.
+            # Read-only commands always drop unknown values and have no --keep-class, so name the commands that do.
             flags = keep_flags(needed) + (" to `import` or `transform`" if policy.drop_unknown else "")
             if kept.has_unknown and not policy.drop_unknown:
                 advice.append(f"If you trust the file, add {flags} --drop-unknown to carry those, and lose the rest.")

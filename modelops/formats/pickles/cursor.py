@@ -35,7 +35,7 @@ class Cursor:
         return int.from_bytes(self.take(width), "little")
 
     def line(self, limit: int = limits.MAX_STRUCTURE_BYTES) -> bytes:
-        """The bytes before the next newline, which is passed over."""
+        """Read the bytes before the next newline, and consume the newline too."""
         text = bytearray()
         while not text.endswith(b"\n"):
             end = self._buffer.find(b"\n", self._at) + 1 or len(self._buffer)
@@ -45,7 +45,7 @@ class Cursor:
         return bytes(text[:-1])
 
     def bytes_or_block(self, count: int) -> bytes | Block:
-        """A long byte string stays in the file."""
+        """Read `count` bytes or, if they are many, return a `Block` that refers to them in the file."""
         if count < _LAZY_BYTES:
             return self.take(count)
         block = block_at(self.source, self.offset, count)

@@ -16,9 +16,9 @@ from modelops.formats.pickles.read import Interpreter
 class Module:
     class_name: str
     attributes: Mapping[str, Any]
-    """Its `__dict__`. Each entry of `_modules` is a `Module` or None."""
+    """The module's `__dict__`. Each entry of `_modules` is a `Module` or None."""
     record: Kept | None = None
-    """The call that would make it again, if one can be written."""
+    """The inert call that would rebuild the module, or None if it cannot be written back."""
 
     @property
     def children(self) -> dict[str, "Module"]:
@@ -67,7 +67,7 @@ def module_record(reader: Interpreter, call: Object) -> Module:
 
 
 def contents_of(value: Any) -> Iterator[Any]:
-    """`value` and everything within it, also within Modules. What lies at several places is given once."""
+    """Yield `value` and everything inside it, including inside Modules. A shared value is yielded once."""
     pending, visited = [value], set()
     while pending:
         if id(item := pending.pop()) in visited:

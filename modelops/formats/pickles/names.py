@@ -1,17 +1,18 @@
-"""How the names in a pickle are spelled. Below protocol 3, an unpickler takes them for Python 2's."""
+"""How the names in a pickle are spelled. Below protocol 3, an unpickler treats them as Python 2 names."""
 
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 
 from modelops.core.inert import Global
 
 RESULT_OF = "(...)"
-"""Ends the maker's name where a call's result is itself called. That inner call is then the first argument."""
+"""The suffix of a maker's name when the result of a call is itself called. The inner call is the first argument."""
 
 
 def as_imported(module: str, name: str, protocol: int) -> Global:
     """The global that an unpickler would look up."""
     if module in ("__builtin__", "copy_reg"):
-        # Stored digests have `builtins.unicode` and its like, which the writer turns back.
+        # Names such as `builtins.unicode` are not translated, since stored digests contain them. The writer restores
+        # the module's old name.
         return Global(IMPORT_MAPPING[module], name)
     if protocol >= 3:
         return Global(module, name)
@@ -19,11 +20,14 @@ def as_imported(module: str, name: str, protocol: int) -> Global:
 
 
 def fits_protocol_2(named: Global) -> bool:
-    """Protocol 2 cannot name a nested class, nor a module that has the name of one of Python 2's."""
+    """Whether protocol 2 can name this global.
+
+    It cannot name a nested class, or a module that shares its name with a renamed Python 2 module.
+    """
     is_plain = named.name.isidentifier() and all(part.isidentifier() for part in named.module.split("."))
     return is_plain and as_imported(named.module, named.name, 2) == named
 
 
 def name_to_keep(named: Global) -> str:
-    """What `--keep-class` must match."""
+    """Return the name that a `--keep-class` pattern must match to keep this global."""
     return str(named).replace(RESULT_OF, "")

@@ -29,7 +29,7 @@ def numpy_core(mentions: Mentions) -> str:
 
 
 def _is_carried(reader: Interpreter, node: Any) -> bool:
-    """Whether a dtype is free of Python objects, or else the user keeps such dtypes."""
+    """Whether values of this dtype can be read: it holds no Python objects, or the user chose to keep such dtypes."""
     if isinstance(node, Object) and node.maker != _DTYPE:
         return not isinstance(reader.value(node), Dropped)
     if not isinstance(node, Object):
@@ -51,7 +51,7 @@ def _is_plain(reader: Interpreter, call: Object) -> bool:
 
 
 def _number_type(reader: Interpreter, call: Object) -> np.dtype[Any] | None:
-    """The dtype, if it is one of bare numbers."""
+    """Return the NumPy dtype that `call` builds, or None unless it is a plain number type with no fields or metadata."""
     if call.maker != _DTYPE or not _NUMBERS.fullmatch(code := call.args[0]):
         return None
     _, order, subarray, names, fields, _, _, _, *metadata = call.state
@@ -83,7 +83,7 @@ def _scalar(reader: Interpreter, call: Object) -> Any:
 
 
 def _reconstructed(reader: Interpreter, call: Object) -> Any:
-    """An array as protocols up to 4 have it. Its state replaces the shape and the type among its arguments."""
+    """Read an array pickled with protocol 4 or lower. The real shape and dtype are in its state, not its arguments."""
     kind, _, _ = arguments(call, 3, state=True)
     version, shape, raw_dtype, fortran, content = sequence(call.state)
     if version != 1 or fortran not in (False, True):
@@ -97,7 +97,7 @@ def _reconstructed(reader: Interpreter, call: Object) -> Any:
 
 
 def _from_buffer(reader: Interpreter, call: Object) -> Any:
-    """An array as protocol 5 has it. In the order `K`, `shape` is that of the buffer, and `axes` permutes it."""
+    """Read an array pickled with protocol 5. With the order `K`, `shape` is the buffer's, and `axes` permutes it."""
     content, raw_dtype, shape, order, axes = arguments(call, 4, 1)
     if not _is_carried(reader, raw_dtype):
         return reader.unknown("numpy.ndarray of objects")
@@ -128,7 +128,7 @@ def _array(reader: Interpreter, content: Any, dtype: DType, shape: Any, axes: An
 
 
 def _bare_array(reader: Interpreter, call: Object) -> Any:
-    # Called directly, numpy.ndarray would lay any dtype over any bytes.
+    # A direct call of numpy.ndarray could interpret any bytes as any dtype, so it is treated as unknown.
     return reader.kept_or_unknown(call)
 
 

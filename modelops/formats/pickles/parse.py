@@ -36,14 +36,14 @@ class Pairs(list[Any]):
 
 
 class Members(list[Any]):
-    """A set's members, unhashed for the same reason."""
+    """A set's members, as a list. They are hashed only later, once they are known to be small."""
 
     frozen = False
 
 
 @dataclass
 class Mentions:
-    """All that a file's pickles name, whether or not it ends up in the value that they give."""
+    """Every global, call and persistent id in a file's pickles, whether or not it ends up in the unpickled value."""
 
     globals: dict[Global, None] = field(default_factory=dict)
     calls: list[Object] = field(default_factory=list)
@@ -54,10 +54,10 @@ class Mentions:
 
 
 def parse(source: ByteSource, mentions: Mentions, offset: int = 0) -> tuple[Any, int]:
-    """The graph of the pickle that starts at `offset`, and the offset after it. What it names is added to `mentions`.
+    """Parse the pickle that starts at `offset`, and return its graph and the offset after it.
 
-    Its nodes are scalars, lists, tuples, `Pairs`, `Members`, `Global`, `Object`, `PersistentId` and,
-    for long byte strings, `Block`.
+    Everything that the pickle names is added to `mentions`. The graph's nodes are scalars, lists, tuples, `Pairs`,
+    `Members`, `Global`, `Object`, `PersistentId` and, for long byte strings, `Block`.
     """
     machine = _Machine(source, offset, mentions)
     try:

@@ -32,7 +32,7 @@ class Storage:
 
 
 StandIn: TypeAlias = Callable[["Interpreter", Object], Any]
-"""Gives the value for a call in the graph. Its arguments are still raw: `Interpreter.value` resolves them."""
+"""A function that gives the value of a call in the graph. It resolves the raw arguments with `Interpreter.value`."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,20 @@ class Vocabulary:
 
     stand_ins: Mapping[str, StandIn]
     inert: frozenset[str] = frozenset()
-    """Kept as they are, as `Global` or `Object`, and written back."""
+    """Globals that are kept as they are, as a `Global` or an `Object`, and written back."""
     other: Callable[[Object], StandIn | None] = field(default=lambda call: None)
-    """The stand-in for a call that is in neither list, such as a Module of an unknown class."""
+    """Finds the stand-in for a call that is in neither collection above, such as a Module of an unknown class."""
     plain: frozenset[str] = frozenset()
-    """Names that only make data of their arguments, and so need no look where the tree does not use them."""
+    """Globals that only turn their arguments into data. Calls of them that the tree does not use need no checking."""
 
     def extended(self, stand_ins: Mapping[str, StandIn]) -> "Vocabulary":
         return replace(self, stand_ins={**self.stand_ins, **stand_ins})
 
 
 def is_stored_as_code(class_name: str) -> bool:
-    """cloudpickle stores a script's class as code, so the file names only the function that would rebuild it."""
+    """Whether `class_name` is cloudpickle's function for rebuilding a class. cloudpickle stores a script's class as
+    code, so the file names only that function.
+    """
     return "_make_skeleton_class" in class_name
 
 
@@ -105,12 +107,12 @@ class Interpreter:
         return path_of(*self._path)
 
     def tree(self, graph: Any) -> Any:
-        """The whole value, or an error that names every global that is not allowed."""
+        """Resolve the whole graph, or raise an error that names every global that is not allowed."""
         self.require_readable(tree := self.resolve(graph))
         return tree
 
     def resolve(self, graph: Any) -> Any:
-        """The whole value, with `Dropped` for each unknown one. `require_readable` says whether it may be used."""
+        """Resolve the whole graph, with `Dropped` for each unknown value. Call `require_readable` before using it."""
         try:
             tree = self.value(graph)
             self._account_for_the_rest()
@@ -131,7 +133,7 @@ class Interpreter:
             raise tensors_in_a_cycle(self.source)
 
     def with_account(self, checkpoint: Checkpoint) -> Checkpoint:
-        """`checkpoint`, knowing what was kept, left out and corrected in reading it."""
+        """Return `checkpoint` with the record of what was kept, left out and corrected while it was read."""
         reading = Reading(tuple(sorted(self.unknowns.kept)), self.unknowns.left_out(), tuple(sorted(self.corrections)))
         return replace(checkpoint, has_unknown=self.has_unknown, reading=reading).with_findings(*self.findings)
 
@@ -222,7 +224,7 @@ class Interpreter:
         raise TypeError("a storage was expected")
 
     def call(self, call: Object) -> Any:
-        """The value for a call, by whichever means the vocabulary has for it."""
+        """Resolve a call with its stand-in, as an inert record, or as an unknown value, as the vocabulary decides."""
         name = f"{call.maker.module}.{call.maker.name}"
         self._interpreted.add(id(call))
         stand_in = self.vocabulary.stand_ins.get(name)
@@ -233,7 +235,7 @@ class Interpreter:
         return self.kept_or_unknown(call) if stand_in is None else stand_in(self, call)
 
     def inert(self, call: Object, args: tuple[Any, ...] | None = None, kind: type[Object] = Object) -> Any:
-        """The call as it stands, with its parts resolved. `args` replaces its arguments, and is resolved already."""
+        """Keep a call as an inert record, with its parts resolved. `args`, already resolved, replaces its arguments."""
         result = kind(call.maker, self.value(call.args) if args is None else args, via_new=call.via_new)
         result.kwargs = {name: self.value(item, name) for name, item in call.kwargs.items()}
         if id(call) in self._open:
@@ -249,27 +251,27 @@ class Interpreter:
         return self.leave_unread(call, str(call.maker))
 
     def leave_unread(self, call: Object, name: str) -> Dropped:
-        """Like `unknown`. The names within the call will be said to lie here too."""
+        """Like `unknown`, but any globals inside the call are later reported at this path too."""
         self._unread.append((call, list(self._path)))
         return self.unknown(name)
 
     def unknown(self, name: str, key: object = None) -> Dropped:
-        """Note a value that cannot be read, at the present place or at `key` within it."""
+        """Record a value that cannot be read, at the current path or at `key` below it."""
         return self.unknowns.drop(name, self._place if key is None else path_of(*self._path, key))
 
     def _account_for_the_rest(self) -> None:
-        """An unpickler imports every name and makes every call, also those that the tree never reaches."""
+        """Check the globals and calls that the tree never reaches. A real unpickler would import and run those too."""
         known, unknowns, as_code = self.vocabulary, self.unknowns, self._classes_stored_as_code()
         visited: set[int] = set()
         homes = {id(node): path for call, path in self._unread for node in nodes_within([call], visited)}
-        # A call that is looked at here may hold a further pickle, whose calls join the list.
+        # Resolving a call here may parse a nested pickle, which appends its own calls to this list.
         for call in self.mentions.calls:
             if id(call) in self._interpreted or (name := str(call.maker)) in known.plain or id(call) in as_code:
                 continue
             self._path = list(homes.get(id(call), ()))
             if name in known.stand_ins:
                 self.call(call)
-            # A call outside every value may have changed one, and cannot be written back. So it is never kept.
+            # A call that is part of no value may have mutated one, and cannot be written back, so it is never kept.
             elif name not in known.inert and not (id(call) in homes and unknowns.keep(name_to_keep(call.maker))):
                 self.unknown(name)
         allowed = {*known.stand_ins, *known.inert, *known.plain, *unknowns.places, *map(str, self._module_classes)}
@@ -279,7 +281,10 @@ class Interpreter:
                 self.unknown(str(named))
 
     def _classes_stored_as_code(self) -> set[int]:
-        """The nodes by which cloudpickle defines a script's Module. They are its class, of which a warning tells."""
+        """Return the ids of the nodes with which cloudpickle defines a script's Module class.
+
+        They are not reported as unknown, since the warning about the Module covers them.
+        """
         if not any(is_stored_as_code(str(maker)) for maker in self._module_classes):
             return set()
         calls = [call for call in self.mentions.calls if call.maker.module.startswith("cloudpickle.")]

@@ -1,6 +1,7 @@
 """Telling the Modules that hold a file's weights from those that are settings, such as an activation or a loss.
 
-The first kind is read as a state dict. The second is only of use whole, so it is kept by the user's word or left out.
+A Module with the weights is read as a state dict. A setting is useful only as a whole object, so it is either kept with
+`--keep-class` or left out.
 """
 
 from dataclasses import dataclass, field
@@ -19,13 +20,13 @@ _LOSS_NAMES = ("criterion", "loss")
 class UnkeptSetting:
     path: str
     classes: tuple[str, ...]
-    """Its own and its children's, as far as they were not kept."""
+    """The classes of the Module and its children that `--keep-class` did not allow."""
     can_be_kept: bool
 
 
 @dataclass
 class ModuleSorter:
-    """Puts a state dict, an inert record or `Dropped` in the place of each Module of one tree."""
+    """Replaces each Module in one tree with a state dict, an inert record or `Dropped`."""
 
     unknowns: Unknowns
     as_weights: dict[str, None] = field(default_factory=dict)
@@ -34,7 +35,7 @@ class ModuleSorter:
     has_settings: bool = False
     _has_weights: bool = False
     _has_weights_elsewhere: bool = False
-    """Outside every Module whose place marks it as a setting."""
+    """Whether there are weights outside the Modules whose paths mark them as settings."""
     _records: dict[Module, Any] = field(default_factory=dict)
 
     def sort(self, tree: Any) -> Any:
@@ -53,7 +54,7 @@ class ModuleSorter:
             return value
         state = value.state_dict()
         is_setting = self._has_weights_elsewhere and _is_place_of_a_setting(trail) if state else self._has_weights
-        # A kept object would not work with a state dict where it had a Module.
+        # A kept object would stop working if a Module inside it were replaced by a state dict.
         if is_setting or any(isinstance(step, Kept) for step in trail):
             return self._setting(trail, value)
         self.as_weights["a class stored as code" if is_stored_as_code(value.class_name) else value.class_name] = None

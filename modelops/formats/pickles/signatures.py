@@ -1,4 +1,4 @@
-"""Holding a call in a pickle to what the real function takes, so that no part of it is passed over."""
+"""Checking a pickled call against the real function's signature, so that no part of the call is ignored."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ from modelops.core.inert import Object
 
 
 def arguments(call: Object, required: int, optional: int = 0, *, state: bool = False, pairs: bool = False) -> Any:
-    """The call's raw arguments, with None for the optional ones that it lacks.
+    """Return the call's raw arguments, with None for each optional one that is missing.
 
-    `state` and `pairs` say whether the result may be given those afterwards. Anything more is a `ValueError`.
+    `state` and `pairs` say whether the pickle may go on to set the result's state or dict items. Anything else in the
+    call raises `ValueError`.
     """
     missing = required + optional - len(call.args)
     if not 0 <= missing <= optional or call.kwargs:
@@ -19,7 +20,7 @@ def arguments(call: Object, required: int, optional: int = 0, *, state: bool = F
 
 
 def sequence(node: Any) -> Any:
-    """A raw list or tuple. The graph's dicts and sets are subclasses of list, and do not pass."""
+    """Return `node` if it is a raw list or tuple. The graph's dicts and sets subclass list, and are refused."""
     if type(node) not in (list, tuple):
         raise TypeError("a list was expected")
     return node

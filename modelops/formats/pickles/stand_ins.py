@@ -19,7 +19,7 @@ def _names(module: str, names: str) -> frozenset[str]:
     return frozenset(f"{module}.{name}" for name in names.split())
 
 
-# What `torch.load(weights_only=True)` accepts too.
+# The globals that `torch.load(weights_only=True)` also accepts.
 WEIGHTS_ONLY = (
     _names("torch", " ".join(name for name, dtype in DTYPES.items() if dtype.is_in_torch))
     | _names("torch", "Size device Tensor per_tensor_affine per_channel_affine per_channel_affine_float_qparams")
@@ -102,7 +102,10 @@ def _complex(reader: Interpreter, call: Object) -> complex:
 
 
 def _reconstructed(reader: Interpreter, call: Object) -> Any:
-    """An object as protocols 0 and 1 have it: its class, the built-in class that it extends, and that one's value."""
+    """Read an object pickled with protocol 0 or 1.
+
+    The arguments are its class, the built-in class that it extends, and its value as that built-in.
+    """
     kind, base, content = call.args
     if not (isinstance(kind, Global) and isinstance(base, Global)) or call.kwargs or call.via_new:
         raise TypeError(f"{call.maker} is not given two classes and a value")
@@ -114,7 +117,7 @@ def _reconstructed(reader: Interpreter, call: Object) -> Any:
     if is_known and (str(base), type(content)) in (("builtins.object", NoneType), ("builtins.dict", Pairs)):
         if content:
             reader.corrections.add("a dict subclass under protocol 0 or 1")
-        # In place, because the object's own state may refer to this node.
+        # The call is edited in place, because the object's own state may refer to this node.
         call.maker, call.args, call.via_new = kind, (), True
         call.pairs = dict(enumerate([*(content or ()), *call.pairs.values()]))
         return reader.call(call)
@@ -152,7 +155,11 @@ _PLAIN = (
 
 
 def _module(call: Object) -> StandIn | None:
-    """Only a class can be made through `__new__`. Anything else with a Module's state may be any function's result."""
+    """Return the stand-in for a call that builds a Module, or None.
+
+    The call must go through `__new__`, which only a class has. Any other call with a Module's state could be to an
+    arbitrary function.
+    """
     return module_record if call.via_new and is_module_state(call.state) else None
 
 

@@ -33,7 +33,7 @@ def _tensor(reader: Interpreter, call: Object) -> Any:
 
 
 def _device_tensor(reader: Interpreter, call: Object) -> Any:
-    """A tensor from a device without storages, such as XLA's. It was saved as a copy on the CPU."""
+    """Read a tensor from a device without storages, such as XLA. torch saves those as a copy on the CPU."""
     raw_values, raw_dtype, device, requires_grad = arguments(call, 4)
     values, dtype = reader.value(raw_values), _dtype(raw_dtype)
     if isinstance(values, Dropped):
@@ -60,7 +60,7 @@ def _parameter(reader: Interpreter, call: Object) -> Any:
 
 
 def _tensor_of_type(reader: Interpreter, call: Object) -> Any:
-    """A tensor with attributes, or of a subclass."""
+    """Read a tensor that has attributes, or is an instance of a subclass."""
     maker, raw_kind, args, state = arguments(call, 4)
     if not (isinstance(maker, Global) and isinstance(raw_kind, Global) and type(args) is tuple):
         raise TypeError(f"{call.maker} is not given a function, a class and arguments")
@@ -76,7 +76,10 @@ def _tensor_of_type(reader: Interpreter, call: Object) -> Any:
 
 
 def attributes_of(reader: Interpreter, state: Any) -> dict[str, Any]:
-    """The attributes of a tensor or a dict. They have no paths, so a tensor among them could not be checked."""
+    """Read the attributes of a tensor or a dict.
+
+    Attributes have no paths, so a tensor among them could not be checked and is treated as unknown.
+    """
     attributes = {} if state is None else reader.value(state)
     if not isinstance(attributes, dict) or not all(isinstance(name, str) for name in attributes):
         raise TypeError("its attributes are not a dict of names")

@@ -23,10 +23,10 @@ class Unknowns:
         self.policy = policy
         self.kept: set[str] = set()
         self.places: dict[str, dict[str, None]] = {}
-        """The paths of each name that was not kept. An empty path stands for no entry."""
+        """The paths at which each name that was not kept occurs. An empty path means that it is in no entry."""
 
     def keep(self, name: str) -> bool:
-        """Whether the user lets `name` through. If so, it is noted as kept."""
+        """Whether a `--keep-class` pattern matches `name`. If so, the name is recorded as kept."""
         if name not in self.kept and self.policy.keeps(name):
             self.kept.add(name)
         return name in self.kept

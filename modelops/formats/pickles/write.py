@@ -1,7 +1,7 @@
-"""Trees to protocol-2 pickles, in the opcodes that `torch.load(weights_only=True)` understands.
+"""Writing trees as protocol-2 pickles, using only opcodes that `torch.load(weights_only=True)` understands.
 
-Only a kept class may need more: a nested name, or keyword arguments.
-The standard pickler imports every global that it names, which would mean importing torch.
+Only a kept class may need other opcodes, for a nested name or for keyword arguments. The standard pickler is not used
+because it imports every global that it names, which would mean importing torch.
 """
 
 import struct
@@ -44,7 +44,10 @@ class Pickler:
         self._memoised: list[Object] = []
         self._path: list[object] = []
         self._outermost: int | None = None
-        """How much of the path leads to the object being written. What lies within it has no path for users."""
+        """The length of the path to the outermost `Object` being written.
+
+        Messages cut paths there, since users have no paths for what is inside an object.
+        """
         self._save(tree)
         self.content = bytes(self._out + b".")
 
@@ -138,7 +141,7 @@ class Pickler:
             module = "__builtin__" if value.module == "builtins" else value.module
             self._out += f"c{module}\n{value.name}\n".encode()
         else:
-            # An unpickler looks a name up by the rules of the protocol that was last announced.
+            # Switch to protocol 4 for this name, since an unpickler looks it up by the last announced protocol.
             self._out += b"\x80\x04"
             self._save(value.module)
             self._save(value.name)
