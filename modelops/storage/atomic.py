@@ -1,4 +1,4 @@
-"""Putting a finished file or folder in its place in one step, so that it is never lost and never seen half made."""
+"""Moving a finished file or folder into place atomically, so that it is never lost or seen half written."""
 
 import ctypes
 import errno
@@ -27,9 +27,10 @@ def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
 
 
 def move_into_place(staged: Path, target: Path, overwrite: bool) -> None:
-    """Rename what is already on disk at `staged`. Without `overwrite`, even a target that has just appeared is kept.
+    """Move the file or folder at `staged` to `target`.
 
-    Move a folder during a `turn_at(target)`. The folder that it replaces is left at `staged`.
+    Without `overwrite`, an existing target is kept, even one that has only just appeared. To move a folder, call this
+    inside `turn_at(target)`. The folder that it replaces is left at `staged`.
     """
     with os_errors("write", target):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +46,7 @@ def move_into_place(staged: Path, target: Path, overwrite: bool) -> None:
 
 @contextmanager
 def turn_at(target: Path) -> Iterator[None]:
-    """Keep other writers away from the folder `target`, and finish a replacement of it that was cut short."""
+    """Lock out other writers of the folder `target`, and recover from any interrupted replacement of it."""
     with ExitStack() as stack:
         with suppress(OSError):  # the parent may not exist yet, or its file system may have no locks
             stack.enter_context(locked(target.parent))
@@ -75,7 +76,7 @@ def _swap_folders(staged: Path, target: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step. False where the system or the file system cannot."""
+    """Swap two folders atomically. Returns False if the system or the file system cannot do that."""
     libc = ctypes.CDLL(None, use_errno=True)
     if not hasattr(libc, "renameat2"):
         return False
@@ -87,7 +88,10 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _set_aside(target: Path) -> Path:
-    """Where the old folder waits between two renames. Not in a scratch folder, which would be swept after a kill."""
+    """Return the path that holds the old folder between two renames.
+
+    It is not in a scratch folder, because those are deleted after a process is killed.
+    """
     return target.with_name(f".{target.name[:50]}.{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]}.replaced")
 
 

@@ -1,4 +1,4 @@
-"""Keeping a job to certain places, for when others choose what it reads."""
+"""Restricting the paths and URIs that a job may read, for jobs whose sources someone else chooses."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from modelops.core.text import without_credentials
 @dataclass(frozen=True)
 class Fence:
     prefixes: Sequence[str] | None
-    """Paths and URIs. None allows every place."""
+    """The paths and URIs below which reading is allowed. None allows everything."""
 
     def require_inside(self, place: str) -> None:
         if self.prefixes is None:
@@ -31,7 +31,7 @@ NO_FENCE = Fence(None)
 
 
 def _parts(place: str) -> tuple[str, ...] | None:
-    """The scheme, the host and each segment of the path. None where a server might read it as another place."""
+    """Split a path or URI into scheme, host and path segments. Returns None if a server might resolve it elsewhere."""
     try:
         if not re.match(r"[A-Za-z][\w+.\-]+:", place):
             return ("file", "", *filter(None, os.path.realpath(os.path.expanduser(place)).split("/")))

@@ -21,7 +21,7 @@ class Files:
         self.root = root
         self.is_folder = sizes is not None
         self.sizes = sizes or {}
-        """By path, as the folder lists them."""
+        """The size of each file by path, as the folder's listing gives it."""
         self.paths = list(self.sizes) if self.is_folder else [root.name]
         self.unlisted = list(root.unlisted)
         self._prefix = ""
@@ -29,7 +29,7 @@ class Files:
         self._hashes: dict[str, str] = {}
 
     def within(self, folder: str, paths: Iterable[str] | None = None) -> "Files":
-        """A sub-folder's files, or only these of them. The two sets share what they have opened."""
+        """Return the files in `folder`, limited to `paths` if given. The result shares this object's open files."""
         start, part = f"{folder}/" if folder else "", copy.copy(self)
         kept = self.paths if paths is None else paths
         part.root, part._prefix = self.root.child(folder) if folder else self.root, self._prefix + start
@@ -47,7 +47,7 @@ class Files:
         return self._opened[key]
 
     def sizes_with(self, paths: Iterable[str]) -> dict[str, int]:
-        """`sizes`, with any of these files that the listing left out, as it does where it may not look."""
+        """Return `sizes` plus any of `paths` that exist but were not listed, as in a folder that may not be listed."""
         found = dict(self.sizes)
         for path in paths:
             if path not in found:
@@ -62,7 +62,7 @@ class Files:
         return self._hashes[key]
 
     def identity(self, path: str) -> str:
-        """The cheapest name for a file's exact contents."""
+        """Return an identifier of a file's exact contents: the storage's own, such as an ETag, or else its SHA-256."""
         with self._briefly(path) as file:
             named = file.identity
         return named or f"sha256:{self.sha256(path)}"
@@ -73,7 +73,11 @@ class Files:
 
     @contextmanager
     def _briefly(self, path: str) -> Iterator[OpenFile]:
-        """A folder may have more small files than can be open at once, while a large one may be slow to open again."""
+        """Open a file for one use.
+
+        A small file is closed afterwards, since a folder may have more than can be open at once. A large one stays
+        open, since reopening it may be slow.
+        """
         if self._prefix + path in self._opened or self.sizes.get(path, _LARGE_BYTES) >= _LARGE_BYTES:
             yield self.open(path)
         else:

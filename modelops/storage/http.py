@@ -14,7 +14,7 @@ from modelops.storage.web import TIMEOUTS, Shortcut, accepted, new_session
 from modelops.storage.web_file import open_web_file
 
 _REFUSED_HINT = "it needs a user and password that may read it, or a signature that has not expired; check the URL."
-# The parameters that mark each way of signing a URL, and all those that belong to the signature.
+# For each way of signing a URL: the query parameters that identify it, and a pattern for all of its parameters.
 _SIGNATURES = (
     ({"x-amz-signature"}, r"x-amz-.*"),
     ({"x-goog-signature"}, r"x-goog-.*"),
@@ -68,9 +68,10 @@ class HttpLocation(Location):
 
 
 def _resource_key(url: str, redirected_to: str | None) -> str | None:
-    """What chooses the file besides the URL's path, since two files can have one ETag.
+    """Return a key for whatever selects the file besides the URL's path, since two files can share an ETag.
 
-    None where that cannot be told from what changes with every request. The file is then known by its hash.
+    Returns None if that cannot be separated from the parts that change with every request. The file is then identified
+    by its hash.
     """
     query = urlsplit(url).query
     choice = _without_signature(query)
@@ -80,9 +81,9 @@ def _resource_key(url: str, redirected_to: str | None) -> str | None:
         target = urlsplit(redirected_to)
         if _without_signature(target.query) == target.query:
             return None
-        # Object storage signed it, and there the path names the object.
+        # The target is a signed object-storage URL, whose path identifies the object.
         return hashlib.sha256(f"{choice} {target.path}".encode(errors="replace")).hexdigest()
-    # Job keys hold these two forms.
+    # Stored job keys contain these two forms, so they must not change.
     return "" if query and not choice else hashlib.sha256(choice.encode(errors="replace")).hexdigest()[:8]
 
 

@@ -22,7 +22,7 @@ _USER_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.E
 
 
 def os_error(error: OSError, action: str, path: object) -> ModelopsError:
-    """Our error for a failure to `action` (such as "read") the `path`."""
+    """Translate an `OSError` from an attempt to `action` (such as "read") the `path` into a modelops error."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return StoreError(
             f"cannot {action} {path}: the disk is full (no space left).", "free some space and run it again."
@@ -114,7 +114,7 @@ class LocalLocation(Location):
         return found
 
     def _skip_private(self, error: OSError) -> None:
-        """A folder inside that belongs to someone else is left out. Any other failure must not pass for absence."""
+        """Skip a sub-folder that this user may not read. Any other error is raised, so that no files seem absent."""
         if not isinstance(error, PermissionError) or Path(error.filename) == self.path:
             raise error
         self._private.append(Path(error.filename))
@@ -155,7 +155,7 @@ class LocalLocation(Location):
 
 
 def _regular_size(path: Path) -> int | None:
-    """None for anything but a regular file, such as a link that leads nowhere."""
+    """Return a regular file's size, or None for anything else, such as a broken link."""
     try:
         status = path.stat()
     except OSError as error:

@@ -11,7 +11,7 @@ from modelops.storage.location import Location
 
 
 def locate(uri: str, fence: Fence) -> Location:
-    """A place outside `fence` is refused, and so are links and redirects that lead out of it."""
+    """Return the `Location` for a path or URL. It refuses places outside `fence`, even through links or redirects."""
     try:
         if uri.startswith("s3://"):
             from modelops.storage.s3 import S3Location

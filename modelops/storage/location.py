@@ -1,4 +1,4 @@
-"""What every kind of storage offers."""
+"""The interface that every kind of storage implements."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ from modelops.core.streams import ByteSource, Sink, read_chunks
 class OpenFile(ByteSource, Protocol):
     @property
     def identity(self) -> str | None:
-        """The storage's own name for these exact bytes, such as an ETag, if it has one."""
+        """The storage's own identifier for these exact bytes, such as an ETag, or None if it has none."""
 
     def close(self) -> None: ...
 
@@ -25,10 +25,10 @@ class Location(ABC):
     """A file or a folder, which may not exist yet."""
 
     uri: str
-    """Without credentials, so safe to show and to store."""
+    """The location's URI without credentials, which is safe to show and to store."""
 
     unlisted: Sequence[str] = ()
-    """What `files` last had to leave out: links to folders or to nothing, and whatever may not be read."""
+    """The paths that the last call of `files` skipped: links to folders, broken links, and anything unreadable."""
 
     def __str__(self) -> str:
         return self.uri
@@ -44,7 +44,7 @@ class Location(ABC):
 
     @abstractmethod
     def child(self, path: str) -> "Location":
-        """The location at a relative path, which `safe_path` has passed."""
+        """Return the location at the relative `path`, which must pass `safe_path`."""
 
     @abstractmethod
     def files(self) -> dict[str, int] | None:
@@ -58,9 +58,10 @@ class Location(ABC):
         return None
 
     def create(self, size: int = 0) -> AbstractContextManager[Sink]:
-        """Write this file. It is durable once the block ends, and is not left behind if the block fails.
+        """Open this file for writing. It is durable once the `with` block ends, and is removed if the block fails.
 
-        `size` is the most that will be written, apart from a checkpoint's structure. Uploads are cut up by it.
+        `size` is an upper bound on the bytes to write, not counting a checkpoint's structure. It sets the part size of
+        an upload.
         """
         raise InputError(f"modelops cannot write to {self}.")
 
@@ -76,7 +77,7 @@ class Location(ABC):
         """Cancel those unfinished uploads below this folder that the storage lets us see."""
 
     def upload_sizes(self) -> list[int]:
-        """The bytes so far of each upload that `abort_uploads` would cancel."""
+        """Return the bytes uploaded so far by each upload that `abort_uploads` would cancel."""
         return []
 
     def remove(self) -> None:

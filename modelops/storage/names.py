@@ -23,7 +23,7 @@ _ESCAPE = re.compile(r"_x([0-9A-F]{4})_")
 
 
 def stored_path(path: str) -> str:
-    """Most paths stay as they are, and no two become one."""
+    """Escape the characters in `path` that MLflow cannot carry. Most paths do not change, and no two collide."""
     return _UNSAFE.sub(lambda found: f"_x{ord(found[0]):04X}_", path)
 
 
@@ -34,7 +34,7 @@ def original_path(stored: str) -> str:
 
 
 class EscapedNames(Location):
-    """A place whose files go by their original names, and are stored under escaped ones."""
+    """A location that presents its files under their original names, and stores them under escaped ones."""
 
     def __init__(self, stored: Location, name: str | None = None) -> None:
         self._stored, self._name, self.uri = stored, name or stored.name, stored.uri

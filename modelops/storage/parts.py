@@ -18,7 +18,7 @@ _BYTES_IN_FLIGHT = 96 * MIB
 
 
 class PartUpload(ABC):
-    """One request for a small file, and otherwise a multipart upload. `size` is as for `Location.create`."""
+    """An upload that uses one request for a small file, and multipart otherwise. `size` is as for `Location.create`."""
 
     def __init__(self, size: int) -> None:
         most_bytes = size + MAX_STRUCTURE_BYTES
@@ -26,7 +26,7 @@ class PartUpload(ABC):
         self.part_bytes = max(_SMALLEST_PART, -(-most_bytes // (_MOST_PARTS * MIB)) * MIB)
         self.most_parts = -(-most_bytes // self.part_bytes)
         self.receipts: list[dict[str, Any]] = []
-        """Of the parts that are known to have arrived, from the first on."""
+        """The receipts of the parts that are known to have arrived, in order from the first."""
         self.is_begun = False
         self._at_once = min(max(_BYTES_IN_FLIGHT // self.part_bytes, 2), 6)
         self._pool = ThreadPoolExecutor(self._at_once, thread_name_prefix="modelops-upload")
@@ -53,7 +53,7 @@ class PartUpload(ABC):
 
     @contextmanager
     def sink(self) -> Iterator[Sink]:
-        """The file is whole once the block ends, and the upload is cancelled if the block fails."""
+        """Yield a sink for the file's bytes. The upload is completed when the block ends, or cancelled if it fails."""
         try:
             yield self
             self.finish()
@@ -82,7 +82,7 @@ class PartUpload(ABC):
         self.complete()
 
     def stop(self) -> list[Chunk]:
-        """Send no more. Returns what was written after the parts in `receipts`."""
+        """Stop sending, and return the bytes that were written after the parts in `receipts`."""
         self._pool.shutdown(cancel_futures=True)
         rest: list[Chunk] = [*(body for body, _ in self._in_flight), *self._pending]
         self._in_flight.clear()

@@ -17,7 +17,7 @@ _PART_TIMEOUTS = (30, 60)
 
 @dataclass(frozen=True)
 class SignedUrl:
-    """Whoever has it can reach the file, so it is never shown or stored."""
+    """A presigned URL. Anyone who has it can reach the file, so it is never shown or stored."""
 
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(repr=False)
@@ -26,7 +26,7 @@ class SignedUrl:
 
 
 class UrlRefusedError(StoreError):
-    """The storage did not take a signed URL, as when its time is up. A rerun gets a new one."""
+    """The storage refused a signed URL, for example because it has expired. A rerun gets a new one."""
 
 
 def signed_get(name: str, first: SignedUrl, sign: Callable[[], SignedUrl]) -> Get:
@@ -49,7 +49,7 @@ def signed_get(name: str, first: SignedUrl, sign: Callable[[], SignedUrl]) -> Ge
 
 def put_part(name: str, signed: SignedUrl, body: bytes, *, is_first_contact: bool = False) -> str:
     """Send one part of the file `name`, and return its ETag."""
-    # The storage checks the part against this, which is the one checksum that need not be signed beforehand.
+    # The storage verifies the part against Content-MD5, the only checksum that need not be signed beforehand.
     digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
     headers, timeout = (
         {**signed.headers, "Content-MD5": digest},
@@ -65,7 +65,10 @@ def put_part(name: str, signed: SignedUrl, body: bytes, *, is_first_contact: boo
 
 @dataclass(frozen=True)
 class _Pieces:
-    """A socket's timeout is for each piece that it is given, and a slow line needs long for a whole part."""
+    """A request body that is sent in small pieces.
+
+    A socket's timeout applies to each piece, and a whole part could exceed it on a slow connection.
+    """
 
     body: bytes
 

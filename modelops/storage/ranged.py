@@ -15,7 +15,7 @@ _SMALLEST = 16 * KIB
 _LARGEST = 8 * MIB
 _AHEAD = 3
 _streaming: "WeakSet[RangedFile]" = WeakSet()
-"""The files being read ahead of. They share one allowance, so that a job's further parents add little memory."""
+"""The files that are being read ahead. They share one memory budget, so that extra parents add little memory."""
 
 
 class _Window(NamedTuple):
@@ -25,7 +25,7 @@ class _Window(NamedTuple):
 
 
 class RangedFile:
-    """`fetch(start, stop)` gives those bytes of one fixed version of the file, or fails."""
+    """A remote file read through `fetch(start, stop)`, which must return bytes of one fixed version of it, or raise."""
 
     def __init__(self, name: str, size: int, identity: str | None, fetch: Callable[[int, int], bytes]) -> None:
         self.name, self.size, self.identity = name, size, identity
@@ -34,7 +34,7 @@ class RangedFile:
         self._lock = threading.Lock()
         self._windows: deque[_Window] = deque()
         self._streak = 0
-        """Bytes read since the last jump. Windows grow with it, so that indexing a file fetches little."""
+        """The bytes read since the last seek. Fetches grow with this count, so that indexing a file fetches little."""
 
     def read(self, offset: int, length: int) -> Chunk:
         require_range(self, offset, length)

@@ -22,8 +22,8 @@ _BROKEN_REPLY = (HTTPClientError, IncompleteReadError, urllib3.exceptions.HTTPEr
 
 
 def require_answer(bucket: str | None) -> None:
-    """Raise unless that bucket or, given None, the endpoint can be reached and knows these credentials."""
-    # A role that is limited to a prefix is denied both requests, and a denial shows all that is asked here.
+    """Raise unless `bucket`, or the endpoint if it is None, can be reached and recognises the credentials."""
+    # A role limited to a prefix is denied both requests, but a denial still proves that S3 answers and knows the role.
     with suppress(DeniedError), s3_errors("reach", f"the bucket {bucket}" if bucket else "the S3 endpoint"):
         _call("list_objects_v2", Bucket=bucket, MaxKeys=1) if bucket else _call("list_buckets")
 
@@ -59,7 +59,7 @@ class S3Location(Location):
             try:
                 self._head()
             except MissingError:
-                raise denied from None  # it may well be a folder, so this is no sign of a lost version
+                raise denied from None  # it may well be a folder, so do not report it as missing
             except DeniedError as error:
                 raise DeniedError(f"{error.message} A folder needs s3:ListBucket too.", error.hint) from denied
             return None
@@ -132,7 +132,7 @@ class S3Location(Location):
             raise refusal("delete", what, "DeleteObjects", 500, faults[0])
 
     def _head(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The object's description, and the arguments that read it."""
+        """Return the object's HEAD response, and the request arguments with which it can be read."""
         target: dict[str, Any] = {"Bucket": self._bucket, "Key": self._key}
         try:
             with s3_errors("read", self.uri):
@@ -151,7 +151,11 @@ class S3Location(Location):
             raise
 
     def _is_absent(self) -> bool:
-        """The 403 of a HEAD has no text. It may also mean no such key, or bad credentials, which a listing shows."""
+        """Whether a listing shows that the object does not exist.
+
+        A 403 reply to HEAD has no body, and can also mean a missing key or bad credentials, which a listing tells
+        apart.
+        """
         with suppress(DeniedError), s3_errors("read", self.uri):
             found = _call("list_objects_v2", Bucket=self._bucket, Prefix=self._key, MaxKeys=1).get("Contents", ())
             return self._key not in [item["Key"] for item in found]

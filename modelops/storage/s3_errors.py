@@ -49,7 +49,7 @@ class DeniedError(PermanentError):
 
 @contextmanager
 def s3_errors(action: str, uri: str) -> Iterator[None]:
-    """For requests that `action`, such as "read", the place `uri`."""
+    """Translate boto3's errors in the block into modelops errors about trying to `action` (such as "read") `uri`."""
     try:
         yield
     except exceptions.ClientError as error:
@@ -67,11 +67,11 @@ def s3_errors(action: str, uri: str) -> Iterator[None]:
 
 
 def refusal(action: str, uri: str, operation: str, status: int, fault: dict[str, str]) -> ModelopsError:
-    """Our error for S3's `fault`, which has a `Code` and a `Message`."""
+    """Translate S3's error `fault`, which has a `Code` and a `Message`, into a modelops error."""
     code = fault.get("Code")
     answer = f"cannot {action} {uri}: S3 answered {code} ({str(fault.get('Message')).rstrip('.')})."
     if code in ("404", "NoSuchKey", "NoSuchBucket") and action == "read":
-        # Without its bucket, nothing is known of a file: the endpoint may be the wrong one.
+        # A missing bucket does not prove that the file is gone, since the endpoint may be the wrong one.
         kind = InputError if code == "NoSuchBucket" else MissingError
         return kind(f"{uri} does not exist.", "check the bucket and the key.")
     if code in ("412", "PreconditionFailed"):

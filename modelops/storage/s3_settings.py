@@ -23,7 +23,10 @@ _THROTTLED_ATTEMPTS = 8
 
 
 def s3_client() -> Any:
-    """One for each process and each set of settings. A forked child must not share its parent's connections."""
+    """Return the S3 client for this process and the current settings.
+
+    A forked child gets its own, since it must not share its parent's connections.
+    """
     settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(_PREFIXES)))
     try:
         return _client_for(os.getpid(), settings)
@@ -54,7 +57,7 @@ def request_arguments() -> dict[str, Any]:
 
 
 def taken_by(method: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of the `arguments` that the client's `method` takes."""
+    """Filter `arguments` down to those that the client's `method` accepts."""
     meta = s3_client().meta
     shape = meta.service_model.operation_model(meta.method_to_api_mapping[method]).input_shape
     return {name: value for name, value in arguments.items() if name in shape.members}
@@ -89,6 +92,10 @@ def _client_for(process: int, settings: tuple[tuple[str, str], ...]) -> Any:
 
 
 def _wait_if_throttled(response: Any, attempts: int, **_: object) -> float | None:
-    """A busy server is worth half a minute, where more attempts for every failure would make a dead one slow too."""
+    """Return how long to wait before retrying a throttled request, or None.
+
+    Only throttling is retried for up to half a minute, since more attempts for every failure would make a dead server
+    slow to report.
+    """
     is_throttled = response is not None and response[0].status_code in (429, 503)
     return random.uniform(0.5, 1) * 2.0 ** (attempts - 3) if is_throttled and attempts < _THROTTLED_ATTEMPTS else None

@@ -49,10 +49,10 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 def _new_locked_folder(parent: Path | None) -> tuple[Path, int]:
     while True:
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        # Until it is locked, another process may take it for abandoned and sweep it away.
+        # Until the folder is locked, another process may think that it is abandoned and delete it.
         with suppress(FileNotFoundError):
             descriptor = os.open(folder, os.O_RDONLY)
-            with suppress(OSError):  # a file system without locks is never swept either
+            with suppress(OSError):  # without locks, `sweep_scratch` deletes nothing either
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             if folder.exists():
                 return folder, descriptor

@@ -33,7 +33,10 @@ def copy_file(file: ByteSource, sink: Sink | None, label: str) -> str:
 
 @contextmanager
 def staging(target: Location) -> Iterator[Location]:
-    """A folder to write into and read back from: `target` itself if it can be. Pass it to `upload_folder` when done."""
+    """Yield a folder to write into and read back from: `target` if it can be streamed to, or else a scratch folder.
+
+    Pass the folder to `upload_folder` when it is complete.
+    """
     if target.is_streamed:
         yield target
     else:
@@ -71,7 +74,7 @@ def _send(folder: LocalLocation, target: Location, sizes: Mapping[str, int]) -> 
         target.child(path).put(folder.path / path)
         return sizes[path]
 
-    # Storage sends a large file in several parts at once, and holds each in memory.
+    # A large file is uploaded in several parts at once, each held in memory, so fewer files go in parallel.
     pool = ThreadPoolExecutor(8 if max(sizes.values(), default=0) < _SMALL_BYTES else 4)
     try:
         with track("Uploading", sum(sizes.values())) as advance:

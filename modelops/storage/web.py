@@ -15,11 +15,11 @@ from modelops.core.text import without_credentials
 
 T = TypeVar("T")
 Get: TypeAlias = Callable[[Mapping[str, str]], requests.Response]
-"""Asks for one file with these headers. The reply's body is still unread."""
+"""A function that requests one file with the given headers, and returns the reply with its body unread."""
 
 TIMEOUTS = (5, 9)
 EXPIRED_STATUSES = (400, 401, 403, 404, 410)
-"""What servers answer to a signed URL whose time is up."""
+"""The statuses with which servers refuse an expired signed URL."""
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _LONGEST_WAIT_SECONDS = 60
 
@@ -34,8 +34,8 @@ class _Retry(urllib3.Retry):
 
 @functools.cache
 def _adapter(process: int) -> HTTPAdapter:
-    """One for each process, since a forked child must not share its parent's connections."""
-    # Only answers are retried here. For a broken connection urllib3 would log the URL, signature and all.
+    """Return one process's connection pool. A forked child must not share its parent's connections."""
+    # Only error statuses are retried here. To retry a broken connection, urllib3 would log the URL and its signature.
     retry = _Retry(
         total=4,
         connect=0,
@@ -49,7 +49,7 @@ def _adapter(process: int) -> HTTPAdapter:
 
 
 def new_session() -> requests.Session:
-    """It has cookies of its own, and the connections of the whole process. Do not close it."""
+    """Return a session with its own cookies. It shares the process's connection pool, so do not close it."""
     session = requests.Session()
     session.headers["Accept-Encoding"] = "identity"
     for scheme in ("http://", "https://"):
@@ -58,7 +58,7 @@ def new_session() -> requests.Session:
 
 
 def reconnecting(action: str, attempt: Callable[[], T], *, is_first_contact: bool = False) -> T:
-    """Call `attempt` again if its connection breaks. A server that has never answered is waited for only once."""
+    """Call `attempt`, and retry if its connection breaks. With `is_first_contact`, a timeout is not retried."""
     pauses = [0.0, 0.5]
     while True:
         try:
@@ -80,9 +80,9 @@ def _failure(action: str, error: Exception) -> ModelopsError:
 
 
 def accepted(reply: requests.Response, action: str, name: str, hint: str, detail: str = "") -> requests.Response:
-    """The reply, unless it refuses to `action` the file `name`. `hint` is for a refusal that will not pass."""
+    """Return `reply`, or raise if the server refused to `action` the file `name`. `hint` is for a permanent refusal."""
     code = reply.status_code
-    if code < 400 or code in (412, 416):  # those two speak only of a range
+    if code < 400 or code in (412, 416):  # those two concern only a range, and the caller handles them
         return reply
     reply.close()
     answer = f"the server answered {code} {reply.reason}" + (f" ({detail})" if detail else "")
@@ -94,7 +94,7 @@ def accepted(reply: requests.Response, action: str, name: str, hint: str, detail
 
 
 class Shortcut:
-    """A `Get` that goes straight to where `long_way` last ended, and takes the long way again once that expires."""
+    """A `Get` that reuses the final URL that `long_way` reached, and calls `long_way` again once that URL expires."""
 
     def __init__(self, session: requests.Session, long_way: Get, *, verify: bool = True) -> None:
         self._session, self._long_way, self._verify = session, long_way, verify

@@ -1,4 +1,4 @@
-"""A file on a web server: read in ranges for as long as that is sound, and otherwise from a downloaded copy."""
+"""A file on a web server, read with range requests while they are reliable, and otherwise from a downloaded copy."""
 
 import re
 import threading
@@ -103,7 +103,11 @@ class _WebFile:
         return content
 
     def _download_the_same(self, has_other_etag: bool) -> LocalFile:
-        """Replicas of one file can each have their own ETag. One other ETag, time after time, is a new file."""
+        """Download the whole file, making sure that it is the one that was being read in ranges.
+
+        Replicas of one file can each have their own ETag, so one different ETag proves nothing. The file counts as
+        replaced if every try gives that same different ETag.
+        """
         others: set[str] = set()
         for _ in range(_REPLICA_TRIES):
             with self._get({}) as reply:
@@ -114,7 +118,7 @@ class _WebFile:
         raise self._replaced()
 
     def _checked(self, copy: LocalFile) -> LocalFile:
-        """Every range that has been read must be in the copy, so that nothing is ever made of two files."""
+        """Return `copy` if it matches every range read so far, so that bytes from two different files are never mixed."""
         with ExitStack() as on_failure:
             on_failure.callback(copy.close)
             if copy.size != self.size or any(
@@ -129,13 +133,16 @@ class _WebFile:
 
 
 def _strong_etag(reply: requests.Response) -> str | None:
-    """None also for a compressed reply, whose ETag and ranges are those of the compressed bytes."""
+    """Return the reply's strong ETag, or None.
+
+    A compressed reply has none, since its ETag and ranges refer to the compressed bytes.
+    """
     etag, is_plain = reply.headers.get("ETag"), reply.headers.get("Content-Encoding", "") in ("", "identity")
     return etag if etag and is_plain and not etag.startswith("W/") else None
 
 
 def _size_of_whole(reply: requests.Response, start: int, stop: int = _HEAD_BYTES) -> int | None:
-    """The file's size, if the reply is that range of it."""
+    """Return the whole file's size if the reply holds the range from `start` to `stop`, or else None."""
     found = re.fullmatch(rf"bytes {start}-(\d+)/(\d+)", reply.headers.get("Content-Range", ""))
     if reply.status_code != 206 or not found or int(found[1]) + 1 not in (stop, min(stop, int(found[2]))):
         return None
@@ -165,5 +172,5 @@ def _download(name: str, reply: requests.Response) -> LocalFile:
                     while rest:
                         rest = rest[file.write(rest) :]
                 advance(len(chunk))
-        # The open file outlives its folder.
+        # The file stays readable after its folder is deleted, because it is open.
         return LocalFile(folder / "download", name)
