@@ -118,7 +118,7 @@ class _WebFile:
         raise self._replaced()
 
     def _checked(self, copy: LocalFile) -> LocalFile:
-        """Return `copy` if it matches every range read so far, so that bytes from two different files are never mixed."""
+        """Return `copy` if it matches every range read so far, so that bytes of two different files are never mixed."""
         with ExitStack() as on_failure:
             on_failure.callback(copy.close)
             if copy.size != self.size or any(

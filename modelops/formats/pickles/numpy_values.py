@@ -51,7 +51,7 @@ def _is_plain(reader: Interpreter, call: Object) -> bool:
 
 
 def _number_type(reader: Interpreter, call: Object) -> np.dtype[Any] | None:
-    """Return the NumPy dtype that `call` builds, or None unless it is a plain number type with no fields or metadata."""
+    """Return the dtype that `call` builds, or None unless it is a plain number type with no fields or metadata."""
     if call.maker != _DTYPE or not _NUMBERS.fullmatch(code := call.args[0]):
         return None
     _, order, subarray, names, fields, _, _, _, *metadata = call.state
