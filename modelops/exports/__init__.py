@@ -1,1 +1,1 @@
-"""Feature and pose exports: from their inputs to a folder of files with a manifest."""
+"""Feature and pose exports, which turn their inputs into a folder of files with a manifest."""

@@ -16,13 +16,15 @@ from modelops.storage.local import LocalLocation
 class Exporter(Protocol):
     kind: str
     revision: int
-    """Raised when the same inputs and settings come to give other files or metrics, so that none are reused."""
+    """Increase this whenever the same inputs and settings would give other files or metrics, so that earlier exports
+    are not reused.
+    """
 
     @property
     def settings(self) -> Mapping[str, Any]: ...
 
     def inputs(self) -> Sequence[ExportInput]:
-        """May have to read them, unless `write` has done so already."""
+        """List the files that the export reads. Identifying them may mean reading them, unless `write` has already."""
 
     def write(self, files: FileWriter) -> Account: ...
 
@@ -34,13 +36,13 @@ class Export:
     model_id: str | None
 
     def key(self) -> str:
-        # Stored exports are found by this, so its input must never change.
+        # Stored exports are looked up by this key, so what is hashed must never change.
         exporter = self.exporter
         inputs = [origin.fingerprint for origin in exporter.inputs()]
         return job_key("export", exporter.kind, exporter.revision, exporter.settings, inputs, self.model_id)
 
     def write(self, folder: Path) -> ExportManifest:
-        """Make the whole tree in `folder`, which does not exist yet."""
+        """Write the export's files and manifest into `folder`, which must not exist yet."""
         exporter = self.exporter
         with closing(FileWriter(folder)) as files:
             account = exporter.write(files)

@@ -13,7 +13,7 @@ from modelops.core.limits import MIB
 from modelops.storage.local import os_errors
 
 Piece: TypeAlias = Chunk | int
-"""Some bytes, or a number of zero bytes. Those become a hole, so padding takes no memory and is never written."""
+"""Bytes to write, or a count of zero bytes. Zeros become a hole in the file, so padding costs no memory or writes."""
 
 _THREADS = 2
 _ZEROS = memoryview(bytes(MIB))

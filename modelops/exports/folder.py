@@ -1,4 +1,4 @@
-"""An export in a folder of the user's choosing, which is never lost and never seen half made."""
+"""Writing an export to a local folder atomically, so that it is never lost or seen half written."""
 
 import hashlib
 import os
@@ -21,12 +21,12 @@ _OURS = re.compile(
 
 
 def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) -> tuple[ExportManifest, bool]:
-    """The manifest of the export that is at `path` afterwards, and whether this call wrote it."""
-    # Through a link, it is the folder behind it that gets replaced.
+    """Write the export to `path` unless it is already there. Returns its manifest, and whether this call wrote it."""
+    # If `path` is a symbolic link, the folder that it points to is replaced.
     target = Path(os.path.realpath(path))
 
     def standing() -> ExportManifest | None:
-        """The export that is there, if it is to stay. An error if something is in the way."""
+        """Return the existing export if it can be reused, or None to write one. Raises if something is in the way."""
         found = _existing(target, path)
         if found is None or overwrite:
             return None
@@ -58,7 +58,10 @@ def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) ->
 
 
 def _existing(target: Path, shown: Path) -> ExportManifest | None:
-    """None if there is nothing to lose."""
+    """Return the manifest of the export at `target`, or None if `target` is absent or empty.
+
+    Raises `InputError` if it holds anything else, or cannot be replaced.
+    """
     if not os.path.lexists(target):
         return None
     if not target.is_dir():

@@ -18,6 +18,6 @@ class Canvas:
 
     def png(self) -> bytes:
         buffer = io.BytesIO()
-        buffer.name = "picture.png"  # told the format instead, Pillow would load four other formats' modules first
+        buffer.name = "picture.png"  # given `format=` instead of a name, Pillow would first import four other formats
         self.image.save(buffer, compress_type=zlib.Z_RLE)
         return buffer.getvalue()

@@ -1,1 +1,1 @@
-"""Kaldi archives to the `inputs_N.bin` batches of a CTC speech model."""
+"""Turning Kaldi archives into the `inputs_N.bin` batches of a CTC speech model."""

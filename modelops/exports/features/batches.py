@@ -44,9 +44,9 @@ class Utterance:
     entry: Entry
     raw_frames: int
     frames: int
-    """After skipping and rounding up."""
+    """The number of frames after skipping, and after rounding up to a multiple of `n_downsample`."""
     values: Array
-    """Spliced and skipped, without the zero frames that round it up."""
+    """The frames after splicing and skipping, without the zero frames that round up the length."""
 
 
 class FeatureExporter:
@@ -147,7 +147,7 @@ class FeatureExporter:
             "utterances": [row.entry.id for row in rows],
             "raw_frames": [row.raw_frames for row in rows],
             "frames": [row.frames for row in rows],
-            # Scoring multiplies these and rounds down, so they are rounded to float32 as its own are.
+            # The scoring script multiplies by these and rounds down, so they are rounded to float32 as its own are.
             "length_fractions": np.array([row.frames / length for row in rows], "f4").tolist(),
             "targets": [[vocabulary.get(token, UNKNOWN_ID) for token in label] for label in labels],
             "padding_rows": list(range(len(rows), height)),
@@ -185,7 +185,7 @@ class FeatureExporter:
 
 
 class _Remarks:
-    """What is exported as it stands, but deserves a warning."""
+    """Collects oddities in the input that are exported as they are, but deserve a warning."""
 
     def __init__(self) -> None:
         self.unknown_tokens: Counter[str] = Counter()
@@ -213,7 +213,10 @@ def _frames_after(raw_frames: int, config: Config) -> int:
 
 
 def _spliced(matrix: Array, config: Config) -> Array:
-    """The frames that skipping keeps, each beside its context. The ends of the utterance repeat."""
+    """Return the frames that skipping keeps, each joined with its context.
+
+    The first and last frames are repeated where the context reaches past the utterance.
+    """
     kept = np.arange(0, len(matrix), config.n_skip_frame or 1)
     context = np.arange(-config.left_ctx, config.right_ctx + 1)
     return matrix.take(kept[:, None] + context, axis=0, mode="clip").reshape(len(kept), -1)

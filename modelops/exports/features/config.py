@@ -21,7 +21,7 @@ class Config:
 
 
 def parse_config(raw: bytes, name: str) -> Config:
-    """Reports every problem at once. Other keys belong to training and are ignored, even if they are repeated."""
+    """Parse the config, reporting every problem at once. Keys that only training uses are ignored, even if repeated."""
     body = load_yaml(raw, name, repeated_keys=True)
     needed = {field.name: field.type for field in fields(Config)}
     if not isinstance(body, YamlMap):

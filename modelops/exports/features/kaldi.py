@@ -20,11 +20,11 @@ MAX_TEXT_BYTES = 256 * MIB
 _ELEMENTS = {b"FM": "<f4", b"DM": "<f8", b"CM": "u1", b"CM2": "<u2", b"CM3": "u1"}
 _PLAIN_HEADER, _COMPRESSED_HEADER = struct.Struct("<bibi"), struct.Struct("<ffii")
 _ROW_SLACK = 2
-"""Ranges made from segment times can end this many rows too late, which Kaldi forgives."""
+"""How many rows past its matrix a range may end. Ranges made from segment times can do that, and Kaldi allows it."""
 
 
 class MatrixError(Exception):
-    """What is wrong with one entry. The caller knows which entry that is."""
+    """One matrix cannot be read. The caller adds which utterance it belongs to."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _scaled(codes: Array, least: float, span: float) -> Array:
 
 
 def _between(knots: Array) -> Array:
-    """The value of each of the 256 codes in each column, whose knots are the values of 0, 64, 192 and 255."""
+    """Return the decoded value of all 256 codes for each column. `knots` has those of codes 0, 64, 192 and 255."""
     parts = []
     for index, (steps, first) in enumerate(((64, 0), (128, 1), (63, 1))):
         low, high = knots[:, index, None], knots[:, index + 1, None]

@@ -10,7 +10,7 @@ from modelops.exports.pictures import Canvas
 
 _WIDTH, _HEIGHT, _MARGIN, _CAPTION = 640, 81, 12, 20
 
-# One byte for each pixel compresses several times as fast as three. The greys are for the edges of letters.
+# A palette image compresses several times as fast as RGB. The greys are for anti-aliased text.
 _INK, _PAPER, _LOWEST, _HIGHEST = 0, 31, 32, 255
 _PALETTE = {
     _INK: (34, 34, 34),
@@ -23,7 +23,10 @@ _PALETTE = {
 
 
 def draw_features(utterances: Sequence[tuple[str, Array]]) -> bytes:
-    """Each caption over its matrix. Time runs to the right on one scale, and the first column is at the bottom."""
+    """Draw each matrix below its caption, as a PNG.
+
+    Time runs to the right on one scale, and the first column is at the bottom.
+    """
     step = _CAPTION + _HEIGHT + _MARGIN
     canvas = Canvas(_WIDTH + 2 * _MARGIN, len(utterances) * step + _MARGIN, "L", _PAPER)
     longest = max(len(matrix) for _, matrix in utterances)
@@ -38,7 +41,7 @@ def draw_features(utterances: Sequence[tuple[str, Array]]) -> bytes:
 
 
 def _levels(matrix: Array) -> Array:
-    """Places in the palette, spread over all but the most extreme of its values."""
+    """Map a matrix's values to palette indices, clipping the lowest and the highest 1%."""
     values = matrix[:: len(matrix) // (2 * _WIDTH) + 1].astype("f8")
     finite = np.sort(values[np.isfinite(values)])
     low, high = finite[[len(finite) // 100, -1 - len(finite) // 100]] if len(finite) else (0.0, 0.0)

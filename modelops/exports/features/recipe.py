@@ -19,12 +19,12 @@ _OPEN_ARCHIVES = 100
 
 
 class Root(Protocol):
-    """Where the paths in a recipe lead."""
+    """Resolves the paths that a recipe names."""
 
     def find(self, path: str) -> Location: ...
 
     def advice(self, path: str) -> str | None:
-        """What to do about a path that led nowhere."""
+        """Return a hint for the user about a path that was not found, or None."""
 
 
 class KaldiRecipe:
@@ -48,7 +48,7 @@ class KaldiRecipe:
         return f"utterance {entry.id} in {place} ({self.scp_name}, line {entry.line})"
 
     def matrices(self) -> Iterator[tuple[Entry, Array]]:
-        """Each utterance in turn. Going through them all also settles the identities of their archives."""
+        """Yield each utterance with its matrix. A complete pass also records each archive's identity for `origins`."""
         seen: dict[str, tuple[str, str | hashlib._Hash]] = {}
         for entry in self.entries:
             file, uri = self._archive(entry)
@@ -80,7 +80,7 @@ class KaldiRecipe:
             self._open.popitem()[1][0].close()
 
     def _named_by_storage(self) -> list[ExportInput] | None:
-        """The archives, if each has an ETag or the like, so that none needs to be read."""
+        """Identify the archives without reading them, or return None if any of them has no ETag or the like."""
         found = []
         for entry in {entry.path: entry for entry in self.entries}.values():
             file, uri = self._archive(entry)
@@ -102,7 +102,10 @@ class KaldiRecipe:
         return content, name
 
     def _archive(self, entry: Entry) -> tuple[OpenFile, str]:
-        """The open file and its URI. The one used longest ago is closed, as each utterance may have its own."""
+        """Return an entry's open archive and its URI.
+
+        The least recently used archive is closed when too many are open, since each utterance may have its own.
+        """
         if (found := self._open.pop(entry.path, None)) is None:
             if len(self._open) == _OPEN_ARCHIVES:
                 self._open.pop(next(iter(self._open)))[0].close()

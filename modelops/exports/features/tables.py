@@ -29,7 +29,7 @@ class Entry:
 
 
 def parse_vocabulary(raw: bytes, name: str) -> dict[str, int]:
-    """Each token's id. A line of several fields is a lexicon's, whose first field is a word and not a token."""
+    """Map each token to its id. A line with several fields is a lexicon entry: a word, and then its tokens."""
     tokens = [token for _, first, rest in _lines(raw, name) for token in rest.split() or [first]]
     if not tokens:
         raise InputError(f"the vocabulary {name} is empty.")

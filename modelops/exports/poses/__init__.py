@@ -1,1 +1,1 @@
-"""Generated and reference pose sequences to `chunk_N.npz` windows, with their metrics."""
+"""Cutting generated and reference pose sequences into `chunk_N.npz` windows, and measuring them."""

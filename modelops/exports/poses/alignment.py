@@ -6,7 +6,7 @@ from modelops.core.dtypes import Array
 
 
 def align(first: Array, second: Array) -> tuple[list[int], list[int]]:
-    """The frames of each sequence along the cheapest path. Of equally cheap steps, the diagonal is taken."""
+    """Return each sequence's frame indices along the cheapest warping path. Ties go to the diagonal step."""
     rows, columns = len(first), len(second)
     total = np.full((rows + 1, columns + 1), np.inf)
     total[0, 0], total[1:, 1:] = 0, _distances(first, second)
@@ -32,7 +32,7 @@ def _distances(first: Array, second: Array) -> Array:
     left, right = first - centre, second - centre
     scale = np.einsum("ij,ij->i", left, left)[:, None] + np.einsum("ij,ij->i", right, right)
     squares = scale - 2 * (left @ right.T)
-    # Between frames that are nearly the same, that difference is all rounding.
+    # For nearly equal frames the subtraction leaves only rounding error, so those distances are computed directly.
     doubtful = squares <= 1e-8 * scale
     for row in np.flatnonzero(doubtful.any(axis=1)):
         squares[row, doubtful[row]] = np.square(second[doubtful[row]] - first[row]).sum(axis=1)

@@ -205,7 +205,10 @@ def _npz(frames: Array) -> bytes:
 
 @contextmanager
 def _on_disk(file: OpenFile) -> Iterator[ByteSource]:
-    """Reading in pairs jumps between the halves of the file, which would cost a remote one two requests a clip."""
+    """Yield `file`, downloading it first if it is remote.
+
+    Reading pairs jumps between the two halves of the file, which would cost two requests for each clip.
+    """
     if isinstance(file, LocalFile):
         yield file
         return

@@ -37,7 +37,7 @@ class Clip:
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
-        """`[joints, coords]` if either side says so, and otherwise `[width]`."""
+        """The shape of one frame: `[joints, coords]` if either side has a joint axis, and otherwise `[width]`."""
         return max(self.generated_shape[1:], self.reference_shape[1:], key=len)
 
     @property
@@ -46,7 +46,7 @@ class Clip:
 
 
 class Clips:
-    """Every shape is checked when this is made, and values are read one pair at a time.
+    """The clips of a pose file. All shapes are checked up front, and values are read one pair at a time.
 
     `reference` is a second file, with its name, that the references are taken from.
     """
@@ -71,7 +71,7 @@ class Clips:
         places = [side.label if reference is None else side.file for side in sides]
         if problems := [problem for clip in self.all if (problem := _mismatch(clip, self.all[0], places))]:
             raise InputError(listed(f"the shapes in {self.name} do not fit", problems))
-        # One tensor can stand at any number of places in a list.
+        # A list can refer to one tensor any number of times, so a small file could expand without limit.
         size = file.size + (0 if reference is None else reference[0].size)
         if 4 * sum(map(math.prod, chain(*shapes))) > limits.expanded_bytes(size):
             raise InputError(f"the sequences in {self.name} expand past the limit for a file of its size.")
@@ -118,7 +118,7 @@ def _mismatch(clip: Clip, first: Clip, places: Sequence[str]) -> str | None:
 
 
 def _agree(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Whether two frames' shapes are the same, or one is the other laid flat."""
+    """Whether two frame shapes are equal, or one is the other flattened."""
     return one == other or (1 in (len(one), len(other)) and math.prod(one) == math.prod(other))
 
 

@@ -23,10 +23,10 @@ class Side:
     """The generated sequences, or the references."""
 
     sequences: Any
-    """A list, or one stacked tensor."""
+    """The sequences, as a list or as one stacked tensor."""
     file: str
     label: str
-    """What messages call it within its file, such as `'outputs'`."""
+    """The side's name within its file, for messages, such as `'outputs'`."""
     ids: Sequence[Name]
     texts: Sequence[Name]
 
@@ -36,7 +36,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Two sides in the same order."""
+    """The generated sequences and their references, in the same order."""
 
     generated: Side
     reference: Side
@@ -105,7 +105,10 @@ def pair_across(tree: Any, file: str, reference_tree: Any, reference_file: str) 
 
 
 def _identified(tree: Any, file: str, key: str, warnings: list[str]) -> Side:
-    """One of two files. It is keyed by clip id as a whole, or else has its sequences under `key`."""
+    """Read one side from its own file, with an id for every clip.
+
+    The file is either a dict keyed by clip id, or has its sequences under `key`.
+    """
     hint = f"save a dict from clip id to sequence, or one with the parallel lists '{key}' and 'ids'."
     if not isinstance(tree, Mapping):
         raise InputError(f"{file} does not hold a dict, so its sequences have no clip ids to be paired by.", hint)
@@ -140,7 +143,7 @@ def _side(held: Any, file: str, key: str | None) -> Side:
 
 
 def _with_names(side: Side, tree: Mapping[Any, Any], warnings: list[str]) -> Side:
-    """Take the ids and texts that the clips do not have themselves from the lists beside them."""
+    """Fill in ids and texts from the file's `ids` and `texts` lists, where the clips have none of their own."""
 
     def names(key: str, own: Sequence[Name]) -> Sequence[Name]:
         if any(name is not None for name in own) or (listed := tree.get(key)) is None:

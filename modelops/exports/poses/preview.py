@@ -13,7 +13,7 @@ _MOST_JOINTS = 1000
 
 
 def draw_poses(clips: Sequence[tuple[str, Array, Array]], coords: int) -> bytes:
-    """A row for each captioned pair of chunks, with the first two coordinates of each joint at a few frames."""
+    """Draw a row for each pair of chunks, as a PNG. It shows each joint's first two coordinates at a few frames."""
     step = _CAPTION + _CELL + _MARGIN
     canvas = Canvas(_COLUMNS * _CELL + 2 * _MARGIN, _MARGIN + _CAPTION + len(clips) * step)
     canvas.label(_MARGIN, 8, "generated (dots)", _GENERATED)
@@ -35,7 +35,10 @@ def draw_poses(clips: Sequence[tuple[str, Array, Array]], coords: int) -> bytes:
 
 
 def _points(frames: Array, coords: int) -> Array:
-    """`[frame, joint, (x, y)]`. Frames that are not joints in a plane or in space are plotted value by value."""
+    """Return points of shape `[frame, joint, (x, y)]`.
+
+    Frames that are not 2D or 3D joints are plotted value by value.
+    """
     with np.errstate(invalid="ignore"):
         values = frames[:, : _MOST_JOINTS * coords].astype("f8")
     joints = values.shape[1] // coords
@@ -45,7 +48,7 @@ def _points(frames: Array, coords: int) -> Array:
 
 
 def _fitted(points: Array) -> Array:
-    """In pixels within a cell, on one scale for both sides, both axes and all frames."""
+    """Scale points to pixels within a cell, using one scale for both sides, both axes and all frames."""
     finite = _finite(points.reshape(-1, 2))
     if not len(finite):
         return points
