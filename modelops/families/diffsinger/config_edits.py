@@ -1,4 +1,4 @@
-"""Taking speakers out of a config, and what to tell whoever trains with it next."""
+"""Removing speakers from a config, and the warnings for whoever trains with it next."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -70,7 +70,7 @@ def _edit_parallel_lists(config: Config, dropped: Collection[int]) -> dict[str, 
 
 
 def _moved_prefixes(prefixes: Sequence[Any], kept: Sequence[int]) -> list[Any]:
-    """A prefix such as `2:song` belongs to the data set at position 2, wherever that now is."""
+    """Renumber test prefixes for the data sets that are kept. `2:song` refers to the data set at position 2."""
     moved = []
     for prefix in prefixes:
         if not (isinstance(prefix, str) and (found := _DATASET_PREFIX.fullmatch(prefix))):

@@ -23,7 +23,7 @@ _SUFFIXES = (".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Config:
-    """One config file, read against the speaker map."""
+    """One config file, together with the speaker map that its names are looked up in."""
 
     file: str
     settings: Mapping[Any, Any]
@@ -40,12 +40,12 @@ class Config:
 
     @property
     def is_1x(self) -> bool:
-        """In DiffSinger 1.6 and 1.7, `datasets` is a list of names."""
+        """Whether this config is from DiffSinger 1.6 or 1.7, in which `datasets` is a list of names."""
         datasets = self.listed("datasets")
         return bool(datasets) and all(isinstance(item, str | int) for item in datasets)
 
     def to_bytes(self) -> bytes:
-        """The settings as YAML, or as JSON if that is what the file's name promises."""
+        """Serialise the settings as YAML, or as JSON if the file's name ends in `.json`."""
         if self.file.lower().endswith(".json"):
             return json.dumps(self.settings, ensure_ascii=False, default=str, indent=2).encode()
         return dump_yaml(self.settings)
@@ -56,7 +56,7 @@ class Config:
         return value if isinstance(value, list) else [] if value is None else [value]
 
     def entries(self) -> list[tuple[dict[str, Any], int]]:
-        """Each entry of `datasets` with its speaker's row. The older forms have none."""
+        """Return each entry of `datasets` with its speaker's row. The older config formats have no such entries."""
         datasets = [] if self.is_1x else self.settings.get("datasets") or []
         if not isinstance(datasets, list) or not all(isinstance(item, dict) and "speaker" in item for item in datasets):
             raise InputError(
@@ -82,7 +82,7 @@ class Config:
         return [row for _, row in self.entries()] or self.parallel_rows()
 
     def _rows(self, speakers: Sequence[Any], ids: Sequence[Any]) -> list[int]:
-        """Each entry's row: the one that it states, else the map's, else the lowest that is free."""
+        """Return each speaker's row: the id in the config, or else the row in the map, or else the lowest free row."""
         rows = []
         for speaker, stated in zip(speakers, ids, strict=True):
             row, mapped = as_row(stated), row_named(str(speaker), self.names)
@@ -97,7 +97,7 @@ class Config:
 
 
 def read_configs(sidecars: Mapping[str, bytes], names: Mapping[str, int]) -> list[Config]:
-    """The sidecars that hold DiffSinger's settings, whatever they are called. Failing those, `config.yaml`."""
+    """Read every sidecar that holds DiffSinger's settings, whatever its name. If none does, read `config.yaml`."""
     files = [file for file in sorted(sidecars) if _is_config(file, sidecars[file])]
     configs = []
     for file in files or filter(None, [named(sidecars, CONFIG)]):
@@ -126,7 +126,7 @@ def _is_config(file: str, raw: bytes) -> bool:
             "speakers" in settings or (isinstance(item, dict) and "speaker" in item) for item in datasets
         )
         return has_speakers or any(key in settings for key in _OWN_KEYS)
-    # A YAML file with such a key that cannot be read is refused when it is needed, and not passed over.
+    # An unparsable YAML file with such a key counts as a config, so that it is reported later instead of ignored.
     return file.lower().endswith(_SUFFIXES)
 
 
@@ -135,7 +135,7 @@ def _load(file: str, raw: bytes) -> Any:
 
 
 def _with_usual_keys(value: Any, file: str) -> Any:
-    """The keys that matter here in lower case, and all others as they were written."""
+    """Lower-case the keys that modelops uses, and leave all others as they were written."""
     if not isinstance(value, dict):
         return [_with_usual_keys(item, file) for item in value] if isinstance(value, list) else value
     result = {}

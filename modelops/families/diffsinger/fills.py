@@ -29,10 +29,10 @@ def filled(table: Table, dropped: list[int], kept: list[int], fill: Fill, seed: 
 
 
 def random_row(seed: int, row: int, width: int) -> Array:
-    """Standard normal values that depend on nothing but the arguments.
+    """Return standard normal values that depend only on the arguments.
 
-    Neither NumPy nor torch promises the same stream in its next version, so the bits come from SHAKE-256.
-    Stored versions are replayed against this: a change needs a new revision of the step.
+    Neither NumPy nor torch promises the same stream in its next version, so the bits come from SHAKE-256. Replays of
+    stored versions depend on these values, so a change needs a new revision of the step.
     """
     words = struct.iter_unpack("<I", hashlib.shake_256(f"spk-embed/{seed}/{row}".encode()).digest(4 * width))
     return np.array([NormalDist().inv_cdf((word + 0.5) / 2**32) for (word,) in words], "f4")

@@ -8,7 +8,11 @@ from modelops.families.diffsinger.tables import category_of
 
 
 def _strip(checkpoint: Checkpoint) -> Checkpoint:
-    """Training resumes with a fresh optimizer from empty lists, but fails if they are missing."""
+    """Remove training state.
+
+    The optimizer and scheduler lists are emptied, not removed: training resumes with a fresh optimizer from empty
+    lists, but fails if they are missing.
+    """
     emptied = {key: list[object]() for key in ("optimizer_states", "lr_schedulers") if key in checkpoint.tree}
     # The callbacks' state is the paths of checkpoints on the training machine.
     return checkpoint.with_entries(emptied).without_entries("callbacks", "MixedPrecision")

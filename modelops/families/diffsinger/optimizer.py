@@ -19,14 +19,14 @@ _BUFFERS = ("betas", "spec_min", "spec_max", "_float_tensor")
 @dataclass(frozen=True)
 class _Slot:
     moments: Mapping[str, Tensor]
-    """By path. A frozen parameter has none."""
+    """The parameter's optimizer moments, by path. A frozen parameter has none."""
 
     def takes(self, parameter: Tensor) -> bool:
         return all(moment.shape == parameter.shape for moment in self.moments.values())
 
 
 def moments_of(checkpoint: Checkpoint, tables: Sequence[Tensor]) -> dict[str, Tensor]:
-    """The optimizer's statistics for the `tables`, by path. Refuses unless their place is certain."""
+    """Return the optimizer's moments for `tables`, by path. Raises `InputError` unless it is certain which they are."""
     for key, entry in checkpoint.tree.items():
         if key != ENTRY and isinstance(entry, Mapping) and "param_groups" in entry and holds_tensor(entry):
             raise _uncertain(f"'{key}' holds an optimizer that DiffSinger did not write")
@@ -49,7 +49,7 @@ def moments_of(checkpoint: Checkpoint, tables: Sequence[Tensor]) -> dict[str, Te
 
 
 def _parameters(state: Mapping[Any, Any]) -> list[Tensor]:
-    """What `model.parameters()` gave the optimizer: no buffers, and a tied tensor only at its first place."""
+    """Return the tensors that `model.parameters()` gave the optimizer: no buffers, and each tied tensor only once."""
     seen, parameters = set(), []
     for key, tensor in state.items():
         if isinstance(tensor, Tensor) and tensor.data not in seen:
@@ -91,8 +91,11 @@ def _slots(optimizer: Any, *keys: object) -> list[_Slot]:
 def _possible_slots(
     parameters: Sequence[Tensor], table: Tensor, muon: Sequence[_Slot], adamw: Sequence[_Slot]
 ) -> set[int]:
-    """The AdamW slots that the table gets, over every way of dealing the parameters, in order, to both lists."""
-    deals: dict[int, set[int]] = {0: set()}  # from the number of Muon slots used, to the table's slots so far
+    """Return every AdamW slot that the table could have.
+
+    It tries each way of splitting the parameters, in order, between Muon and AdamW.
+    """
+    deals: dict[int, set[int]] = {0: set()}  # maps the number of Muon slots used to the table's possible slots
     for dealt, parameter in enumerate(parameters):
         is_table = parameter.data is table.data
         may_be_muon = len(parameter.shape) >= 2 and not is_table

@@ -1,4 +1,4 @@
-"""What is said of a table's speakers, by `inspect` and after an edit: rows and names, never values."""
+"""Describing a table's speakers, for `inspect` and after an edit. It gives rows and names, never values."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -76,7 +76,7 @@ def _names_by_row(names: Mapping[str, int]) -> dict[int, str]:
 
 
 def _labels(rows: Sequence[int], by_row: Mapping[int, str]) -> dict[int, str]:
-    """Names as MLflow takes them in a metric's key. Where that would make two alike, rows stand in for all."""
+    """Return a label for each row that is valid in an MLflow metric name. If two would collide, all use row numbers."""
     labels = {row: re.sub(r"[^\w-]+", "_", by_row.get(row) or f"row_{row}")[:100] for row in rows}
     is_clear = len({label.casefold() for label in labels.values()}) == len(rows)
     return labels if is_clear else {row: f"row_{row}" for row in rows}

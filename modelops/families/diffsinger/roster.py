@@ -1,4 +1,4 @@
-"""Who is in which row of a model's table, and what a drop does to each row and to the files that name them."""
+"""Which speaker is in which row of a model's table, and what a drop does to the rows and to the sidecars."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,14 +20,14 @@ from modelops.families.diffsinger.vacant import Vacant, vacant_rows, zero_rows
 
 @dataclass(frozen=True)
 class Roster:
-    """A model's own table, with all that its sidecars say of the rows."""
+    """A model's speaker table, with everything that its sidecars say about the rows."""
 
     checkpoint: Checkpoint
     table: Table
     names: Mapping[str, int] | None
     configs: Sequence[Config]
     other_configs: Sequence[Config]
-    """Those of the voice's other model, which has a table of its own."""
+    """The configs of the voice's other model (acoustic or variance), which has a table of its own."""
     shifting: Shifting
     vacant: Vacant
 
@@ -44,7 +44,7 @@ class Roster:
         return cls(checkpoint, table, names, own, [config for config in found if config not in own], shifting, vacant)
 
     def drop(self, flag: str, speakers: Sequence[Speaker]) -> "Drop":
-        """Shifted rows share their speaker's fate, unless they are listed themselves."""
+        """Work out the rows to drop and to keep. Pitch-shifted rows follow their speaker, unless listed themselves."""
         count, shifting = len(self.table), self.shifting
         listed = listed_rows(flag, speakers, count, self.names)
         rows = listed | shifting.of_speakers(listed)
@@ -61,7 +61,7 @@ class Roster:
 
 @dataclass(frozen=True)
 class Drop:
-    """The fate of each row. Those that are neither dropped nor kept were dropped earlier."""
+    """Which rows a job drops and which it keeps. A row that is in neither list was dropped earlier."""
 
     roster: Roster
     dropped: list[int]
@@ -69,14 +69,14 @@ class Drop:
 
     @cached_property
     def refilled(self) -> list[int]:
-        """The rows dropped earlier whose fill would give away a speaker who goes now."""
+        """The rows dropped earlier that must be filled again, since their fill reveals a speaker who is dropped now."""
         vacant = self.roster.vacant
         if vacant.rows.issuperset(self.dropped):
             return []
         return sorted({*self._copies_among(vacant.rows), *vacant.means} - set(self.dropped))
 
     def sidecars(self) -> dict[str, bytes]:
-        """The map and the configs, where they change."""
+        """Return the new contents of the speaker map and the configs, for those that change."""
         roster, changed = self.roster, {}
         kept = {name: row for name, row in (roster.names or {}).items() if row not in self.dropped}
         if (file := named(roster.checkpoint.sidecars, MAP)) is not None and kept != roster.names:
@@ -108,7 +108,7 @@ class Drop:
             )
 
     def _copies_among(self, rows: Iterable[int]) -> list[int]:
-        """Those of `rows` that are identical to the row of a speaker who goes now."""
+        """Return the `rows` that are identical to the row of a speaker who is being dropped."""
         table = self.roster.table
         leaving = {table.rows[row].tobytes() for row in self.dropped if row not in self.roster.vacant.rows}
         return [row for row in rows if table.rows[row].tobytes() in leaving]
@@ -129,7 +129,7 @@ class Drop:
 
     @cached_property
     def _parted(self) -> list[int]:
-        """The shifted rows that do not share the fate of a speaker of theirs."""
+        """The pitch-shifted rows that are kept while their speaker is not, or the other way round."""
         kept, shifted = set(self.kept), self.roster.shifting.rows
         return sorted({row for speaker, own in shifted.items() for row in own if (row in kept) != (speaker in kept)})
 
@@ -156,7 +156,7 @@ class Drop:
             yield from self._assumptions()
 
     def _assumptions(self) -> Iterator[Note]:
-        """Where the configs leave room for the shifted rows to lie elsewhere."""
+        """Warn where the configs do not settle which rows are the pitch-shifted ones."""
         shifting, count = self.roster.shifting, len(self.roster.table)
         if any((rows := config.parallel_rows()) != list(range(len(rows))) for config in self.roster.configs):
             yield warning(

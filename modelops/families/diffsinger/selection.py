@@ -1,4 +1,4 @@
-"""From a list of row numbers and names, as typed, to the rows of a table."""
+"""Resolving the row numbers and speaker names that a user typed to the rows of a table."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _LIST_THEM = "list them with `modelops inspect`."
 
 
 def parse_speakers(value: object) -> tuple[Speaker, ...]:
-    """Sorted and without repeats, so that two ways of typing one list are one job."""
+    """Parse a list of speakers, sorted and without repeats, so that the same list in another order is the same job."""
     words = set()
     for item in value if isinstance(value, list | tuple | set | frozenset | range) else [value]:
         if isinstance(item, bool) or not isinstance(item, int | str):
@@ -29,7 +29,7 @@ def parse_speakers(value: object) -> tuple[Speaker, ...]:
 
 
 def listed_rows(flag: str, speakers: Iterable[Speaker], count: int, names: Mapping[str, int] | None) -> set[int]:
-    """The rows that the list names in a table of `count`. Every word that names none is reported at once."""
+    """Return the rows that `speakers` name in a table of `count` rows. All unknown speakers are reported at once."""
     listed, problems = set(), []
     for speaker in speakers:
         try:
@@ -52,7 +52,7 @@ def dropped_rows(flag: str, speakers: Iterable[Speaker], count: int, names: Mapp
 
 
 def misleading_numbers(speakers: Iterable[Speaker], count: int, names: Mapping[str, int]) -> list[int]:
-    """Those that are taken as rows, although a speaker in another row has them for a name."""
+    """Return the numbers in `speakers` that are read as rows, but are also the name of a speaker in another row."""
     return [row for row in speakers if isinstance(row, int) and row < count and names.get(str(row), row) != row]
 
 
@@ -79,7 +79,7 @@ def _row_of(flag: str, speaker: Speaker, count: int, names: Mapping[str, int] | 
 
 
 def row_named(word: str, names: Mapping[str, int]) -> int | None:
-    """The row of the speaker with that name, or else of the only one whose name differs in case or width alone."""
+    """Return the row of the speaker named `word`, or None. Without an exact match, case and width are ignored."""
     if word in names:
         return names[word]
     alike = {name: row for name, row in names.items() if _folded(name) == _folded(word)}

@@ -17,7 +17,7 @@ RECORD = "modelops_shifted_rows"
 _AS_SAVED = "give the config.yaml and spk_map.json that the trainer saved beside this checkpoint."
 
 Shifted: TypeAlias = Mapping[int, Sequence[int]]
-"""From a speaker's own row to its shifted rows."""
+"""Maps a speaker's own row to its pitch-shifted rows."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Shifting:
     """What a model's configs say of fixed pitch shifting."""
 
     rows: Shifted
-    """Empty if it was off."""
+    """Each speaker's pitch-shifted rows. Empty if pitch shifting was off."""
     file: str | None = None
-    """The config that says whether it was on, or None if none does."""
+    """The config that says whether pitch shifting was on, or None if none does."""
     is_recorded: bool = False
-    """Whether the rows were recorded by an earlier drop, after which the lists no longer imply them."""
+    """Whether an earlier drop recorded the rows in the config, because its lists no longer imply them."""
 
     @property
     def all_rows(self) -> set[int]:
@@ -40,7 +40,10 @@ class Shifting:
 
 
 def read_shifting(configs: Sequence[Config], count: int, step: object, blank: Collection[int]) -> Shifting:
-    """The shifted rows in a table of `count`, whose rows `blank` are zero, at the checkpoint's `global_step`."""
+    """Find the pitch-shifted rows of a table of `count` rows.
+
+    `blank` lists the rows that are zero, and `step` is the checkpoint's `global_step`.
+    """
     found = []
     for config in configs:
         if RECORD in config.settings:
@@ -61,7 +64,10 @@ def read_shifting(configs: Sequence[Config], count: int, step: object, blank: Co
 
 
 def implied_rows(config: Config, configs: Sequence[Config], count: int) -> Shifted | None:
-    """The rows that binarizing with `config` gives, or None if it does not say. `configs` may hold its lists."""
+    """Return the shifted rows that binarizing with `config` gives, or None if it does not say.
+
+    If `config` lists no data sets, those of another of the `configs` are used.
+    """
     if not (targets := _count_targets(config)):
         return None if targets is None else {}
     lists = next((other for other in (config, *configs) if other.rows()), config)
@@ -132,7 +138,7 @@ def _recorded(config: Config, step: object) -> Shifted:
 
 
 def _require_same_start(config: Config, rows: Shifted, blank: Collection[int]) -> None:
-    """Refuse where the map or the table suggests another highest speaker, and so other shifted rows."""
+    """Refuse if the map or the table implies a different highest speaker id, which would move the shifted rows."""
     if not rows:
         return
     speaker, own = min(rows.items(), key=lambda item: item[1][0])

@@ -54,12 +54,15 @@ class SpkEmbed(Params):
 
 @dataclass(frozen=True)
 class _Targets:
-    """Everything that holds something of the speakers."""
+    """Everything in a checkpoint that holds data about the speakers, and so must be edited."""
 
     drop: Drop
-    """Of the rows in the model's own table."""
+    """Which rows of the model's own table are dropped and kept."""
     rows: Mapping[int, tuple[list[int], list[int]]]
-    """The rows to overwrite and those to keep, by a table's number of rows. A file with both keys may have two."""
+    """The rows to overwrite and the rows to keep, keyed by a table's row count.
+
+    A file with both an acoustic and a variance table may have two counts.
+    """
     tables: Mapping[str, Tensor]
     moments: Mapping[str, Tensor]
 
@@ -124,7 +127,7 @@ def spk_embed(checkpoint: Checkpoint, params: SpkEmbed) -> Checkpoint:
 
 
 def _removal(old: Table, new: Table, dropped: list[int], fill: Fill) -> Removal:
-    # A row that an earlier job drew from the same seed is drawn again, and says nothing about anyone.
+    # A row that an earlier job filled from the same seed gets the same values again, and reveals no speaker.
     harmless = new.values() if fill == "random" else np.delete(old.values(), dropped, axis=0)
     return Removal(old, dropped, harmless)
 
@@ -159,7 +162,7 @@ def _findings(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> It
 
 
 def _unnamed_lookalikes(checkpoint: Checkpoint, targets: _Targets) -> list[str]:
-    """Such as an EMA kept as a plain list, whose values differ from the table's."""
+    """List unedited tensors with the table's shape and no name to identify them, such as an EMA kept as a list."""
     shapes = {table.shape for table in targets.tables.values()}
     state = main_weights(checkpoint)
     others = tuple(str(key).removeprefix("model.") for key in state)

@@ -35,7 +35,7 @@ class Table:
         return self.dtype.decode(self.rows.tobytes()).reshape(len(self), -1)
 
     def encode(self, values: Array) -> Array:
-        """Rows of `values` as rows of this table's bytes."""
+        """Encode each row of `values` as bytes of this table's dtype."""
         return np.frombuffer(self.dtype.encode(values), "u1").reshape(len(values), -1)
 
     def with_rows(self, numbers: list[int], rows: Array | int) -> "Table":
@@ -62,13 +62,13 @@ def category_of(checkpoint: Checkpoint) -> str | None:
 
 
 def table_keys(checkpoint: Checkpoint) -> list[str]:
-    """Whichever of the two keys exist, that of the checkpoint's own category first."""
+    """List the speaker-table keys that the checkpoint has, starting with the one for its own category."""
     state, own = main_weights(checkpoint), category_of(checkpoint)
     return [TABLE_KEYS[name] for name in sorted(TABLE_KEYS, key=lambda name: name != own) if TABLE_KEYS[name] in state]
 
 
 def speaker_tables(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The model's own tables by key. There is at least one."""
+    """Return the model's own speaker tables by key. Raises `InputError` if there is none, or one is malformed."""
     state = main_weights(checkpoint)
     tables = {key: state[key] for key in table_keys(checkpoint)}
     if not tables:
@@ -90,7 +90,7 @@ def speaker_tables(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def find_copies(tensors: Mapping[str, Tensor], tables: list[Tensor]) -> dict[str, Tensor]:
-    """Each path that holds one of the `tables` or a copy, with the tensor that says how to read it as rows."""
+    """Find each path that holds one of the `tables` or a copy, with a tensor whose shape and dtype give its rows."""
     shapes, own = {table.shape for table in tables}, {table.data for table in tables}
     found = {
         path: tensor

@@ -1,4 +1,4 @@
-"""The search of a result for the rows that were dropped. It reports where one is, and never its values."""
+"""Searching a result for leftover copies of the dropped rows. It reports where one is, and never its values."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _WORTH_SAMPLING = 64
 
 @dataclass(frozen=True)
 class Removal:
-    """One table as it was, and the rows that leave it."""
+    """A table before the edit, and the rows that are dropped from it."""
 
     table: Table
     dropped: Sequence[int]
@@ -33,7 +33,7 @@ class Removal:
 
 
 class _Rows:
-    """Rows' numbers by their bytes, with a search that costs the same for one row as for hundreds."""
+    """Row numbers keyed by the rows' bytes, with a search that costs about the same for one row as for hundreds."""
 
     def __init__(self, numbers: Mapping[bytes, int]) -> None:
         self.numbers = numbers
@@ -41,7 +41,7 @@ class _Rows:
         self._words = np.unique(np.concatenate([_words(row, 1) for row in (b"", *numbers)]))
 
     def found_in(self, raw: bytes) -> set[int]:
-        # Wherever a row lies, it covers one of the words at this stride. If none of those is a row's, there is no row.
+        # Any row in `raw` must cover one of the 8-byte words at this stride, so if none is from a row, stop early.
         if self._stride >= _WORTH_SAMPLING:
             samples = _words(raw, self._stride)
             if not (self._words.take(self._words.searchsorted(samples), mode="clip") == samples).any():
@@ -72,7 +72,11 @@ class _Wanted:
         self.longest = max(removal.table.values().shape[1] for removal in removals)
 
     def found_in(self, raw: bytes, dtype: DType) -> set[int]:
-        """Floats are compared in their own precision and in any coarser one of a table, so a cast hides nothing."""
+        """Return the dropped rows that occur in `raw`.
+
+        Floats are compared in their own precision and in any coarser one that a table has, so that a cast hides
+        nothing.
+        """
         if dtype in self.rows:
             coarser = [other for other in self.table_dtypes if other != dtype and other.size <= dtype.size]
             searches = [(dtype, raw), *((other, bytes(other.encode(dtype.decode(raw)))) for other in coarser)]
@@ -107,7 +111,7 @@ class _Watcher:
 
 
 def trace_checks(result: Checkpoint, removals: Sequence[Removal]) -> list[Finding]:
-    """A search of every tensor as it is written, and one now of what that cannot see."""
+    """Return two checks for dropped rows: one searches tensors as they are written, and one searches the rest now."""
     wanted = _Wanted(removals)
     turned = {removal.table.values().shape[::-1] for removal in removals}
     found = [(name, wanted.found_in(content, _BYTES)) for name, content in result.sidecars.items()]
@@ -120,7 +124,10 @@ def trace_checks(result: Checkpoint, removals: Sequence[Removal]) -> list[Findin
 
 
 def _unstreamed(leaf: Any, turned: set[tuple[int, ...]]) -> Iterator[tuple[bytes, DType]]:
-    """The forms in which `leaf` could hold a row without the row's bytes being written as a tensor's."""
+    """Yield the bytes in `leaf` that the search of written tensors would miss, with their dtype.
+
+    These are transposed tables, byte strings and lists of numbers.
+    """
     if isinstance(leaf, Tensor):
         if leaf.shape in turned and leaf.dtype.name in FLOATS:
             yield bytes(leaf.dtype.encode(leaf.numpy().T)), leaf.dtype

@@ -1,4 +1,4 @@
-"""The rows that an earlier drop filled. A checkpoint does not record them, so they are known by their values."""
+"""The rows that an earlier drop filled. A checkpoint does not record them, so they are recognised by their values."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -11,14 +11,17 @@ from modelops.families.diffsinger.fills import random_row
 from modelops.families.diffsinger.tables import Table
 
 _ROUNDING = 0.01
-"""Relative to a row's length. It allows for a cast since the drop, and no trained row comes this near."""
+"""The tolerance for recognising a fill, relative to the row's norm.
+
+It allows for a cast since the drop, and no trained row comes this near.
+"""
 
 
 @dataclass(frozen=True)
 class Vacant:
     rows: set[int]
     means: set[int]
-    """Those of them that hold the mean of other rows, from which one of those can be solved."""
+    """The vacant rows that hold a mean of other rows, from which one of those rows could be recovered."""
 
 
 def zero_rows(table: Table) -> set[int]:
@@ -26,7 +29,10 @@ def zero_rows(table: Table) -> set[int]:
 
 
 def vacant_rows(table: Table, occupied: Collection[int] | None, seed: int) -> Vacant:
-    """Rows of zeros, and rows outside `occupied` that hold another fill. None means that no map tells who is there."""
+    """Find the rows of zeros, and the rows outside `occupied` that hold another fill.
+
+    `occupied` is None if no sidecar says which rows have speakers. Only rows of zeros are then found.
+    """
     zeros = zero_rows(table)
     if occupied is None:
         return Vacant(zeros, set())
@@ -40,7 +46,7 @@ def vacant_rows(table: Table, occupied: Collection[int] | None, seed: int) -> Va
     with np.errstate(all="ignore"):
         copies = {row for row in unnamed if raws[row] in of_speakers}
         drawn = {row for row in unnamed if any(is_near(row, random_row(s, row, values.shape[1])) for s in {0, seed})}
-        # Only a mean gives several rows the same values that no speaker has. A single row must be the others' mean.
+        # Several equal rows that match no speaker can only be a mean. A lone row must equal the mean of the others.
         means = {row for row in unnamed if counts[raws[row]] > 1} - copies
         rest = sorted(set(range(len(table))) - zeros - copies - drawn - means)
         total, singles = values[rest].sum(axis=0), set(unnamed).intersection(rest)

@@ -17,7 +17,7 @@ RAW = "raw_state_dict"
 
 
 def find_pair(checkpoint: Checkpoint, ema_entry: str | None, plain_entry: str | None) -> tuple[Pair, list[str]]:
-    """The average with the weights that it replaces, and the names of any other averages, which fit nothing.
+    """Return the EMA weights paired with the weights that they replace, and the names of averages that fit nothing.
 
     Raises:
         InputError: There is no such pair, there are several, or the average is in place already.
@@ -42,13 +42,13 @@ def find_pair(checkpoint: Checkpoint, ema_entry: str | None, plain_entry: str | 
 class _Search:
     checkpoint: Checkpoint
     entries: Sequence[Part]
-    """The weights. Only these can be replaced."""
+    """The model's state dicts. Only these can be replaced."""
     others: Sequence[Part]
     """Every other dict of tensors, such as one in a callback."""
     plain_entry: str | None
 
     def by_name(self) -> tuple[Pair, list[str]]:
-        """Try everything that is named like an EMA. Exactly one must fit."""
+        """Try every entry that is named like an EMA. Exactly one must fit the weights."""
         named = [part for part in (*self.entries, *self.others) if part.is_named_ema and _has_arrays(part)]
         plain = [entry for entry in self.entries if not entry.is_named_ema]
         named += [module for entry in plain for module in entry.modules() if module.is_named_ema]
@@ -105,7 +105,7 @@ class _Search:
         )
 
     def _replaceable(self, ema: Part) -> list[Part]:
-        """Each plain state dict and each of its modules, less the average itself."""
+        """List what `ema` could replace: each plain state dict and each of its modules, without `ema` itself."""
         found = []
         for entry in self.entries:
             if entry.place == ema.place:
@@ -116,7 +116,7 @@ class _Search:
         return found + [module for entry in found for module in entry.modules() if not module.is_named_ema]
 
     def _usable(self) -> list[Part]:
-        """What --ema-entry could name. The main weights are left out, and so is whatever is named as raw."""
+        """List the parts that --ema-entry could name, except the main weights and anything named as raw weights."""
         main = self.entries[:1] if self.entries and not self.entries[0].is_named_ema else []
         # An optimizer has a dict for each parameter, and trying each in full would take long.
         endings = {ending for entry in self.entries for ending in _endings(entry)}
@@ -141,7 +141,7 @@ class _Search:
 
 
 def _has_arrays(part: Part) -> bool:
-    """An EMA's counters alone are no average."""
+    """Whether a part has a tensor with axes. An EMA's scalar counters alone are not averaged weights."""
     return any(map(is_array, part.state.values()))
 
 
@@ -150,7 +150,7 @@ def _endings(part: Part) -> set[str]:
 
 
 def _is_network(module: Part) -> bool:
-    """Single layers fit each other all the time."""
+    """Whether a module has sub-modules. Single layers are not suggested, since they often match by chance."""
     return any("." in key for key in module.state)
 
 

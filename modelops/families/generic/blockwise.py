@@ -15,7 +15,7 @@ BLOCK_VALUES = 1 << 17
 
 
 def blocks(tensor: Tensor, length: int) -> Iterator[Array]:
-    """The tensor's values in flat, read-only arrays of `length` and then the rest, however its file cuts them."""
+    """Yield the tensor's values in flat, read-only arrays of `length`, whatever its chunks. The last may be shorter."""
     size, pending = length * tensor.dtype.size, bytearray()
     for chunk in tensor.chunks():
         rest = memoryview(chunk)
@@ -29,7 +29,7 @@ def blocks(tensor: Tensor, length: int) -> Iterator[Array]:
 
 
 def row_blocks(tensor: Tensor) -> Iterator[tuple[slice, Array]]:
-    """Runs of whole rows, each as a matrix, with the rows that it holds. A row is all but the first axis."""
+    """Yield blocks of whole rows, each as a slice of the first axis and a matrix with the other axes flattened."""
     width = max(math.prod(tensor.shape[1:]), 1)
     count = max(BLOCK_VALUES // width, 1)
     for number, values in enumerate(blocks(tensor, count * width)):
@@ -38,14 +38,14 @@ def row_blocks(tensor: Tensor) -> Iterator[tuple[slice, Array]]:
 
 
 def recomputed(tensor: Tensor, make: Callable[[], Iterable[Chunk]], others: Iterable[Tensor]) -> Tensor:
-    """A tensor of the same type and shape whose bytes `make` gives, from this one and the `others`."""
+    """Return a lazy tensor like `tensor` whose bytes come from `make`. Its origins include those of the `others`."""
     origins = dict.fromkeys(origin for source in (tensor, *others) for origin in source.origins)
     data = Computed(tensor.dtype, tensor.nbytes, tensor.data.position, lambda: _joined(make()))
     return replace(tensor, data=data, origins=tuple(origins))
 
 
 def _joined(pieces: Iterable[Chunk]) -> Iterator[Chunk]:
-    """Each chunk is handed to other threads to be hashed and written, which costs too much for a single block."""
+    """Join small blocks into chunks, since handing each one to the hashing and writing threads would cost too much."""
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)

@@ -101,7 +101,10 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
 
 
 def _loose(checkpoint: Checkpoint, weights: set[str], dtype: str) -> list[str]:
-    """What a user may have counted among the weights, such as an EMA kept as a list. A single number is not."""
+    """List the uncast float tensors outside the state dicts, except single numbers.
+
+    A user may think of them as weights, as with an EMA that is kept as a list.
+    """
     strays = stray_state_dicts(checkpoint).items()
     known = weights | {path for place, state in strays for path in tensors_in(state, place)}
     return [

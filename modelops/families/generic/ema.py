@@ -25,7 +25,7 @@ class UseEma(Params):
 
     @model_serializer(mode="wrap")
     def _without_unset_plain_entry(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        """A job that does not use the parameter is recorded as it was before there was one."""
+        """Leave out `plain_entry` when it is unset, so that jobs are recorded as they were before it was added."""
         return {name: value for name, value in serialize(self).items() if (name, value) != ("plain_entry", None)}
 
 

@@ -44,7 +44,7 @@ def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
 
 
 def _chosen(checkpoint: Checkpoint) -> Mapping[Place, State]:
-    """The main weights or, where none can be called that, all of them."""
+    """Return the main weights, or all state dicts if none of them is the main one."""
     weights, named = require_weights(checkpoint), named_weights(checkpoint)
     if (main := next(iter(weights))) not in named:
         return weights

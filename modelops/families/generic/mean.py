@@ -33,7 +33,7 @@ from modelops.formats.folders.networks import parse_json
 
 _AVERAGED = (*COMPUTABLE, "complex64", "complex128")
 _OF_ONE_SAVE = re.compile(r"_.*|(torch_)?dtype|.*_version|use_cache|transformers_weights")
-"""Settings that say nothing about what the weights mean."""
+"""Config keys that describe one save and not what the weights mean, so differences in them are ignored."""
 
 
 def _numbers(value: object) -> object:
@@ -143,7 +143,7 @@ class _Other:
 
 
 def _pair_up(base: Checkpoint, weights: Mapping[Place, State], parent: Parent) -> _Other:
-    """State dicts pair by name. The main weights also pair with main weights of another name."""
+    """Match another parent's state dicts to the base's by name. The main weights match even if their names differ."""
     other, checkpoint = _Other(), parent.checkpoint
     _require_plain_floats(checkpoint, parent.ref)
     theirs = find_weights(checkpoint)
@@ -180,7 +180,7 @@ class _Side:
 
 
 def _match(ours: _Side, theirs: _Side) -> tuple[dict[str, Tensor], list[str]]:
-    """Their tensor for each of our keys. One container may omit a tied name that the other one stores."""
+    """Return their tensor for each of our keys, and any problems. One file may omit a tied name that the other has."""
     found, problems = dict(theirs.tensors), []
     extra = [key for key in found if key not in ours.tensors]
     for group in theirs.ties(extra) if extra else ():
@@ -213,7 +213,7 @@ def _tensors(state: State) -> dict[str, Tensor]:
 
 
 def _require_plain_floats(checkpoint: Checkpoint, name: str) -> None:
-    """Quantised weights would be taken from the model as buffers are, and only their scales averaged."""
+    """Refuse quantised or sparse weights. They would be copied like buffers, with only their scales averaged."""
     unfit = [key for state in find_weights(checkpoint).values() for key, item in state.items() if _is_packed(key, item)]
     if unfit or is_quantised(checkpoint):
         evidence = some(unfit, 3) or "its config says so"
@@ -232,7 +232,10 @@ def _is_packed(key: str, item: Any) -> bool:
 
 
 def _differing_sidecars(base: Checkpoint, other: Checkpoint) -> Iterator[str]:
-    """Equal shapes do not make equal meanings: a config or a list of speakers may differ."""
+    """Yield the sidecars that differ.
+
+    Weights of equal shape may mean different things under another config or list of speakers.
+    """
     ours, theirs = _sidecars_by_role(base), _sidecars_by_role(other)
     for role in [role for role in ours if role in theirs and role[1] != MLMODEL]:
         (path, content), (_, their_content) = ours[role], theirs[role]
@@ -251,7 +254,10 @@ def _sidecars_by_role(checkpoint: Checkpoint) -> dict[tuple[str | None, str], tu
 
 
 def _differing_settings(ours: Any, theirs: Any) -> Iterator[str]:
-    """Only those that both state, since each release of a library writes out other defaults."""
+    """Yield the keys that both configs set, to different values.
+
+    A key in only one is ignored, since each release of a library writes out different defaults.
+    """
     for key in ours if isinstance(ours, dict) and isinstance(theirs, dict) else ():
         if key not in theirs or ours[key] == theirs[key] or _OF_ONE_SAVE.fullmatch(key):
             continue

@@ -18,7 +18,7 @@ from modelops.core.weights import AVERAGE_WORDS, State, is_array
 _WRAPPERS = re.compile(r"^((module|_orig_mod|ema_model)\.)+")
 _TOP_MODULE = re.compile(r"((module|_orig_mod)\.)*[^.]+\.")
 _LIVE_COPY = "online_model."
-"""Where ema-pytorch keeps the plain weights a second time."""
+"""The key prefix under which ema-pytorch keeps a second copy of the plain weights."""
 _RAW_WORDS = frozenset({"raw", "backup", "original", "online", "current", "collected"})
 _NOT_EMA = re.compile(r"\b(no|non|not|without|wo|pre|before) ema\b")
 _VAGUE_WORDS = AVERAGE_WORDS | {*words_in(*USUAL_WEIGHTS), "models", "nets", "states", "helper", "sd"}
@@ -30,7 +30,7 @@ class Part:
 
     place: Place
     state: State
-    """By key, without the prefix."""
+    """The part's entries by key, with the prefix removed."""
     prefix: str = ""
 
     @property
@@ -70,7 +70,7 @@ class Pair:
     twins: Mapping[str, Tensor]
     """The averaged tensors, by the keys of `plain.state`."""
     unused: Sequence[str]
-    """The keys of the averaged tensors that have no plain twin."""
+    """The keys of the averaged tensors that match no plain tensor."""
 
 
 class AmbiguousError(InputError):
@@ -83,7 +83,7 @@ def offer(flag: str, parts: Iterable[Part]) -> str:
 
 
 def best_pair(ema: Part, candidates: Sequence[Part]) -> Pair:
-    """The one candidate that `ema` is the average of. Raises `InputError` if there is none, or may be several."""
+    """Pair `ema` with the one candidate that it averages. Raises `InputError` if none fits, or several may."""
     fitting = _fitting(ema, candidates)
     namesake = next((part for part in candidates if _is_namesake(part, ema)), None)
     if namesake is not None:
@@ -113,7 +113,7 @@ def best_pair(ema: Part, candidates: Sequence[Part]) -> Pair:
 
 
 def paired(plain: Part, ema: Part) -> Pair:
-    """Raises `InputError` unless most of the average's tensors have a plain twin, and all twins agree in shape."""
+    """Pair two parts. Raises `InputError` unless most of the average's tensors match a plain one, all in shape too."""
     keys = _twin_keys(plain, ema)
     twins, used = {key: ema.state[twin] for key, twin in keys.items()}, set(keys.values())
     arrays = [key for key, item in ema.state.items() if is_array(item) and not key.startswith(_LIVE_COPY)]
@@ -136,7 +136,10 @@ def paired(plain: Part, ema: Part) -> Pair:
 
 
 def _fitting(ema: Part, candidates: Sequence[Part]) -> list[Pair]:
-    """A state dict and its only module can be one and the same set of weights, which then counts once."""
+    """Pair `ema` with each candidate that fits.
+
+    A state dict and its only module are the same weights, and count once.
+    """
     found: dict[tuple[Place, frozenset[str]], Pair] = {}
     for plain in candidates:
         with suppress(InputError):
@@ -146,7 +149,7 @@ def _fitting(ema: Part, candidates: Sequence[Part]) -> list[Pair]:
 
 
 def _twin_keys(plain: Part, ema: Part) -> dict[str, str]:
-    """The average's key for each plain tensor that it has."""
+    """Map the key of each plain tensor to the key of its average, where there is one."""
     offered = {
         key: key for key, item in ema.state.items() if isinstance(item, Tensor) and not key.startswith(_LIVE_COPY)
     }
@@ -166,7 +169,7 @@ def _is_namesake(plain: Part, ema: Part) -> bool:
 
 
 def _is_named_for_another(pair: Pair) -> bool:
-    """Whether both entries are named for a network, and not for the same one, as `G_ema` and `D` are."""
+    """Whether the two entries' names refer to different networks, as `G_ema` and `D` do."""
     if pair.ema.prefix or len(keys_of(pair.ema.place)) > 1 or not pair.ema.is_named_ema:
         return False
     ours, theirs = (

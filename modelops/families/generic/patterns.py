@@ -32,7 +32,7 @@ def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:
 
 
 def require_matches(heading: str, problems: Sequence[InputError], *, has_any: bool) -> None:
-    """Raise the `problems`. If nothing matched at all, an optional step may be skipped for them."""
+    """Raise the `problems`, if any. Without `has_any` the error is a `NoMatchError`, which skips an optional step."""
     try:
         raise_all(heading, problems)
     except InputError as error:

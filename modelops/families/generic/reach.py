@@ -1,4 +1,4 @@
-"""What a general step acts on, and what it says about the rest."""
+"""Finding the weights that a generic step acts on, and warning about what it leaves alone."""
 
 from collections.abc import Callable
 
@@ -30,7 +30,7 @@ def require_weights(checkpoint: Checkpoint) -> dict[Place, State]:
 
 
 def skipped_warnings(checkpoint: Checkpoint, step: str, matches: Callable[[str], bool] | None = None) -> list[Note]:
-    """Name each state dict that a step leaves alone, and any other dict of tensors with a key that it `matches`."""
+    """Warn about each state dict that a step skips, and any other dict of tensors with a key that `matches` accepts."""
     skipped = dict(stray_state_dicts(checkpoint))
     if matches is not None:
         weights, free = find_weights(checkpoint), dict(outside_training_state(checkpoint.tree))
@@ -45,7 +45,7 @@ def skipped_warnings(checkpoint: Checkpoint, step: str, matches: Callable[[str],
 
 
 def optimizer_note(place: Place, text: str, *, warning: bool = True) -> Note:
-    """A remark on one optimizer, which lapses if a later step of the job removes that optimizer."""
+    """Return a note about one optimizer. It is dropped if a later step of the job removes that optimizer."""
     hint = " To remove it, add --apply strip-training-state." * warning
     return Note(f"The optimizer state in '{name_of(place)}' {text}{hint}", warning, about=path_of(*entry_at(place)))
 

@@ -1,4 +1,4 @@
-"""Converting one tensor to another precision, and noticing when nothing is left of it."""
+"""Converting one tensor to another precision, and detecting when it underflows to all zeros."""
 
 import re
 import shlex
@@ -15,7 +15,7 @@ _NO_UNDERFLOW = "no weight underflows to all zeros"
 
 
 class Rounding:
-    """A tensor's values in another type. It watches them as they are converted, so they are read only once."""
+    """A tensor's values in another type. Underflow is detected during the conversion, so they are read only once."""
 
     def __init__(self, tensor: Tensor, dtype: str) -> None:
         self.data = tensor.map_elements(self._convert, dtype).data
@@ -41,7 +41,7 @@ class _Underflows:
     weights: Sequence[tuple[str, str, Rounding]]
 
     def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
-        """The result's bytes cannot tell an underflow from a tensor that was zero before. Each `Rounding` can."""
+        """Ignore the written bytes. Only each `Rounding` can tell an underflow from a tensor that was already zero."""
 
     def verdict(self) -> Check | Note:
         lost = {path: key for path, key, rounding in self.weights if rounding.has_underflowed}

@@ -89,7 +89,7 @@ def _idle_callbacks(checkpoint: Checkpoint, place: Place, callbacks: Any) -> lis
 
 
 def _lost_averages(checkpoint: Checkpoint, result: Checkpoint) -> Iterator[str]:
-    """An average that use-ema has made the model's weights lives on in those."""
+    """Warn about averaged weights that were removed, unless use-ema has made them the model's weights."""
     kept = {tensor.data for tensor in result.tensors().values()}
     lost = {
         place: node

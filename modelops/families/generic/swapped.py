@@ -1,4 +1,4 @@
-"""Trainers that save the average in the model's place, and the raw weights where one would look for the average."""
+"""Detecting trainers that save the EMA weights as the model's, and the raw weights where the EMA usually is."""
 
 import re
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ def _mmengine(tree: State, other: State) -> Swap | None:
 
 
 def _has_mmcv_buffers(state: State) -> bool:
-    """Each is named after its parameter, with underscores for dots: `ema_head_bias` for `head.bias`."""
+    """Whether the state dict has mmcv's EMA buffers, which are named like `ema_head_bias` for `head.bias`."""
     keys = [_PARALLEL.sub("", key) for key in state]
     buffers = {key for key in keys if key.startswith("ema_") and "." not in key}
     expected = {f"ema_{key.replace('.', '_')}" for key in keys if "." in key}

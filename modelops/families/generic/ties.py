@@ -50,13 +50,13 @@ class Vocabulary:
 
 
 def setting(config: Config, name: str, default: Any = None) -> Any:
-    """A model with several parts keeps its language model's settings in `text_config`."""
+    """Look up a setting in `config`, or else in `text_config`, which holds a multi-part model's text settings."""
     text = config.get("text_config")
     return config.get(name, text.get(name, default) if isinstance(text, Mapping) else default)
 
 
 def is_in_a_stack(key: str) -> bool:
-    """Whether it belongs to one of a model's numbered layers."""
+    """Whether `key` belongs to one of a model's numbered layers."""
     return any(map(str.isdigit, key.split(".")))
 
 
@@ -65,7 +65,10 @@ def is_head(key: str) -> bool:
 
 
 def find_vocabulary(tensors: Mapping[str, Tensor], config: Config, mentioned: Collection[str] = ()) -> Vocabulary:
-    """`mentioned` are names that the model is known to have, which tell what an omitted head is called."""
+    """Find the embedding, the head and its bias.
+
+    `mentioned` are other names that the model is known to have, which show what an omitted head is called.
+    """
     matrices = {key: tensor for key, tensor in tensors.items() if len(tensor.shape) == 2 and not is_in_a_stack(key)}
     embedding, head = _embedding(matrices, config), next(filter(is_head, matrices), None)
     embeddings = [embedding] if embedding else []
@@ -84,9 +87,10 @@ def find_vocabulary(tensors: Mapping[str, Tensor], config: Config, mentioned: Co
 def tied_groups(
     tensors: Mapping[str, Tensor], config: Config, vocabulary: Vocabulary, wanted: Collection[str]
 ) -> list[list[str]]:
-    """The sets of names, omitted ones among them, that are one weight once loaded and that hold a `wanted` name.
+    """Return the groups of names that are one weight once loaded, for the groups that include a `wanted` name.
 
-    Each starts with a name that the file has. Values are read only to see whether a stored head repeats the embedding.
+    A group may include names that the file omits, but starts with one that it has. Values are read only to see whether
+    a stored head repeats the embedding.
     """
     is_tied = bool(setting(config, TIE_FLAG, True))
     is_shared = is_tied or config.get("model_type") in SCALED_IF_TIED
@@ -100,7 +104,7 @@ def tied_groups(
             groups.append(list(dict.fromkeys([stored[0], *same])))
     by_storage = {tensors[name].data: group for group in groups for name in group if name in tensors}
     for key, tensor in tensors.items():
-        # The loader copies what the config says is untied, even out of one storage.
+        # If the config says that they are untied, the loader unties them, even if they share one storage.
         if is_tied or key not in vocabulary.names:
             if tensor.data not in by_storage:
                 groups.append(by_storage.setdefault(tensor.data, []))
@@ -110,7 +114,7 @@ def tied_groups(
 
 
 def unknown_ties(tensors: Mapping[str, Tensor], config: Config, vocabulary: Vocabulary) -> list[str]:
-    """The tensors that may be tied to an omitted one, if the config says that some are and the names do not tell."""
+    """List the tensors that may be tied to an omitted one, when the config has ties but the names do not show which."""
     if vocabulary.embeddings or not (setting(config, TIE_FLAG, True) and _has_head(config)):
         return []
     return [key for key, tensor in tensors.items() if tensor.shape[:-1] == (setting(config, "vocab_size"),)]
@@ -130,7 +134,10 @@ def _embedding(matrices: Mapping[str, Tensor], config: Config) -> str | None:
 
 
 def _omitted_head(tensors: Mapping[str, Tensor], config: Config, size: int) -> str | None:
-    """Its bias is never omitted, so it shows where the head is. Without one, the kind of model decides."""
+    """Work out the name of a tied head that the file omits.
+
+    A head's bias is never omitted, so it shows where the head is. Without a bias, the model type decides.
+    """
     for key, tensor in tensors.items():
         module = key.removesuffix("bias")
         if tensor.shape == (size,) and (is_head(f"{module}weight") or is_head(f"{module}decoder.weight")):

@@ -32,7 +32,7 @@ class Architecture:
         """For each block, the channels that each of its skip branches takes."""
         panes, result = [self.inputs], []
         for block in self.blocks:
-            # A plain residual block takes the oldest pane, even straight after a dense block.
+            # A plain residual block takes the oldest of the carried outputs, even straight after a dense block.
             result.append(list(panes) if block.dense else panes[:1] if block.residual else [])
             panes = [*panes, block.filters] if block.dense else [block.filters]
         return result
@@ -56,7 +56,7 @@ class Architecture:
         }
 
     def faults(self) -> list[str]:
-        """What would keep v2 from building or running this network."""
+        """List the problems that would keep v2 from building or running this network."""
         problems = []
         for index, block in enumerate(self.blocks):
             if block.stride > 1 and block.dilation > 1:

@@ -1,4 +1,4 @@
-"""What every v2 checkpoint is held to, and what `inspect` says of either version."""
+"""The checks that every v2 checkpoint must pass, and what `inspect` reports for v1 and v2."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -19,7 +19,10 @@ _MATCHES = "the weights match the config and its labels"
 
 
 def check_v1(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """A v1 checkpoint is checked by converting it. It can be run as it is, though, so any assumption is said."""
+    """Note when the published config is assumed, since a v1 checkpoint can be run as it is.
+
+    Its structure is checked only when it is converted.
+    """
     if not config_files(checkpoint.sidecars) and published_config(_as_in_v2(checkpoint)) is not None:
         yield Note(PUBLISHED_ASSUMED)
 
@@ -102,7 +105,10 @@ def _mismatches(architecture: Architecture, states: Mapping[str | None, Mapping[
 
 
 def _optimizer_findings(optimizer: Any, parameters: list[Tensor]) -> Iterator[Finding]:
-    """The optimizer knows parameters only by position, so a slot matches if its moments have that one's shape."""
+    """Check that the optimizer's state fits the parameters.
+
+    It knows them only by position, so a slot matches if its moments have the shape of the parameter at that position.
+    """
     try:
         ids = [number for group in optimizer["param_groups"] for number in group["params"]]
         slots, positions = dict(optimizer["state"]), {number: position for position, number in enumerate(ids)}

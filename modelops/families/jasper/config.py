@@ -31,7 +31,7 @@ class Config:
     """The front end's settings for evaluation, under v2's names. Empty if the config has none."""
 
     def mismatches(self, state: Mapping[str, Any]) -> list[str]:
-        """Where v2 weights depart from this config. A cause is named in place of its many effects."""
+        """List how v2 weights differ from this config. A root cause is reported instead of its many effects."""
         with suppress(CheckError):
             found, blocks = read_architecture(state), len(self.architecture.blocks)
             if found.classes != self.architecture.classes:
@@ -49,14 +49,14 @@ def config_files(sidecars: Mapping[str, bytes], suffixes: tuple[str, ...] = SUFF
 
 
 def _has_network_section(raw: bytes, name: str) -> bool:
-    # Another kind of file may be in any encoding. One that has the section is refused for that when it is read.
+    # Unrelated files may be in any encoding. A Jasper config in a bad one is refused later, when it is read.
     with suppress(InputError):
         raw = decode_text(raw, name).encode()
     return bool(_NETWORK_SECTION.search(raw.replace(b"\0", b"").replace(b"\r", b"\n")))
 
 
 def read_config(sidecars: Mapping[str, bytes]) -> Config | None:
-    """None if there is no config. Where there are several, they must agree."""
+    """Read the Jasper config from the sidecars, or return None if there is none. Several configs must agree."""
     names = config_files(sidecars)
     if not names:
         return None

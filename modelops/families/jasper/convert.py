@@ -61,12 +61,15 @@ def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
                 orphans.append(f"{key} differs from its twin")
     if orphans:
         raise CheckError(listed(f"dropping {TWIN}* would lose weights", orphans, 5))
-    read_architecture(renamed)  # names what is missing, where the runner could only say that this is not v2
+    read_architecture(renamed)  # raises an error that names what is missing; the runner could only say "not v2"
     return renamed
 
 
 def _front_end_warnings(checkpoint: Checkpoint) -> Iterator[Note]:
-    """The buffers that are dropped are the last evidence of the audio settings that the weights were trained with."""
+    """Warn if the dropped front-end buffers disagree with the config.
+
+    They are the only evidence of the audio settings that the weights were trained with.
+    """
     if (config := read_config(checkpoint.sidecars)) is None:
         return
     state = {unwrapped(key): item for key, item in next(iter(weight_dicts(checkpoint).values())).items()}
@@ -84,7 +87,7 @@ def _front_end_warnings(checkpoint: Checkpoint) -> Iterator[Note]:
 
 
 def _training_warnings(result: Checkpoint) -> Iterator[Note]:
-    """The two settings that v1 trained with, and that stop v2's training script."""
+    """Warn about the two v1 settings that stop v2's training script: speed perturbation, and no masking."""
     if (config := read_config(result.sidecars)) is None:
         return
     for name in config_files(result.sidecars, (".yaml", ".yml")):
@@ -103,7 +106,7 @@ def _training_warnings(result: Checkpoint) -> Iterator[Note]:
 
 
 def _with_scaler(checkpoint: Checkpoint) -> Checkpoint:
-    """v2 training needs a full gradient scaler to resume with mixed precision on, and ignores it otherwise."""
+    """Replace `amp` with the gradient scaler that v2 needs to resume with mixed precision, and otherwise ignores."""
     amp = checkpoint.get("amp")
     checkpoint = checkpoint.without_entries("amp")
     if checkpoint.get("scaler") or (checkpoint.get("optimizer") is None and not amp):

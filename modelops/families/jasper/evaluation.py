@@ -21,7 +21,7 @@ from modelops.storage.local import LocalLocation
 
 @dataclass(frozen=True)
 class Corpus:
-    """A manifest whose every audio file has been found fit for the network."""
+    """The utterances of a manifest, all of whose audio files have been checked against the network's settings."""
 
     utterances: Sequence[Utterance]
     references: Sequence[str]

@@ -10,21 +10,21 @@ from modelops.core.state_dicts import is_state_dict
 WEIGHTS = ("state_dict", "ema_state_dict")
 RENAMES = {"jasper_encoder.encoder.": "encoder.layers.", "jasper_decoder.decoder_layers.": "decoder.layers."}
 FRONT_END = "audio_preprocessor."
-"""Buffers that v2 rebuilds from its config."""
+"""The key prefix of the audio front end's buffers, which v2 rebuilds from its config."""
 TWIN = "acoustic_model."
-"""Files of September 2019 have every network tensor a second time under this prefix."""
+"""Checkpoints from September 2019 hold every network tensor a second time under this prefix."""
 
 _WRAPPERS = re.compile(r"^(module\.)+")
 _V2_MARKS = ("encoder.layers.0.conv.0.weight", "decoder.layers.0.weight")
 
 
 def unwrapped(key: str) -> str:
-    """Without the prefix that DistributedDataParallel adds."""
+    """Return `key` without the `module.` prefix that DistributedDataParallel adds."""
     return _WRAPPERS.sub("", key)
 
 
 def v2_name(key: str) -> str | None:
-    """What v2 calls a key, or None if it has no place there."""
+    """Return a key's name in v2, or None if v2 has no such tensor."""
     key = unwrapped(key)
     if key.startswith((FRONT_END, TWIN)):
         return None
@@ -40,7 +40,7 @@ def weight_dicts(checkpoint: Checkpoint) -> dict[str | None, Mapping[str, Any]]:
 
 
 def is_v1(checkpoint: Checkpoint) -> bool:
-    """Whether it has Jasper weights that v2 cannot load as they are. That includes a half-done conversion."""
+    """Whether the checkpoint has Jasper weights that v2 cannot load as they are, as after a partial conversion."""
     for state in weight_dicts(checkpoint).values():
         names = set(map(unwrapped, state))
         if any(name.removeprefix(TWIN).startswith(tuple(RENAMES)) for name in names):

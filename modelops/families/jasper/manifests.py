@@ -23,12 +23,12 @@ _FORMS = """write one {"audio_filepath": "a.wav", "text": "..."} on each line, o
 @dataclass(frozen=True)
 class Utterance:
     where: str
-    """Its place in the manifest, for messages."""
+    """The utterance's line or entry number in the manifest, for messages."""
     audio: Path
     text: str
     offset: float = 0
     seconds: float | None = None
-    """None for the rest of the file."""
+    """The segment's duration, or None to read to the end of the file."""
 
 
 def parse_manifest(raw: bytes, path: Path) -> list[Utterance]:
@@ -89,7 +89,7 @@ def _utterance(entry: Any, where: str, folder: Path) -> Utterance:
 
 
 def _original_file(files: Any) -> Any:
-    """Jasper lists faster and slower copies of an utterance beside it, for training."""
+    """Return the name of the file at speed 1. Jasper also lists faster and slower copies, for training."""
     listing = files if isinstance(files, list) else []
     originals = [file for file in listing if isinstance(file, dict) and file.get("speed", 1) in (1, "1", "1.0")]
     if len(originals) != 1:
@@ -107,7 +107,7 @@ def _seconds(entry: dict[str, Any], key: str) -> float:
 
 
 def _found(name: str, folder: Path) -> Path:
-    """A relative path is looked for beside the manifest, and then in the current folder."""
+    """Resolve an audio path. A relative one is looked for beside the manifest, and then in the working folder."""
     spellings = [os.path.expanduser(spelling) for spelling in (name, name.strip().replace("\\", "/"))]
     places = [root / spelling for root in (folder, Path()) for spelling in spellings]
     return next(filter(os.path.exists, places), places[0])

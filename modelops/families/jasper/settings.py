@@ -64,11 +64,11 @@ _EXPECTED_FEATURES = ("sample_rate", "n_fft", "window", "window_size", "window_s
 @dataclass(frozen=True)
 class Setup:
     entry: str | None
-    """Where the weights are, or None for a bare state dict."""
+    """The top-level entry that holds the weights, or None for a bare state dict."""
     weights: Mapping[str, Tensor]
     config: Config
     assumptions: tuple[str, ...]
-    """Sentences on what no config said."""
+    """A sentence for each group of settings that had to be assumed, because no config gave them."""
 
     def front_end(self) -> dict[str, Any]:
         try:
@@ -80,7 +80,11 @@ class Setup:
         return {**features.model_dump(), "n_filt": self.config.architecture.inputs}
 
     def settings(self) -> dict[str, Any]:
-        """As `network.model.Jasper` takes them. It runs on features even where we cannot compute those."""
+        """Return the settings for `network.model.Jasper`.
+
+        If modelops cannot compute the audio features, `front_end` is None, and the network still runs on features that
+        it is given.
+        """
         config, architecture = self.config, self.config.architecture
         try:
             front_end = self.front_end()
@@ -98,7 +102,10 @@ class Setup:
 
 
 def setup_of(checkpoint: Checkpoint, part: str | None) -> Setup:
-    """Reads no tensor. Raises `CannotRunError` if the settings are unknown or are not those of the weights."""
+    """Collect the weights and settings to run a part with, without reading any tensor.
+
+    Raises `CannotRunError` if the settings are unknown, or do not match the weights.
+    """
     entry, weights = _weights(checkpoint, part)
     try:
         config = read_config(checkpoint.sidecars)
@@ -122,7 +129,7 @@ def setup_of(checkpoint: Checkpoint, part: str | None) -> Setup:
 
 
 def published_config(weights: Mapping[str, Any]) -> Config | None:
-    """That of Jasper 10x5dr or 10x5, if the weights have the shapes of either."""
+    """Return the published config of Jasper 10x5dr or 10x5 if the weights have the shapes of either, or else None."""
     for dense in (True, False):
         middle = [
             Block(filters, kernel, repeat=5, residual=True, dense=dense)

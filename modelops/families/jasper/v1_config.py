@@ -26,7 +26,7 @@ _FEATURES = {"features": "n_filt", "pad_to": "pad_align"} | {
         "frame_splicing",
     )
 }
-# With the value that v1 takes for each that is left out.
+# The cutout settings, with v1's default for each.
 _CUTOUTS = {
     "cutout_x_regions": 0,
     "cutout_y_regions": 0,
@@ -51,7 +51,7 @@ def read_toml(raw: bytes, name: str) -> dict[str, Any]:
 
 
 def feature_type(toml: Mapping[str, Any]) -> Any:
-    """What v1 evaluates with. v2 has no such setting, so it is not in the translation."""
+    """Return the `feat_type` that v1 evaluates with. v2 has no such setting, so `translate` leaves it out."""
     return toml.get("input_eval", toml["input"]).get("feat_type", "logfbank")
 
 

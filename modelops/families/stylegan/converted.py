@@ -59,14 +59,14 @@ class Part:
         return self.kind.rpartition(".")[2]
 
     def problems(self) -> list[str]:
-        """Why a StyleGAN2 network could not be built from its settings and then given its tensors."""
+        """List the reasons why a StyleGAN2 network could not be built from these settings and load these tensors."""
         try:
             return misfits(self.state, shapes(self.parsed()))
         except CannotRunError as error:
             return [error.message]
 
     def settings(self) -> AnySettings:
-        """Of a network that can be built, and otherwise `CannotRunError`."""
+        """Return the network's settings, checked against its tensors. Raises `CannotRunError` if it cannot be built."""
         if not self.is_stylegan2:
             raise CannotRunError(f"modelops has no network for {self.name} ({self.kind}).")
         settings = self.parsed()
@@ -75,7 +75,7 @@ class Part:
         return settings
 
     def parsed(self) -> AnySettings:
-        """The settings, whatever the tensors are."""
+        """Parse the network's settings, without checking them against its tensors."""
         try:
             model = GeneratorSettings if self.kind == GENERATOR else DiscriminatorSettings
             return model.model_validate(self.init_kwargs)
@@ -116,7 +116,7 @@ def parts_of(checkpoint: Checkpoint) -> dict[str, Part]:
 
 
 def stored_part(checkpoint: Checkpoint, name: str) -> Part:
-    """Whatever the checkpoint has of one network. Its state is empty if its weights were removed."""
+    """Return what the checkpoint stores about one network. Its `state` is empty if its weights were removed."""
 
     def stored(entry: str, expected: Any, default: Any) -> Any:
         by_name = checkpoint.get(entry)
@@ -134,7 +134,7 @@ def stored_part(checkpoint: Checkpoint, name: str) -> Part:
 
 
 def part_named(checkpoint: Checkpoint, name: str | None) -> Part:
-    """The part that a user means, in any letter case. None is the main one."""
+    """Return the part called `name`, in any letter case, or the main part if `name` is None."""
     parts = parts_of(checkpoint)
     if name is None:
         return next(iter(parts.values()))

@@ -67,7 +67,10 @@ def _misfits(settings: GeneratorSettings) -> Iterator[str]:
 
 
 def _judge_clamp(part: Part, clamp: float | None) -> tuple[list[str], list[str]]:
-    """That model has no clamp. Returns the reasons why this one cannot be left out, and the warnings if it can."""
+    """Decide whether `conv_clamp` can be left out, since rosinality's model has none.
+
+    Returns the reasons why it cannot, and the warnings if it can.
+    """
     if clamp is None:
         return [], []
     lacking = f"its conv_clamp is {clamp}, which that model lacks"
@@ -112,7 +115,7 @@ def _entries(state: Mapping[str, Tensor], settings: GeneratorSettings) -> Iterat
             yield f"{theirs}.conv.modulation.{leaf}", state[f"{ours}.affine.{leaf}"]
 
     def noise(key: str, *shape: int) -> Tensor:
-        # That model always adds noise, so a network without any gets a strength of zero.
+        # rosinality's model always adds noise, so a network without any gets a strength of zero.
         return replace(state[key], shape=shape) if settings.use_noise else Tensor.from_numpy(np.zeros(shape, "f4"))
 
     def kernel(owner: str) -> Tensor:

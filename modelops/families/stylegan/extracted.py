@@ -1,4 +1,4 @@
-"""What is known of the networks that modelops only extracts, for those who build them from their own classes."""
+"""Networks that modelops extracts but cannot run: what is needed to build them from the user's own classes."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,7 +27,7 @@ def is_nvidias(part: Part) -> bool:
 
 
 def has_recorded_arguments(part: Part) -> bool:
-    """False if the class recorded no arguments, so that `init_kwargs` holds its attributes in their place."""
+    """Whether `init_kwargs` holds real constructor arguments. If the class recorded none, it holds attributes."""
     if part.is_stylegan2 or part.init_args:
         return True
     if is_nvidias(part):

@@ -63,7 +63,10 @@ def _part(name: str, module: Pickled) -> Part:
 
 
 def _foreign(name: str, module: Pickled, kind: str) -> Part:
-    """An extracted network. For a class that records no arguments, its attributes stand in for them."""
+    """Make the part for a network that is only extracted.
+
+    If its class records no arguments, attributes replace them.
+    """
     root = module.attributes[""]
     public = {key: value for key, value in root.items() if not key.startswith("_")}
     given = root.get("_init_kwargs")

@@ -64,7 +64,10 @@ def _facts(part: Part) -> dict[str, Any]:
 
 
 def _strip(checkpoint: Checkpoint) -> Checkpoint:
-    """Only training needs D and the augmentation, and G where there is a G_ema. Their settings stay, for export."""
+    """Remove D and the augmentation, and G if there is a G_ema.
+
+    Only training needs them. Their settings stay, for export.
+    """
     if not any(checkpoint.get(name) for name in ("G_ema", "G", "E")):
         return checkpoint.without_entries("augment_pipe")
     return checkpoint.without_entries("D", "augment_pipe", *(["G"] if checkpoint.get("G_ema") else []))

@@ -52,7 +52,10 @@ def build_as(part: Part, network_class: Callable[..., Any]) -> torch.nn.Module:
 def _arguments_and_attributes(
     part: Part, network_class: Callable[..., Any]
 ) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """Of a class that recorded no arguments, the constructor gets the attributes that it names."""
+    """Return the constructor's arguments, and the attributes to set afterwards.
+
+    If the pickled class recorded no arguments, the constructor gets the stored attributes that match its parameters.
+    """
     if has_recorded_arguments(part):
         return part.init_kwargs, part.attributes
     parameters = inspect.signature(network_class).parameters.values()
@@ -68,7 +71,7 @@ def _arguments_and_attributes(
 
 
 def _for_torch(tree: Any) -> Any:
-    """A copy that the caller's code may keep and change, with torch's tensors in the place of ours."""
+    """Return a deep copy of `tree` with torch tensors instead of lazy ones, which the caller's code may change."""
     if isinstance(tree, Mapping):
         return {key: _for_torch(value) for key, value in tree.items()}
     if isinstance(tree, Tensor):
@@ -77,7 +80,7 @@ def _for_torch(tree: Any) -> Any:
 
 
 def _set_attributes(network: torch.nn.Module, attributes: Mapping[str, Any]) -> list[str]:
-    """Set those that the constructor did not give the stored value. Returns the reasons why some cannot be set."""
+    """Set each attribute that differs from its stored value. Returns a problem for each that cannot be set."""
     problems = []
     for name, value in attributes.items():
         current = getattr(network, name, _ABSENT)

@@ -21,7 +21,7 @@ from modelops.families.stylegan.plain import literal
 MAX_TENSOR_BYTES = (1 << 32) - 1
 """The longest byte string in pickle protocol 3."""
 _MODULE_SLOT = b"\xff"
-"""In the unpickler's memo. Keys and shapes, which come between its uses, take no slots."""
+"""The slot of the unpickler's memo that holds the current module. Keys and shapes use no slots, so it is safe."""
 
 
 def program(modules: Mapping[str, Iterable[Chunk]], values: Mapping[str, Any]) -> Iterator[Chunk]:
@@ -36,7 +36,7 @@ def program(modules: Mapping[str, Iterable[Chunk]], values: Mapping[str, Any]) -
 
 
 def module_opcodes(part: Part, network_class: Global, arguments: Mapping[str, Any]) -> Iterator[Chunk]:
-    """Leaves the network on the stack: in eval mode, without gradients, and with its attributes and tensors."""
+    """Yield the opcodes that build a network with its attributes and tensors, in eval mode and without gradients."""
     kind = _name(network_class.module, network_class.name)
     positional, keywords, attributes = literal((part.init_args, dict(arguments), dict(part.attributes)), set())
     # Only a partial can be given keyword arguments in protocol 3, and only through its state.
@@ -55,7 +55,7 @@ def module_opcodes(part: Part, network_class: Global, arguments: Mapping[str, An
 
 
 def unwritable(part: Part) -> Iterator[str]:
-    """Why the pickle could not hold `part` as it is."""
+    """Yield the reasons why the pickle could not hold `part` as it is."""
     for key, tensor in part.state.items():
         if not isinstance(tensor, Tensor) or _widened(tensor).dtype.numpy is None:
             yield f"{part.name}'s {key} is not a tensor of a type that NumPy has"
@@ -68,12 +68,12 @@ def unwritable(part: Part) -> Iterator[str]:
 
 
 def written_size(part: Part) -> int:
-    """The bytes of its tensors in the pickle."""
+    """Return how many bytes the part's tensors take in the pickle."""
     return sum(_widened(tensor).nbytes for tensor in part.state.values())
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """Half precision as float32, which NVIDIA's networks keep their weights in."""
+    """Widen a half-precision tensor to float32, the type in which NVIDIA's networks keep their weights."""
     is_half = tensor.dtype.name in ("float16", "bfloat16")
     return tensor.map_elements(lambda values: values, "float32") if is_half else tensor
 
@@ -95,7 +95,7 @@ def _state_dict(state: Mapping[str, Tensor]) -> Iterator[Chunk]:
 
 
 def _tensor(tensor: Tensor) -> Iterator[Chunk]:
-    """`torch.tensor(numpy.ndarray(shape, "<f4", bytes))`, which old and new releases of both understand."""
+    """Yield the opcodes for `torch.tensor(numpy.ndarray(shape, dtype, bytes))`, which old and new releases accept."""
     tensor = _widened(tensor)
     yield _name("torch", "tensor") + _name("numpy", "ndarray") + _value(tensor.shape) + _value(tensor.dtype.numpy)
     yield pickle.BINBYTES + struct.pack("<I", tensor.nbytes)

@@ -60,7 +60,7 @@ def _is(name: str, endings: tuple[str, ...]) -> bool:
 
 
 def _is_snapshot(graph: Any, names: set[str]) -> bool:
-    """Any GAN may keep modules under G and D, so it takes a further sign to make them StyleGAN's."""
+    """Whether a pickle is a StyleGAN snapshot. Any GAN may have modules under G and D, so another sign is needed."""
     if any(_is(name, _PERSISTENT) for name in names):
         return True
     flat = list(graph.pairs.values()) if isinstance(graph, Object) else graph if isinstance(graph, Pairs) else []

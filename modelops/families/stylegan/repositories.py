@@ -32,9 +32,9 @@ _SHARED_WITH_D = ("c_dim", "img_resolution", "img_channels")
 class Repository:
     name: str
     generators: Mapping[str, Global]
-    """Its classes, by the kind of network."""
+    """The repository's generator classes, by the kind of network."""
     discriminators: Mapping[str, Global]
-    """The first is the one that it trains."""
+    """The repository's discriminator classes, by kind. The first is the one that it trains."""
     nests_synthesis: bool = False
 
     def classes_for(self, name: str) -> Mapping[str, Global]:
@@ -78,7 +78,10 @@ class Repository:
         return {**outer, "synthesis_kwargs": arguments}
 
     def _untrained_d(self, removed: Part, generator: Part) -> Part:
-        """With the settings that `strip-training-state` left, or else the usual ones for the generator's images."""
+        """Return a D without weights.
+
+        It has the settings that `strip-training-state` left, or else the usual ones for the generator's images.
+        """
         if removed.init_kwargs and not any(self._misfits_of(removed)):
             return removed
         known = {**generator.attributes, **generator.init_kwargs}

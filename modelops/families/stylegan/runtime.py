@@ -20,7 +20,7 @@ from modelops.families.stylegan.converted import Part, main_generator, part_name
 from modelops.families.stylegan.settings import AnySettings, GeneratorSettings
 
 MAX_FEATURE_VALUES = 1 << 30
-"""In one layer's output for one image. Config F at 1024 pixels has 2**25."""
+"""The most values in one layer's output for one image. Config F at 1024 pixels has 2**25."""
 _PROBE_SEEDS = 2
 _TILE_PIXELS = (128, 512)
 _BUNDLED = ("layers.py", "generator.py", "discriminator.py", "serving.py")
@@ -129,7 +129,7 @@ def _built(part: Part) -> Any:
 
 
 def _within_limits(settings: AnySettings) -> AnySettings:
-    """A small file can describe a network whose features would not fit in memory."""
+    """Refuse a network whose features would not fit in memory. Even a small file can describe one."""
     largest = max(max(settings.width(size), settings.img_channels) * size * size for size in settings.sizes)
     if largest > MAX_FEATURE_VALUES:
         raise CannotRunError(f"one of its layers gives {largest:,} values, over the limit of {MAX_FEATURE_VALUES:,}.")
@@ -150,7 +150,7 @@ def _labels(seeds: range, classes: int) -> Any:
 
 
 def _tile(pixels: Array) -> Any:
-    """An image at a size that suits a page. Of channels that are neither RGB nor RGBA, it shows the first."""
+    """Resize an image to suit a page. If it is neither RGB nor RGBA, only its first channel is shown."""
     from PIL import Image
 
     image = Image.fromarray(np.ascontiguousarray(pixels if pixels.shape[2] in (3, 4) else pixels[:, :, 0]))

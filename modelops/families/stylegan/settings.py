@@ -87,7 +87,7 @@ class Settings(Options):
 
     @property
     def sizes(self) -> list[int]:
-        """Of the blocks, from 4 up."""
+        """The resolution of each block, from 4 up."""
         return block_sizes(self.img_resolution)
 
     def width(self, size: int) -> int:
@@ -131,7 +131,7 @@ class DiscriminatorSettings(Settings):
 
     @property
     def outputs(self) -> int:
-        """Of `b4.out`."""
+        """The number of outputs of the layer `b4.out`."""
         if not self.c_dim:
             return 1
         return self.c_dim if self.sg2_labels else self.cmap_dim or self.width(4)

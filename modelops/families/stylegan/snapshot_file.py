@@ -84,7 +84,10 @@ def _public(module: Module) -> dict[str, Any]:
 
 
 def _is_setting(value: Any, is_root: bool = True) -> bool:
-    """Whether `value` is plain. Below the root, where no attribute is set again, a dict's keys must be text."""
+    """Whether `value` is made of plain values only.
+
+    In modules below the root, dict keys must also be strings. Only the root's attributes are set again later.
+    """
     if isinstance(value, dict):
         has_plain_keys = all(_is_setting(key) if is_root else isinstance(key, str) for key in value)
         return has_plain_keys and all(_is_setting(item, is_root) for item in value.values())

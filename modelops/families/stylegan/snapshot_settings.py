@@ -1,7 +1,7 @@
-"""A pickled module's settings, read from its attributes and its tensors' shapes.
+"""Working out a pickled module's settings from its attributes and its tensors' shapes.
 
-The arguments that it was given come second: plain classes record none, and NVIDIA's two repositories give the same
-classes different defaults. They only choose among spellings that make the same network.
+Its recorded constructor arguments come second, because plain classes record none, and NVIDIA's two repositories give
+the same classes different defaults. They are used only to choose among settings that give the same network.
 """
 
 import re
@@ -30,7 +30,7 @@ from modelops.families.stylegan.shapes import FILTER, low_pass, misfits, shapes
 _NESTED = ("mapping_kwargs", "block_kwargs", "epilogue_kwargs")
 _HARMLESS = {"fp16_channels_last", "channels_last", "kernel_size"}
 _OPTIONAL_WIDTHS = ("cmap_dim", "embed_features", "layer_features")
-"""For these, None is another spelling of the usual width."""
+"""Width options for which None means the default width."""
 
 
 class NotStyleGan2Error(Exception):
@@ -47,7 +47,7 @@ class Pickled:
 
     @cached_property
     def given(self) -> dict[str, Any]:
-        """The arguments that it was built with, without stylegan2-ada-pytorch's nesting."""
+        """The module's recorded constructor arguments, with stylegan2-ada-pytorch's `synthesis_kwargs` flattened."""
         arguments = dict(self.attributes[""].get("_init_kwargs", {}))
         return {**arguments.pop("synthesis_kwargs", {}), **arguments}
 
@@ -81,7 +81,7 @@ def read_settings(module: Pickled, is_generator: bool) -> AnySettings:
 
 
 def ignored_options(given: Mapping[str, Any], init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The given arguments that `init_kwargs` lacks, or in which the module's attributes overruled them."""
+    """Return the recorded arguments that are not in `init_kwargs`, or that the module's attributes overruled."""
     ignored: dict[str, Any] = {}
     for name, value in given.items():
         kept = init_kwargs.get(name)
@@ -183,7 +183,7 @@ def _mapping(module: Pickled, outputs: int | None) -> dict[str, Any]:
 
 
 def _taps(stored: Tensor, given: Any) -> list[float]:
-    """Taps that give the stored filter."""
+    """Return 1-D filter taps that reproduce the `stored` filter, preferring the `given` ones."""
     if not 1 <= stored.numel <= MAX_TAPS:
         raise NotStyleGan2Error(f"its filter is {stored!r}")
     values = stored.numpy()
@@ -206,7 +206,10 @@ def _first(candidates: Iterable[Any], fits: Callable[[Any], bool], otherwise: st
 
 
 def _unknown_options(given: Mapping[str, Any], settings: AnySettings) -> list[str]:
-    """A fork's own options may change what the network computes without showing in its tensors."""
+    """List the recorded arguments that StyleGAN2 does not have.
+
+    A fork's own options may change what the network computes without showing in its tensors.
+    """
     known = {*_HARMLESS, *type(settings).model_fields}
     names = set(given)
     for group in _NESTED:

@@ -28,7 +28,7 @@ _TF_EFFECTS = Effects(
 )
 _ATTRIBUTES = (ATTRIBUTES, f"{ATTRIBUTES}/*")
 _SNAPSHOT_EFFECTS = Effects(
-    renames=_ATTRIBUTES,  # a snapshot's own entry of that name makes way
+    renames=_ATTRIBUTES,  # a snapshot's own `attributes` entry is moved aside
     changes=_ATTRIBUTES,
     drops=(f"{RECORDS}/*", "augment_pipe", *_ATTRIBUTES),
     adds=(*_SETTINGS, *_ATTRIBUTES, MOVED_ATTRIBUTES, f"{MOVED_ATTRIBUTES}/*"),

@@ -24,14 +24,14 @@ NAMES = ("G", "D", "Gs")
 HEADERS = "networks"
 _MAX_SCOPES = 8
 _MAX_KEY_LENGTH = 100
-"""A component's key is repeated in the name of each of its variables."""
+"""The longest key of a component. It is limited because it is repeated in the name of each of its variables."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Network:
     header: dict[str, Any]
     variables: dict[str, Tensor | Dropped]
-    """By full name, those of the components included."""
+    """The variables by full name, including those of the components."""
 
     def __repr__(self) -> str:
         return "a TensorFlow network"
@@ -102,7 +102,7 @@ def _nested(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parts(name: str, variables: Mapping[str, Any]) -> Iterator[str]:
-    """The scopes of a name, and then the rest. A scope that is itself a variable's name cannot be a branch."""
+    """Split a variable's name into its scopes and the rest. Splitting stops at a scope that is itself a variable."""
     parts = name.split("/", _MAX_SCOPES)
     for index, part in enumerate(parts):
         if "/".join(parts[: index + 1]) in variables:

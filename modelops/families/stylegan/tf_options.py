@@ -1,4 +1,4 @@
-"""From a TensorFlow network's options to PyTorch settings, or to the reasons why there are none."""
+"""Translating a TensorFlow network's options to PyTorch settings, or listing why that is not possible."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,7 +57,8 @@ class Dialect:
     is_progressive: bool = False
 
 
-# By the build functions of a network, its mapping and its synthesis. ADA can save an older network as its own version.
+# Keyed by the build functions of a network, its mapping and its synthesis. The pickle's version would not do, since ADA
+# can save an older network under its own.
 _DIALECTS = {
     ("G_main", "G_mapping", "G_synthesis_stylegan2"): Dialect("G"),
     ("G_main", "G_mapping", "G_synthesis_stylegan_revised"): Dialect("G", is_progressive=True),
@@ -77,7 +78,10 @@ class Header(BaseModel, defer_build=True):
 
 @dataclass
 class Translation:
-    """As much as could be made of one network's options."""
+    """The result of translating one network's options.
+
+    `dialect` and `settings` are None where problems prevent them.
+    """
 
     problems: list[str] = field(default_factory=list)
     dialect: Dialect | None = None
@@ -225,7 +229,7 @@ def _settings(header: Header, dialect: Dialect, problems: list[str], ignored: di
 
 
 def _settle_resolution(given: dict[str, Any]) -> str | None:
-    """Put `resolution` in place of the options with which forks give a height and a width, or say why not."""
+    """Replace the height and width options of forks with `resolution` in `given`. Returns a problem, or None."""
     start = (given.pop("min_h", 4), given.pop("min_w", 4))
     if (doublings := given.pop("res_log2", None)) is not None:
         if not isinstance(doublings, int) or not 0 <= doublings < 32:

@@ -43,7 +43,7 @@ class Move(Enum):
 
 
 def variable_problems(variables: Mapping[str, Any], settings: AnySettings, dialect: Dialect) -> list[str]:
-    """Why these variables are not exactly those of a finished network with these settings."""
+    """List how the variables differ from those of a fully grown network with these settings."""
     wanted = {}
     for key, shape in shapes(settings).items():
         if not key.endswith(FILTER):
@@ -123,7 +123,7 @@ def _generator_source(key: str, move: Move, dialect: Dialect) -> tuple[str, Move
 
 
 def styled_layer_number(size: int, layer: str) -> int:
-    """Counting from 0, which is `conv1` of the first block."""
+    """Return the index of a styled layer in the generator. `conv1` of the first block is 0."""
     return 2 * (size.bit_length() - 1) - (5 if layer == "conv0" else 4)
 
 

@@ -34,39 +34,42 @@ class Layer:
     """The low-rank change to one module: `scale` times `up` times `down`."""
 
     down: Tensor
-    """PEFT's A."""
+    """The low-rank factor that PEFT calls A."""
     up: Tensor
-    """PEFT's B."""
+    """The low-rank factor that PEFT calls B."""
     scale: float
     is_embedding: bool
     magnitude: Tensor | None
-    """DoRA's length for each of the module's outputs."""
+    """DoRA's magnitude for each of the module's outputs, or None without DoRA."""
     bias: Tensor | None
 
 
 @dataclass(frozen=True)
 class Rows:
-    """New values for a few tokens."""
+    """Trained values for the rows of a few tokens."""
 
     values: Tensor
     indices: Sequence[int] | None
-    """None if the config lists none for this module, as for a head that follows its embedding."""
+    """The rows that `values` replace. None if the config lists none here, as for a head tied to its embedding."""
 
 
 @dataclass
 class Adapter:
-    """Each change is under the name of the base's tensor that it is for, as the adapter spells it."""
+    """An adapter's changes.
+
+    Each is keyed by the name of the base tensor that it applies to, in the adapter's spelling.
+    """
 
     settings: Settings
     layers: dict[str, Layer] = field(default_factory=dict)
     rows: dict[str, Rows] = field(default_factory=dict)
     originals: dict[str, Tensor] = field(default_factory=dict)
-    """Values for the base's own tensors, which all tied names then have: resized embeddings, trained biases."""
+    """New values for the base's own tensors, such as resized embeddings and trained biases. Tied names get them too."""
     copies: dict[str, Tensor] = field(default_factory=dict)
     """The tensors of `modules_to_save`, which are tied to nothing and may be new."""
     problems: list[str] = field(default_factory=list)
     unused: Sequence[str] = ()
-    """The folder's other networks."""
+    """The other networks in the adapter's folder, which are not merged."""
 
     @property
     def names(self) -> list[str]:
@@ -74,7 +77,7 @@ class Adapter:
 
 
 def read_adapter(parent: Parent, rules: Sequence[Rule]) -> Adapter:
-    """Raises `InputError` if it is no LoRA adapter. What is wrong with single tensors is listed in `problems`."""
+    """Read a LoRA adapter, or raise `InputError` if it is not one. Faults in single tensors go into `problems`."""
     checkpoint = parent.checkpoint
     path, entry = _choose_config(checkpoint, parent.ref)
     name = f"{path} of {parent}"
@@ -93,7 +96,7 @@ def read_adapter(parent: Parent, rules: Sequence[Rule]) -> Adapter:
         if found := _PART.fullmatch(new):
             if parts.setdefault(found["module"], {}).setdefault(found["part"], state[key]) is not state[key]:
                 adapter.problems.append(f"{key} is a second {new}.")
-            # The config's patterns speak of the names from before the rules.
+            # The config's patterns refer to the names as they were before the rename rules.
             trained_as[found["module"]] = (_PART.fullmatch(old) or found)["module"]
         elif ".lora_" in f".{new}":
             adapter.problems.append(f"{renamed} is not named as any tensor of a LoRA layer is.")
@@ -113,7 +116,10 @@ def read_adapter(parent: Parent, rules: Sequence[Rule]) -> Adapter:
 
 
 def _choose_config(checkpoint: Checkpoint, ref: str) -> tuple[str, str | None]:
-    """Of several adapters, PEFT loads the one at the top, and keeps the others in sub-folders."""
+    """Return the path of the adapter's config, and the entry that it describes.
+
+    If there are several adapters, this is the one that PEFT loads: the one in the top folder.
+    """
     found = configs_named(checkpoint, CONFIG)
     if not found:
         raise InputError(

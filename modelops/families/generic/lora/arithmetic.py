@@ -1,4 +1,4 @@
-"""The merged values, computed a few rows at a time, in the order and with the roundings that PEFT has."""
+"""Computing the merged weights a few rows at a time, with the same order of operations and rounding as PEFT."""
 
 import itertools
 import math
@@ -15,11 +15,11 @@ from modelops.families.generic.blockwise import recomputed, row_blocks
 from modelops.families.generic.lora.adapter import Layer
 
 _ONE_THREAD_PRODUCTS = 1 << 18
-"""The most multiplications that OpenBLAS leaves to the calling thread."""
+"""The largest matrix product, in multiplications, that OpenBLAS computes without extra threads."""
 
 
 class Merged:
-    """A weight with a layer's change in it. The change is measured as it is written, which saves a second read."""
+    """A weight with a LoRA layer merged in. The change is measured while it is written, which saves a second read."""
 
     def __init__(self, weight: Tensor, layer: Layer, *, is_transposed: bool, rounds_change: bool) -> None:
         """With `rounds_change`, the change is rounded to the weight's type before it is added."""
@@ -30,7 +30,7 @@ class Merged:
 
     def squares(self) -> tuple[float, float]:
         """The squared norms of the change, as rounded, and of the weight before it."""
-        self.tensor.data.facts()  # it is still unread if a later step has dropped it
+        self.tensor.data.facts()  # forces a read, in case a later step dropped the tensor before it was written
         return self._squares
 
     def _make(self) -> Iterator[Chunk]:
@@ -53,7 +53,7 @@ class Merged:
         self._squares = (change, size)
 
     def _sums(self) -> Iterator[tuple[slice, Array, Array]]:
-        """Each block's rows, the weight's values in them, and those plus the low-rank change."""
+        """Yield each block's row slice, the weight's values there, and those values plus the low-rank change."""
         dtype, layer = self._weight.dtype, self._layer
         down, up = (factor.numpy().astype(self._wide).reshape(factor.shape[0], -1) for factor in (layer.down, layer.up))
         left, right = (down.T, up.T) if self._is_transposed else (up, down)
@@ -75,7 +75,10 @@ class Merged:
 
 
 def _product(left: Array, right: Array) -> Array:
-    """In tiles too small for BLAS to use threads, whose busy waiting makes a merge on a loaded machine much slower."""
+    """Multiply two matrices in tiles that are too small for BLAS to use threads.
+
+    Its threads busy-wait, which makes a merge on a loaded machine much slower.
+    """
     (height, rank), width = left.shape, right.shape[1]
     area = max(_ONE_THREAD_PRODUCTS // rank, 1)
     rows = min(height, math.isqrt(area))
@@ -112,7 +115,7 @@ class _Change:
     weights: Sequence[Merged]
 
     def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
-        """The result's bytes do not say what they were before. Each `Merged` does."""
+        """Ignore the written bytes. They do not show the old values, so each `Merged` measures its own change."""
 
     def verdict(self) -> Metric | Note:
         change, size = map(sum, zip(*(weight.squares() for weight in self.weights), strict=True))

@@ -28,14 +28,14 @@ class _Parameter:
 
 
 class Merge:
-    """One attempt. It reads no more than it takes to tell whether tied names are equal.
+    """One attempt to merge an adapter at one placement. It reads tensors only to tell whether tied names are equal.
 
     Attributes:
-        problems: Every reason why the adapter does not fit. With any, the rest means nothing.
+        problems: Every reason why the adapter does not fit. If there are any, the other attributes are not valid.
         before: The base's tensors.
         merged: The weights that got a low-rank change.
         replaced: The keys that got the adapter's values, wholly or in some rows.
-        is_untied: Whether names that transformers would tie have come apart.
+        is_untied: Whether names that transformers would tie now hold different weights.
     """
 
     def __init__(self, adapter: Adapter, placement: Placement, config: Config) -> None:
@@ -69,7 +69,7 @@ class Merge:
         )
 
     def tensors(self) -> dict[str, Tensor]:
-        """The result. A name that the base omits stays omitted for as long as it is tied."""
+        """Return the merged tensors by key. A tied name that the base omits stays omitted, unless it became untied."""
         omitted = {key for group in self._groups for key in group if key not in self.before and not self.is_untied}
         found = {}
         for key, parameter in self._model.items():
@@ -81,7 +81,7 @@ class Merge:
         return {key: tensor for key, tensor in found.items() if key not in omitted}
 
     def _keyed(self, changes: Mapping[str, T]) -> dict[str, T]:
-        """By the base's names, with the embedding's change before that of a tied head, which is PEFT's order."""
+        """Key `changes` by the base's names. The embedding's change comes before a tied head's, as in PEFT."""
         keys = {name: self.placement.key_for(name) for name in changes}
         repeated = [key for key, count in Counter(keys.values()).items() if count > 1]
         self.problems += [f"{key} is the target of several of the adapter's modules." for key in repeated]
@@ -89,7 +89,7 @@ class Merge:
         return {keys[name]: changes[name] for name in order}
 
     def _find(self, key: str) -> _Parameter | None:
-        """The floating-point weight of that name. Otherwise the problem is noted."""
+        """Return the floating-point weight named `key`, or record a problem and return None."""
         if (parameter := self._model.get(key)) is None:
             is_there = key in self.placement.state
             self.problems.append(f"{key} is {'quantised or sparse' if is_there else 'not'} in the base.")
@@ -107,7 +107,7 @@ class Merge:
         for key, tensor in originals.items():
             parameter = self._model.get(key)
             if key in copies and not any(key in group for group in self._groups):
-                continue  # PEFT saved the module that its copy replaces, too
+                continue  # PEFT also saved the original module, which the trained copy replaces
             if parameter is None:
                 self._find(key)
             elif loaded.setdefault(parameter, tensor).equals(tensor):
@@ -121,7 +121,10 @@ class Merge:
                 self._find(key)
 
     def _may_be_new(self, key: str) -> bool:
-        """A head for a new task may be. A module that the base has under another name must not pass for one."""
+        """Whether `key` may be added to the base, as a head for a new task may.
+
+        A module that the base has under another name must not be mistaken for a new one.
+        """
         if is_in_a_stack(key) and key.partition(".")[0] in {name.partition(".")[0] for name in self.before}:
             return False
         starts = [key.rfind(f"{name}.") for name in self._settings.modules_to_save if f"{name}." in key]
@@ -129,7 +132,10 @@ class Merge:
         return not any(f".{name}".endswith(f".{tail}") for name in self.placement.state)
 
     def _fitted(self, key: str, tensor: Tensor, *, may_resize: bool) -> Tensor:
-        """The adapter's value for `key`, in the type that the base has there or, for a new one, has most."""
+        """Check the adapter's value for `key` against the base, and cast it to the base's dtype for that key.
+
+        A new key gets the base's most common float dtype.
+        """
         self.replaced.add(key)
         if key in self._model:
             old = self._model[key].tensor
@@ -200,7 +206,10 @@ class Merge:
                 )
 
     def _skip_tied(self, key: str, layer: Layer, first: Layer) -> None:
-        """With `ensure_weight_tying` the head's factors are the embedding's, transposed, and are one change."""
+        """Check that a tied head's factors are the embedding's, transposed, as `ensure_weight_tying` makes them.
+
+        The two are then one change, which is not added again.
+        """
         pairs = ((layer.down, first.up), (layer.up, first.down))
         is_same = layer.scale == first.scale and all(np.array_equal(a.numpy(), b.numpy().T) for a, b in pairs)
         if is_same and layer.magnitude is None:

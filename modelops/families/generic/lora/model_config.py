@@ -1,4 +1,4 @@
-"""Keeping a transformers model whole after a merge: its config, and the tensors that the config calls for."""
+"""Keeping a transformers model consistent after a merge: its config, and the tensors that the config calls for."""
 
 import re
 from collections.abc import Mapping
@@ -25,10 +25,10 @@ _LOGITS_BIAS = "final_logits_bias"
 
 
 class Model:
-    """The tensors that a merge gave, and the base's config made true of them.
+    """The tensors that a merge gave, with the base's config updated to match them.
 
     Attributes:
-        problems: The changes of which no config could be made true.
+        problems: The changes that the config could not be updated to describe.
     """
 
     def __init__(self, merge: Merge, config: Config, settings: Settings) -> None:
@@ -120,12 +120,12 @@ class Model:
 
 
 def _with_size(config: Mapping[str, Any], old: int, new: int) -> dict[str, Any]:
-    """Nested configs, such as `text_config`, repeat the size or hold it alone."""
+    """Replace the vocabulary size `old` with `new`, also in nested configs such as `text_config`."""
     edited = {key: _with_size(item, old, new) if isinstance(item, dict) else item for key, item in config.items()}
     return edited | {key: new for key in ("vocab_size", "decoder_vocab_size") if config.get(key) == old}
 
 
 def _padded(bias: Tensor, size: int) -> Tensor:
-    """BART's bias is a buffer, which no adapter saves. transformers resizes it with zeros."""
+    """Resize BART's logits bias with zeros, as transformers does. It is a buffer, so no adapter saves it."""
     missing = max(size - bias.shape[1], 0)
     return bias.map(lambda values: np.pad(values[:, :size], ((0, 0), (0, missing))), shape=(1, size))

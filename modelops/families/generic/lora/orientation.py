@@ -21,10 +21,11 @@ def orientations(layer: Layer, weight: Tensor) -> set[bool]:
 
 
 def is_transposed(key: str, fitting: Mapping[str, Set[bool]], config: Config, flag: bool) -> bool | None:
-    """For a linear layer, or None if it cannot be told. `fitting` has the `orientations` of all the linear layers.
+    """Whether the linear layer `key` is stored transposed, or None if that cannot be told.
 
-    PEFT goes by each layer's class, but saves one `flag`, that of the last layer that it adapted. So for a square
-    weight the flag counts only where nothing speaks against it.
+    `fitting` has the `orientations` of all the linear layers. PEFT decides by each layer's class, but saves only one
+    `flag`, that of the last layer that it adapted. So for a square weight the flag is used only if no other layer
+    contradicts it.
     """
     if len(fitting[key]) == 1:
         return True in fitting[key]

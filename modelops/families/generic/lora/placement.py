@@ -7,12 +7,15 @@ from modelops.core.places import Place, name_of
 from modelops.core.weights import State
 
 _OTHER_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta", ".weight": ".in_proj_weight"}
-"""Old BERT files name a layer norm's tensors otherwise, and torch's MultiheadAttention its weight."""
+"""Alternative key endings: old BERT files use them for layer norms, and torch's MultiheadAttention for its weight."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A model with a head keeps the rest under a prefix, such as `bert.`, which either side may lack."""
+    """A state dict that an adapter may belong in, and the prefix by which their keys differ.
+
+    A model with a head keeps its other weights under a prefix, such as `bert.`, which either side may lack.
+    """
 
     place: Place
     state: State = field(repr=False)
@@ -35,7 +38,7 @@ class Placement:
 
 
 def best_placements(weights: Mapping[Place, State], names: Sequence[str]) -> list[Placement]:
-    """Those in which most of the `names` are found. One prefix holds for them all, so that none lands by chance.
+    """Return the placements in which the most `names` are found. One prefix applies to all, so none matches by chance.
 
     Names that start with a state dict's path and a slash are looked for in that one alone.
     """

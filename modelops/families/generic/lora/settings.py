@@ -1,4 +1,4 @@
-"""An adapter's adapter_config.json: what of it decides the merge, and what rules a merge out."""
+"""Reading adapter_config.json: the settings that affect a merge, and those that make one impossible."""
 
 import math
 import re
@@ -44,7 +44,7 @@ _UNMERGEABLE = {
 
 
 def _whole_name(pattern: str) -> str:
-    """As PEFT matches a pattern: to a module's whole path, or to all that follows one of its dots."""
+    """Extend a pattern to match as in PEFT: against a module's whole path, or everything after one of its dots."""
     return compiled(rf"(.*\.)?({pattern})$").pattern
 
 
@@ -79,7 +79,7 @@ class Settings(BaseModel):
         return _looked_up(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def saves(self, key: str) -> bool:
-        """Whether the tensor is in a module of which the adapter trained a copy of its own."""
+        """Whether the tensor `key` is in one of the `modules_to_save`, of which the adapter trained a full copy."""
         return any(f"{name}." in key for name in self.modules_to_save)
 
     def tokens_of(self, module: str) -> list[int] | None:
@@ -94,7 +94,7 @@ def _looked_up(patterns: Mapping[str, T], module: str, default: T) -> T:
 
 
 def parse_settings(config: Any, name: str) -> Settings:
-    """Raises `InputError` for a config that is malformed, or of a kind that the arithmetic here would merge wrongly."""
+    """Validate an adapter's config. Raises `InputError` if it is malformed, or of a kind that would merge wrongly."""
     if not isinstance(config, dict):
         raise InputError(f"{name} does not hold a JSON object.", "save the adapter again with PEFT.")
     if (kind := config.get("peft_type")) != "LORA":

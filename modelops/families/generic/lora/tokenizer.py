@@ -1,4 +1,4 @@
-"""A resized vocabulary is of no use without the tokenizer that it was trained with."""
+"""Taking the adapter's tokenizer into the result, since a resized vocabulary is useless without it."""
 
 import posixpath
 import re
@@ -18,19 +18,19 @@ _TEMPLATE = "chat_template.jinja"
 
 
 def tokenizer_files(checkpoint: Checkpoint) -> list[str]:
-    """The paths of a model folder's tokenizer, or none unless it has exactly one."""
+    """List the files of a model folder's tokenizer. The list is empty unless the folder has exactly one tokenizer."""
     paths = [path for path in checkpoint.carried if _FILE.fullmatch(posixpath.basename(path))]
     is_one = len(set(map(posixpath.dirname, paths))) == 1 and not all(path.endswith(_TEMPLATE) for path in paths)
     return paths if is_one else []
 
 
 def tokenizer_paths(checkpoint: Checkpoint, adapter: Checkpoint) -> list[str]:
-    """All that `with_tokenizer_of` may change, add or drop."""
+    """List every path that `with_tokenizer_of` may change, add or drop."""
     return [*tokenizer_files(checkpoint), *_moved(checkpoint, adapter)]
 
 
 def _moved(checkpoint: Checkpoint, adapter: Checkpoint) -> dict[str, Data]:
-    """The adapter's tokenizer, by the paths that its files would have in the base's place."""
+    """Return the adapter's tokenizer files, keyed by the paths that they would have in the base's tokenizer folder."""
     return {
         posixpath.join(posixpath.dirname(old), posixpath.basename(new)): adapter.carried[new]
         for old in tokenizer_files(checkpoint)[:1]
@@ -39,10 +39,10 @@ def _moved(checkpoint: Checkpoint, adapter: Checkpoint) -> dict[str, Data]:
 
 
 def with_tokenizer_of(checkpoint: Checkpoint, adapter: Parent) -> Checkpoint:
-    """The adapter's tokenizer in the place of the base's, or a warning if either has none."""
+    """Replace the base's tokenizer with the adapter's, or add a warning if either has none."""
     old, taken = tokenizer_files(checkpoint), _moved(checkpoint, adapter.checkpoint)
     if any(_FILE.fullmatch(name) and name != _TEMPLATE for name in checkpoint.sidecars):
-        return checkpoint  # given with --with
+        return checkpoint  # the user gave a tokenizer with --with
     if not taken:
         return checkpoint.with_findings(
             warning(

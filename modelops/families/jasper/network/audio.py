@@ -19,7 +19,7 @@ _UNKNOWN_SIZE = 0x7FFF0000
 
 
 class AudioError(ValueError):
-    """The message completes a sentence whose subject is the audio."""
+    """The audio cannot be used. The message has no subject, as in "is cut short", so the caller adds the name."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class AudioReader:
         return cls(rate, 1 + max(front_end["n_fft"] // 2, int(rate * front_end["window_stride"])))
 
     def channels(self, file: BinaryIO, offset: float = 0, seconds: float | None = None) -> int:
-        """How many channels a file has. Its header is checked as by `read`, and its samples are left unread."""
+        """Return a file's number of channels. The header is checked as `read` checks it, but no samples are read."""
         with self._opened(file, offset, seconds) as (sound, _):
             return int(sound.channels)
 
@@ -77,7 +77,7 @@ class AudioReader:
 
     @contextmanager
     def _opened(self, file: BinaryIO, offset: float, seconds: float | None) -> Iterator[tuple[Any, int]]:
-        """The sound, positioned at `offset`, and how many samples to take from there."""
+        """Open and check a file. Yields it, positioned at `offset`, with the number of samples to read from there."""
         try:
             with soundfile.SoundFile(file) as sound:
                 # libsndfile reads a WAV file that was cut short as a shorter one, and only logs the fact.

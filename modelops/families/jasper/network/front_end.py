@@ -54,7 +54,7 @@ class FrontEnd:
         return features, torch.tensor(lengths)
 
     def mel_filters(self) -> Tensor:
-        """[mels, FFT bins]: triangles of equal area, on edges that are equally spaced in mels."""
+        """Return the filter bank, [mels, FFT bins]: triangles of equal area, with edges equally spaced in mels."""
         mels = np.linspace(_mel(self.lowfreq), _mel(self.highfreq), self.n_filt + 2)
         edges = _KNEE_HZ * np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, np.exp((mels - _KNEE_MEL) * _LOG_STEP))
         lower, centre, upper = edges[:-2, None], edges[1:-1, None], edges[2:, None]

@@ -36,7 +36,7 @@ class Block(nn.Module):
         self.conv = nn.ModuleList()
         for channels in [inputs] + [filters] * (block["repeat"] - 1):
             if self.conv:
-                # The fourth place of each repeat is dropout's, which the keys' numbers count.
+                # Identity stands in for dropout, the fourth module of each repeat, so that key numbers match.
                 self.conv.extend([_ACTIVATIONS[activation](), nn.Identity()])
             self.conv.append(
                 MaskedConv(channels, filters, block["kernel"], block["stride"], block["dilation"], masking)

@@ -52,7 +52,10 @@ class Transcriber:
 
 
 def _clips(rows: Sequence[Any]) -> Iterator[Any]:
-    """MLflow makes one waveform into a row for each sample, and a list of texts into a single row."""
+    """Yield the clips in the input column, undoing MLflow's reshaping.
+
+    It turns one waveform into a row for each sample, and a list of strings into a single row.
+    """
     if rows and isinstance(rows[0], Real):
         yield rows
         return

@@ -118,7 +118,7 @@ class Block(Resampling):
 
 
 class Epilogue(nn.Module):
-    """The 4x4 features to scores."""
+    """The last block, which turns the 4x4 features into scores."""
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ class Epilogue(nn.Module):
 
 
 def _joined(x: Tensor | None, img: Tensor, fromrgb: Conv | None, dtype: torch.dtype) -> Tensor:
-    """The features so far, plus those of the image where a layer reads it."""
+    """Return the features `x`, plus the image's features if this block has a `fromrgb` layer."""
     if fromrgb is not None:
         seen = fromrgb(img.to(dtype))
         x = seen if x is None else x.to(dtype) + seen

@@ -64,7 +64,7 @@ class Generator(Rebuildable):
 
 
 class LatentMapping(DenseStack):
-    """Latents and labels to `ws`, which has one row for each styled layer."""
+    """The mapping network: from latents and labels to `ws`, which has one row for each styled layer."""
 
     w_avg: Tensor | None
 
@@ -111,7 +111,7 @@ class LatentMapping(DenseStack):
 
 
 class Synthesis(nn.Module):
-    """`ws` to images, through the blocks `b4`, `b8`, ..."""
+    """The synthesis network: from `ws` to images, through the blocks `b4`, `b8` and so on."""
 
     def __init__(
         self,
@@ -249,7 +249,10 @@ class ToRgb(nn.Module):
 
 
 def _styled(x: Tensor, style: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` times the style, as two factors. Holding back the style's peak keeps half precision from overflowing."""
+    """Multiply `x` by the style divided by its peak, and return that and the peak.
+
+    The caller applies the peak later, which keeps half precision from overflowing.
+    """
     peak = style.detach().abs().amax(dim=1, keepdim=True).clamp(min=1)
     return x * _per_channel(style / peak, x), peak
 

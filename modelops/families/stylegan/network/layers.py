@@ -36,7 +36,7 @@ def clip(x: Tensor, limit: float | None) -> Tensor:
 
 
 def at_unit_gain(weight: Tensor) -> Tensor:
-    """Weights are stored with unit variance, and divided by the root of their fan-in at each use."""
+    """Divide a weight by the square root of its fan-in. Weights are stored with unit variance, and scaled on use."""
     return weight / math.sqrt(math.prod(weight.shape[1:]))
 
 
@@ -76,7 +76,7 @@ class Rebuildable(nn.Module):
 
     @property
     def init_kwargs(self) -> Arguments:
-        """A copy, free to change."""
+        """A copy of the constructor's keyword arguments, which the caller may change."""
         given = copy.deepcopy(self._given[1])
         return Arguments({name: Arguments(item) if isinstance(item, dict) else item for name, item in given.items()})
 
@@ -186,7 +186,10 @@ class DenseStack(nn.Module):
 
 
 def checked_rows(name: str, x: Tensor | None, *shape: int) -> Tensor:
-    """`x`, if it is a batch of that shape. Broadcasting would let some wrong ones through in silence."""
+    """Return `x` if it is a batch of items of `shape`, or raise.
+
+    Broadcasting would silently accept some wrong shapes.
+    """
     if x is None or tuple(x.shape[1:]) != shape:
         found = None if x is None else list(x.shape)
         raise ValueError(f"{name} must have shape [batch, {', '.join(map(str, shape))}], not {found}")

@@ -28,12 +28,15 @@ def latents(seeds: Sequence[int], z_dim: int) -> Tensor:
 
 
 def pixels(images: Tensor) -> npt.NDArray[np.uint8]:
-    """NCHW in -1 to 1, as NHWC bytes."""
+    """Convert NCHW images in the range -1 to 1 to NHWC bytes."""
     return (127.5 * images + 128).clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).cpu().numpy()
 
 
 class Painter:
-    """One image for each row of a table. A row has `seed` or `z` and, for a network with labels, `label` or `c`."""
+    """The pyfunc model, which renders one image for each row of a table.
+
+    A row has `seed` or `z` and, for a network with labels, `label` or `c`.
+    """
 
     def __init__(self, generator: Generator) -> None:
         self.generator = generator
@@ -82,7 +85,7 @@ def load(checkpoint_path: str, settings: Mapping[str, Any]) -> Painter:
 
 
 def _given(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the empty cells, which pandas spells as None or NaN."""
+    """Return a row without its empty cells, which pandas gives as None or NaN."""
     return {
         name: cell for name, cell in row.items() if not (cell is None or (isinstance(cell, float) and np.isnan(cell)))
     }
