@@ -117,7 +117,7 @@ def _tensor_rows(tensors: "Sequence[TensorInfo]", limit: int | None) -> list[tup
 
 
 def _value_rows(values: Mapping[str, str], limit: int | None) -> list[tuple[str, str]]:
-    """Those at the top, such as the epoch, are each shown. Deeper ones are summed up."""
+    """Return a row for each top-level value, such as the epoch, and rows by pattern for the nested ones."""
     top = [(path, text) for path, text in values.items() if "/" not in path]
     groups = by_pattern((path for path in values if "/" in path), str, limit and max(limit - len(top), 5))
     return top + [
@@ -126,7 +126,7 @@ def _value_rows(values: Mapping[str, str], limit: int | None) -> list[tuple[str,
 
 
 def _detail_sections(details: dict[str, Any]) -> list[tuple[str, list[str]]]:
-    """A list of records becomes a table, and a mapping a section of its own."""
+    """Lay out a family's details: a table for each list of records, and a section for each mapping."""
     simple, nested = [], []
     for key, value in details.items():
         heading = key[:1].upper() + key[1:].replace("_", " ")

@@ -42,7 +42,7 @@ def gc(
         lines += ["", "Nothing was changed. Add --yes to delete what is unused, for good."]
     if error is None:
         return Reply(found, "\n".join(lines))
-    # The listing is wanted even then, so the error joins the reply.
+    # The listing is still useful after an error, so the error is added to the reply instead of raised.
     say(printable(f"error: {error.message}" + (f"\nhint: {error.hint}" if error.hint else "")), sys.stderr)
     failure = {"error": error.message, "hint": error.hint, "retryable": error.retryable}
     return Reply(jsonable(found) | failure, "\n".join(lines), error.exit_code)

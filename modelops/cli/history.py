@@ -37,7 +37,7 @@ def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply
 
 
 def _chain(last: Relative, undrawn: list[Relative]) -> list[str]:
-    """A relative under its bases, which are taken out of `undrawn`."""
+    """Draw `last` below its chain of bases, and remove those bases from `undrawn`."""
     chain = [last]
     while base := next((item for item in undrawn if item.ref == chain[0].parent), None):
         undrawn.remove(base)

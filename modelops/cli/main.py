@@ -98,12 +98,12 @@ def _asks_for_help(args: list[str]) -> bool:
 
 
 def _with_store_last(args: list[str]) -> list[str]:
-    """`--tracking-uri` belongs to each command, but may be typed before it."""
+    """Move a leading `--tracking-uri` after the command. It is each command's option, but may be typed first."""
     count = 0
     while count < len(args) and _is_store_flag(args[count]):
         count += 1 if "=" in args[count] else 2
     early, rest = args[:count], args[count:]
-    # If the command has the flag too, that one was typed last, and must stay so.
+    # If the flag also follows the command, that one was typed last, so it must stay last to win.
     end = next((index for index, arg in enumerate(rest) if _is_store_flag(arg)), len(rest))
     return rest[:end] + early + rest[end:]
 

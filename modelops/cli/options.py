@@ -35,7 +35,7 @@ KeepClasses = Annotated[
 
 
 def command_group(summary: str) -> typer.Typer:
-    """Help is plain text, because rendering it with rich takes longer than everything else in `--help`."""
+    """Make a command group with plain-text help. Rendering with rich would take most of the time of `--help`."""
     return typer.Typer(
         help=summary,
         epilog=EPILOG,

@@ -9,10 +9,10 @@ from modelops.core.text import without_credentials
 
 
 def check_repeats(command: Any, args: Sequence[str], parent: Any = None) -> list[str]:
-    """A warning for each such flag of `command`, or of the subcommand that `args` choose.
+    """Return a warning for each single-value flag that `args` repeat, for `command` or its chosen subcommand.
 
-    The command's own parser reads `args`, so a value that looks like a flag is not taken for one. A step's flags
-    are unknown to it, and any other fault is left for the real parse to report.
+    The command's own parser reads `args`, so a value that looks like a flag is not taken for one. That parser does not
+    know a step's flags, and any other mistake is left for the real parse to report.
 
     Raises:
         InputError: `--model` is repeated. Whoever meant both models would get a result made from one.

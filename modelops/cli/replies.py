@@ -16,7 +16,7 @@ from modelops.core.text import without_credentials
 
 @dataclass(frozen=True)
 class Reply:
-    """A command returns one of these, and prints nothing itself."""
+    """A command's output, as data and as text. Commands return one of these instead of printing."""
 
     data: Any
     """A dataclass or a mapping, for `--json`. Its `warnings`, if it has any, also go to stderr."""
@@ -29,7 +29,7 @@ class Terminal:
     stdout: TextIO
     as_json: bool
     usage_warnings: list[str] = field(default_factory=list)
-    """About the command line itself. They go with the reply or the error, whichever command it is."""
+    """Warnings about the command line itself. They are shown with the reply or the error of any command."""
 
     def show(self, reply: Reply) -> None:
         data = jsonable(reply.data)
@@ -46,7 +46,7 @@ class Terminal:
         say(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), sys.stderr)
 
     def _warned(self, data: dict[str, Any]) -> dict[str, Any]:
-        """Print the warnings, and give `data` with those about the command line among its own."""
+        """Print the warnings in `data` and those about the command line, and return `data` with both."""
         if self.usage_warnings:
             data = {**data, "warnings": [*self.usage_warnings, *data.get("warnings", ())]}
             self.usage_warnings.clear()
@@ -59,7 +59,7 @@ terminal: ContextVar[Terminal] = ContextVar("terminal")
 
 
 def say(text: str, stream: TextIO) -> None:
-    """Print a line. A reader that has gone away changes neither the work nor its exit code."""
+    """Print a line. A closed pipe is ignored, so that it changes neither the work nor the exit code."""
     with suppress(BrokenPipeError):
         print(text, file=stream, flush=True)
 
@@ -86,7 +86,7 @@ def jsonable(value: Any) -> Any:
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to send commands to a terminal."""
+    """Escape control characters, so that a name from a file cannot send commands to the terminal."""
     if text.replace("\n", "").isprintable():
         return text
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

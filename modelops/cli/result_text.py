@@ -19,7 +19,7 @@ _ACTIONS = ("renamed", "changed", "added", "dropped", "kept")
 
 
 def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
-    """A few lines, unless `verbose` or a dry run asks for everything."""
+    """Summarise a result in a few lines, or show all of it for `verbose` or a dry run."""
     link = _link(result, tracking_uri)
     if verbose or result.status == "planned":
         return _in_full(result, link)

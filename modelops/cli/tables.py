@@ -9,7 +9,7 @@ _NARROWEST = 12
 
 
 def fitted(rows: Sequence[Sequence[object]], everything: bool) -> list[str]:
-    """The first rows, with the middles of their longest cells left out. `everything` leaves nothing out."""
+    """Format the first rows to fit the terminal, cutting the middle out of long cells. `everything` cuts nothing."""
     cells = [[str(cell) for cell in row] for row in rows]
     if everything or not cells or not (room := _width()):
         return first_rows(cells, everything)
@@ -25,7 +25,7 @@ def cut_to_width(lines: Iterable[str], everything: bool) -> str:
 
 
 def _width() -> int:
-    """0 for a pipe or a file, where nothing is cut."""
+    """Return the terminal's width, or 0 for a pipe or a file, where nothing is cut."""
     return shutil.get_terminal_size((0, 0)).columns
 
 
