@@ -5,7 +5,12 @@ from typing import Any
 
 
 class ModelopsError(Exception):
-    """A failure whose message names the cause, with a hint at what to do next."""
+    """The base class of modelops's errors.
+
+    Args:
+        message: What failed, and why.
+        hint: What the user can do about it, if anything.
+    """
 
     exit_code = 1
     retryable = False

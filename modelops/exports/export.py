@@ -16,9 +16,7 @@ from modelops.storage.local import LocalLocation
 class Exporter(Protocol):
     kind: str
     revision: int
-    """Increase this whenever the same inputs and settings would give other files or metrics, so that earlier exports
-    are not reused.
-    """
+    """Increase this when the same inputs and settings would give other results, so that old exports are not reused."""
 
     @property
     def settings(self) -> Mapping[str, Any]: ...

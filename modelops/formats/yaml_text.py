@@ -78,7 +78,7 @@ def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """The same value made of ordinary dicts, ready to be dumped."""
+    """Return `value` with ordinary dicts in place of `YamlMap`s, ready to be dumped."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list) else value

@@ -39,7 +39,7 @@ def export_features(
         overwrite: Replace the export that is in `output`.
         preview: Also write `preview.png`.
         file: Which config to read, if `conf` holds several.
-        force: Export again even if an earlier export could be reused.
+        force: Make a new run even if an earlier one could be reused.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:

@@ -41,7 +41,7 @@ def export_poses(
         preview: Also write `preview.png`.
         metrics: Also measure the generated poses against the references.
         file: Which pose file to read, if `source` holds several.
-        force: Export again even if an earlier export could be reused.
+        force: Make a new run even if an earlier one could be reused.
         drop_unknown: Leave out values of classes that modelops does not know.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 

@@ -52,8 +52,9 @@ class Vocabulary:
 
 
 def is_stored_as_code(class_name: str) -> bool:
-    """Whether `class_name` is cloudpickle's function for rebuilding a class. cloudpickle stores a script's class as
-    code, so the file names only that function.
+    """Whether `class_name` is cloudpickle's function for rebuilding a class.
+
+    cloudpickle stores a script's class as code, so the file names only that function.
     """
     return "_make_skeleton_class" in class_name
 
