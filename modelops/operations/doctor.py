@@ -53,7 +53,7 @@ def doctor(*, tracking_uri: str | None = None) -> Health:
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
-        InputError: `tracking_uri` is not valid.
+        InputError: `tracking_uri` is neither text nor None.
     """
     store = Store.at(tracking_uri)
     if store.exists or tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"):
