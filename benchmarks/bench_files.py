@@ -27,7 +27,7 @@ def run(folder: Path) -> Iterator[Row]:
 
     for packed, shape in ((True, "about as many tensors"), (False, "ten times the tensors")):
         write_full_jasper(folder / "ten.pt", times=10, packed=packed)
-        ten, one = interleave(transform("ten.pt"), transform("one.pt"))
+        ten, one = interleave(transform("ten.pt"), transform("one.pt"), rounds=1)
         # Peaks differ by a tenth from run to run.
         yield ratio_row(
             f"13.3 GB (zip64) in {shape}, against 1.33 GB ({one.peak_mib:.0f} MiB)", ten, one, 11, one.peak_mib * 1.1
@@ -37,5 +37,5 @@ def run(folder: Path) -> Iterator[Row]:
     for count in (10_000, 100_000):
         torch.save({f"old.{index}.weight": torch.rand(4) for index in range(count)}, folder / f"{count}.pt")
     cast = ("--apply", "cast", "--dtype", "float16")
-    many, few = interleave(transform("100000.pt", *cast), transform("10000.pt", *cast))
+    many, few = interleave(transform("100000.pt", *cast), transform("10000.pt", *cast), rounds=1)
     yield ratio_row("100,000 small tensors against 10,000", many, few, 10)

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, time_process
@@ -23,6 +24,7 @@ def run(folder: Path) -> Iterator[Row]:
     local, on_s3, proxied = (Store.at(f"sqlite:///{folder}/{name}/mlflow.db") for name in ("local", "s3", "proxy"))
 
     yield from race("Jasper 1.33 GB, local store", local, checkpoint, 0.45, 400)
+    yield _import_row(local, checkpoint)
     with servers.s3_server(folder / "s3") as endpoint:
         os.environ["MLFLOW_S3_ENDPOINT_URL"] = endpoint
         s3_client().create_bucket(Bucket="models")
@@ -35,16 +37,26 @@ def run(folder: Path) -> Iterator[Row]:
         yield from race("The same, through the artifact proxy", Store.at(url), checkpoint, 1, 600, streams=False)
 
 
+def _import_row(store: Store, checkpoint: Path) -> Row:
+    env, clear = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_keep_only_v1, store)
+    imported, transformed = interleave(
+        Contender([*MODELOPS, "import", checkpoint, "--name", "jasper", "--force"], env, clear),
+        Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, clear),
+    )
+    return ratio_row("import of that file, against the transform", imported, transformed, 1.3)
+
+
+def _keep_only_v1(store: Store) -> None:
+    for version in versions_of(store, "jasper")[1:]:
+        artifact_location(store, version_uri(store, version)).remove()
+        with store.client("delete a version") as client:
+            client.delete_model_version("jasper", str(version.number))
+
+
 def race(
     job: str, store: Store, checkpoint: Path, limit: float, memory_mib: int, streams: bool = True
 ) -> Iterator[Row]:
-    def remove_children() -> None:
-        for version in versions_of(store, "jasper")[1:]:
-            artifact_location(store, version_uri(store, version)).remove()
-            with store.client("delete a version") as client:
-                client.delete_model_version("jasper", str(version.number))
-
-    env = {"MLFLOW_TRACKING_URI": store.tracking_uri}
+    env, remove_children = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_keep_only_v1, store)
     time_process([*MODELOPS, "import", checkpoint, "--name", "jasper"], env)
     transform = [*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"]
     usual = [sys.executable, Path(__file__).with_name("usual_script.py")]

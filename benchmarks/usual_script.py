@@ -1,5 +1,6 @@
 """The script that modelops replaces: download, `torch.load`, rename, `torch.save`, log, register."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -18,4 +19,6 @@ with tempfile.TemporaryDirectory() as folder:
     mlflow.set_experiment("modelops")
     with mlflow.start_run() as run:
         mlflow.log_artifact(f"{folder}/jasper.pt", "model")
+    if run.info.artifact_uri.startswith("file:"):  # as modelops does, wait for the disk before registering
+        os.fsync(os.open(f"{run.info.artifact_uri.removeprefix('file://')}/model/jasper.pt", os.O_RDONLY))
     mlflow.MlflowClient().create_model_version("jasper", f"{run.info.artifact_uri}/model", run.info.run_id)

@@ -41,8 +41,7 @@ def move_alias(
     if not is_just_written:  # verifying reads every file, so a refusal should come first
         require_edit(store, version.name, f"move the alias {name}")
     warnings = [] if is_just_written else _verify(store, version, how, file)
-    with alias_turn(store, version.name, name):
-        alias = Alias.read(store, version.name, name)
+    with alias_turn(store, version.name, name) as alias:
         previous, holder = alias.holder, version.number
         if how == "undo":
             previous = alias.last_move()[0].after

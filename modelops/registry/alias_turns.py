@@ -6,12 +6,13 @@ the one that claimed later would have seen the other. A claim gives way to any o
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from modelops.core.errors import ModelopsError
 from modelops.core.keys import job_key
 from modelops.registry import tags
+from modelops.registry.aliases import Alias
 from modelops.registry.owners import is_alive, ownership
 from modelops.registry.store import Store
 from modelops.registry.versions import get_model, tag_model
@@ -22,12 +23,13 @@ _ABANDONED_SECONDS = 60
 
 
 @contextmanager
-def alias_turn(store: Store, name: str, alias: str) -> Iterator[None]:
+def alias_turn(store: Store, name: str, alias: str) -> Iterator[Alias]:
+    """Wait for the turn to move an alias, and give the alias as it is then."""
     prefix = f"{tags.ALIAS_CLAIM}{job_key(alias)[:8]}."
     own, first_seen = f"{prefix}{time.time_ns():020}.{uuid.uuid4().hex[:8]}", dict[str, float]()
 
-    def rivals() -> Iterator[str]:
-        for key, holder in get_model(store, name).tags.items():
+    def rivals(model_tags: Mapping[str, str]) -> Iterator[str]:
+        for key, holder in model_tags.items():
             if key.startswith(prefix) and key != own:
                 waited = time.monotonic() - first_seen.setdefault(key, time.monotonic())
                 if is_alive(holder) is not False and waited < _ABANDONED_SECONDS:
@@ -37,15 +39,16 @@ def alias_turn(store: Store, name: str, alias: str) -> Iterator[None]:
 
     with ownership() as owner:
         try:
-            has_claimed = False
-            while (others := list(rivals())) or not has_claimed:
+            tag_model(store, name, own, owner)
+            has_claimed = True
+            while (others := list(rivals((model := get_model(store, name)).tags))) or not has_claimed:
                 is_oldest = all(own < other for other in others)
                 if is_oldest == has_claimed:
                     time.sleep(_POLL_SECONDS)
                 else:
                     tag_model(store, name, own, owner if is_oldest else None)
                     has_claimed = is_oldest
-            yield
+            yield Alias.of(store, model, alias)
         finally:
             _withdraw(store, name, own)
 

@@ -6,7 +6,7 @@ are enough. Who moved the alias, and when, is in a tag of the version that took 
 
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -61,7 +61,12 @@ class Alias:
 
     @classmethod
     def read(cls, store: Store, model: str, name: str) -> "Alias":
-        found, label = get_model(store, model), f"the history of {model}@{name}"
+        return cls.of(store, get_model(store, model), name)
+
+    @classmethod
+    def of(cls, store: Store, found: Any, name: str) -> "Alias":
+        """The alias `name` of MLflow's registered model `found`."""
+        model, label = found.name, f"the history of {found.name}@{name}"
         moves, json_moves = _parse_moves(found.tags.get(_tag(tags.ALIAS_MOVES, name), ""), label), None
         if text := found.tags.get(_tag(tags.ALIAS_LOG, name)):
             json_moves = read_record(_JsonHistory, stored_json(text.encode(), label), label, 1).moves

@@ -12,7 +12,7 @@ from modelops.storage.location import Location, safe_path
 
 def version_uri(store: Store, version: Version) -> str:
     """The URI of the storage that holds a version's files."""
-    return resolve_uri(store, download_uri(store, version))
+    return store.places.get(version.id) or resolve_uri(store, download_uri(store, version))
 
 
 def resolve_uri(store: Store, uri: str) -> str:

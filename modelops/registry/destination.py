@@ -15,26 +15,27 @@ _ANOTHER_NAME = "choose another name with --name, or with `destination` in a rul
 _NO_MODEL = f"m-{'0' * 32}"
 
 
-def require_registrable(store: Store, name: str) -> None:
-    """Raise unless this user can add a version to the model `name`.
+def require_registrable(store: Store, name: str) -> bool:
+    """Raise unless this user can add a version to the model `name`. Returns whether that model exists.
 
     Raises:
         InputError: The name is a prompt's, or the store takes it for another model's.
         PermanentError: The model or the experiment is someone else's, or the server is too old.
     """
     if not store.exists:
-        return
+        return False
     require_logged_models(store)
     try:
         exists, is_hidden = _exists(store, name), False
     except DeniedError:
         exists, is_hidden = True, True
-    store.experiments.find()
+    store.planned_experiment()
     if is_hidden:
         # The server gives one answer for a free name and for a hidden model. Only taking the name tells them apart.
         create_model(store, name)
     if exists:
         require_edit(store, name, f"add a version to {name}", f"; or {_ANOTHER_NAME}")
+    return exists
 
 
 def create_model(store: Store, name: str) -> None:

@@ -59,7 +59,7 @@ class Job:
 def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
     """A run and a logged model to write a version into. If the block fails, only the run and its report stay."""
     record = job.record
-    require_registrable(store, record.name)
+    is_new_model = not require_registrable(store, record.name)
     run_tags = {tags.JOB: record.job, tags.WORK: job.work, **_parent_tags(job), **job.run_tags}
     with attempt(store, f"{record.name}: {record.made_by}", record.provenance, run_tags) as own:
         draft = None
@@ -68,7 +68,7 @@ def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
             links = links_to(store, model)
             target = EscapedNames(artifact_location(store, model.artifact_location))
             with staging(target) as staged:
-                yield (draft := Draft(job, own, model, links, target, staged, record))
+                yield (draft := Draft(job, own, model, links, target, staged, is_new_model, record))
         except Exception as error:
             if isinstance(error, CheckError):
                 error.run_id = own.run.id
@@ -92,6 +92,7 @@ class Draft:
     """The ids that the version is registered with."""
     _target: Location
     _staged: Location
+    _is_new_model: bool
     record: Record
     """Complete once `commit` has been called."""
 
@@ -148,7 +149,8 @@ class Draft:
         own_tags[tags.MANIFEST] = manifest_sha256
         if "run_id" not in self._links:
             own_tags[tags.RUN] = self.run.id
-        create_model(store, name)
+        if self._is_new_model:
+            create_model(store, name)
         self._attempt.may_have_won = True
         failure: ModelopsError = StoreError(f"the new version of {name} was deleted as soon as it was made.")
         try:
@@ -184,7 +186,7 @@ def finish_run(version: Version, run: Run) -> None:
         with run.store.client("tag the logged model") as client:
             link = json.dumps([{"name": version.name, "version": version.number}])
             client.set_logged_model_tags(version.model_id, {"mlflow.modelVersions": link})
-    run.log({}, run_tags={tags.MADE: f"{version.id} {version.ref}"})
+    run.tag(tags.MADE, f"{version.id} {version.ref}")
     run.end("FINISHED")
 
 

@@ -14,6 +14,7 @@ from modelops.registry.artifacts import version_uri
 from modelops.registry.failures import DeniedError
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
+from modelops.storage.fence import Fence
 
 _ID_FOLDER = re.compile(r"/((?:m-)?[0-9a-f]{32})/artifacts(?=/|$)")
 _BUCKET_SCHEMES = ("s3", "gs")
@@ -22,7 +23,12 @@ OWN_EXPERIMENT_HINT = "set MLFLOW_EXPERIMENT_NAME to a new name, and new files g
 
 def fenced_to_source(store: Store, version: Version, allowed: Sequence[str]) -> Store:
     """The store for a worker that reads `version`, whose source was chosen by whoever registered it."""
-    return store.within([*allowed, *artifact_roots(store), *filter(None, [own_folder(store, version)])])
+    prefixes, places = [*allowed, *artifact_roots(store)], {}
+    with suppress(NotFoundError, DeniedError):  # reading the version will report it
+        places[version.id] = uri = version_uri(store, version)
+        if not Fence(prefixes).allows(uri):
+            prefixes += filter(None, [_own_folder_at(store, version, uri)])
+    return store.within(prefixes, places)
 
 
 def widened_to_results(store: Store, children: Sequence[Version]) -> Store:
@@ -58,7 +64,7 @@ def experiment_location(store: Store) -> str:
 
 def future_location(store: Store) -> str | None:
     """The same place, or the one that it will be made in, found without creating the experiment."""
-    if location := store.experiments.find().location:
+    if location := store.planned_experiment().location:
         return location
     database = store.database
     return default_root(store) if database is None else (database.parent / "mlruns").as_uri()
@@ -67,14 +73,19 @@ def future_location(store: Store) -> str | None:
 def own_folder(store: Store, version: Version) -> str | None:
     """The folder of the run or logged model that holds the version's files, if that is on a disk or in a bucket."""
     with suppress(NotFoundError, DeniedError):
-        if ids := _ID_FOLDER.findall(version_uri(store, version)):
-            with store.client(f"find the files of {version.ref}") as client:
-                if ids[0].startswith("m-"):
-                    folder = str(client.get_logged_model(ids[0]).artifact_location)
-                else:
-                    folder = str(client.get_run(ids[0]).info.artifact_uri)
-            return folder if _real_path(folder).endswith(f"/{ids[0]}/artifacts") else None
+        return _own_folder_at(store, version, version_uri(store, version))
     return None
+
+
+def _own_folder_at(store: Store, version: Version, uri: str) -> str | None:
+    if not (ids := _ID_FOLDER.findall(uri)):
+        return None
+    with store.client(f"find the files of {version.ref}") as client:
+        if ids[0].startswith("m-"):
+            folder = str(client.get_logged_model(ids[0]).artifact_location)
+        else:
+            folder = str(client.get_run(ids[0]).info.artifact_uri)
+    return folder if _real_path(folder).endswith(f"/{ids[0]}/artifacts") else None
 
 
 def _real_path(uri: str) -> str:

@@ -96,6 +96,10 @@ class Run:
                 synchronous=True,
             )
 
+    def tag(self, key: str, value: str) -> None:
+        right = f"EDIT on experiment {self.experiment_id}"
+        self.store.upsert("tag the run", lambda client: client.set_tag(self.id, key, value, synchronous=True), right)
+
     def log_inputs(self, inputs: Iterable[Input], model_id: str | None = None) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput
 

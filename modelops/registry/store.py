@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,6 +38,8 @@ class Store:
     registry_uri: str
     fence: Fence
     """The places whose files may be reached through this store."""
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """Where the versions are that the fence was built for, by id, so that a job need not look them up again."""
 
     @classmethod
     def at(cls, tracking_uri: str | None = None) -> Store:
@@ -46,10 +48,11 @@ class Store:
         registry = None if tracking_uri else os.environ.get("MLFLOW_REGISTRY_URI")
         return cls(tracking, _absolute(registry) if registry else tracking, NO_FENCE)
 
-    def within(self, places: Sequence[str]) -> Store:
+    def within(self, prefixes: Sequence[str], places: Mapping[str, str] | None = None) -> Store:
         """The same store and connection, for a job that may read only below these paths and URIs."""
         fenced = copy.copy(self)
-        object.__setattr__(fenced, "fence", Fence(tuple(places)))
+        object.__setattr__(fenced, "fence", Fence(tuple(prefixes)))
+        object.__setattr__(fenced, "places", places or {})
         return fenced
 
     def __repr__(self) -> str:
@@ -88,9 +91,9 @@ class Store:
 
     @contextmanager
     def registry(self, action: str, right: str | None = None) -> Iterator[ModelRegistryClient]:
-        """The client's lower layer, which does not hide prompts, and so need not load a whole model for each call."""
+        """Like `client`, but gives its `registry_of`."""
         with self.client(action, right) as client:
-            yield client._get_registry_client()
+            yield registry_of(client)
 
     def upsert(self, action: str, write: Callable[[MlflowClient], object], right: str | None = None) -> None:
         """A write that may be repeated. MLflow looks before it inserts, so of two at once, one can fail."""
@@ -117,6 +120,10 @@ class Store:
     def experiment(self) -> Experiment:
         """The one that runs go to, which is created if need be."""
         return self.experiments.find_or_create()
+
+    def planned_experiment(self) -> Experiment:
+        """The one that runs go to, without creating it."""
+        return self.experiment if "experiment" in vars(self) else self.experiments.find()
 
     @property
     def experiment_id(self) -> str:
@@ -151,6 +158,12 @@ class Store:
             if type(error).__module__ == "builtins" and not isinstance(error, OSError | ImportError):
                 raise  # a TypeError or the like is a bug, which no retry mends
             raise explain(error, Call(action, repr(self), servers.login_name(self.registry_uri), right)) from error
+
+
+def registry_of(client: MlflowClient) -> ModelRegistryClient:
+    """The client's lower layer, which does not hide prompts, and so need not load a whole model for each call."""
+    registry: ModelRegistryClient = client._get_registry_client()
+    return registry
 
 
 def import_mlflow() -> None:

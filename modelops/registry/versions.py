@@ -13,7 +13,7 @@ from modelops.core.refs import VersionRef
 from modelops.core.text import some, suggest
 from modelops.registry import tags
 from modelops.registry.failures import DeniedError
-from modelops.registry.store import NotFoundError, Store
+from modelops.registry.store import NotFoundError, Store, registry_of
 
 
 @dataclass(frozen=True)
@@ -192,16 +192,22 @@ def job_versions(store: Store, name: str, job: str, parent: Version | None) -> l
 def tag_version(store: Store, version: Version, key: str, value: str) -> None:
     name, number = version.name, str(version.number)
     store.upsert(
-        f"tag {version.ref}", lambda client: client.set_model_version_tag(name, number, key, value), edit_on(name)
+        f"tag {version.ref}",
+        lambda client: registry_of(client).set_model_version_tag(name, number, key, value),
+        edit_on(name),
     )
 
 
 def tag_model(store: Store, name: str, key: str, value: str | None) -> None:
     """Set a registered model's tag or, given None, delete it."""
     if value is None:
-        store.upsert(f"untag {name}", lambda client: client.delete_registered_model_tag(name, key), edit_on(name))
+        store.upsert(
+            f"untag {name}", lambda client: registry_of(client).delete_registered_model_tag(name, key), edit_on(name)
+        )
     else:
-        store.upsert(f"tag {name}", lambda client: client.set_registered_model_tag(name, key, value), edit_on(name))
+        store.upsert(
+            f"tag {name}", lambda client: registry_of(client).set_registered_model_tag(name, key, value), edit_on(name)
+        )
 
 
 def edit_on(name: str) -> str:

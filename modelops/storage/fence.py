@@ -15,12 +15,14 @@ class Fence:
     prefixes: Sequence[str] | None
     """Paths and URIs. None allows every place."""
 
-    def require_inside(self, place: str) -> None:
+    def allows(self, place: str) -> bool:
         if self.prefixes is None:
-            return
-        parts = _parts(place)
-        allowed = filter(None, map(_parts, self.prefixes))
-        if parts is None or not any(parts[: len(prefix)] == prefix for prefix in allowed):
+            return True
+        parts, allowed = _parts(place), filter(None, map(_parts, self.prefixes))
+        return parts is not None and any(parts[: len(prefix)] == prefix for prefix in allowed)
+
+    def require_inside(self, place: str) -> None:
+        if not self.allows(place):
             raise InputError(
                 f"{without_credentials(place)} is outside the places that this job may read.",
                 "if it is to be trusted, add it to allow_sources in the rules file.",

@@ -30,27 +30,34 @@ class Section:
         return "\n".join([f"**{self.heading}**", "", *(f"- {item}" for item in (*self.items[:shown], *rest))])
 
 
-def sections_of(store: Store, version: Version) -> list[Section]:
-    listed = f"{tags.LISTED}{version.id}"
-    exported = (
-        f"tags.`{tags.PARENT_ID}` = '{version.id}' AND tags.`{tags.EXPORT}` != '' AND attributes.status = 'FINISHED'"
-    )
-    runs = search_runs(store, exported, f"tags.`{listed}` != ''", everywhere=True)[::-1]
-    made = [(child.created, _child(child)) for child in children_of(store, version)]
-    made += [(run.started, _export(run)) for run in runs if tags.EXPORT in run.tags]
-    evaluations = [run for run in runs if run.tags.get(listed) == tags.AN_EVALUATION]
-    failures = _failures(version, [run for run in runs if run.tags.get(listed) == tags.A_FAILURE])
-    return [
-        Section(
-            "Made from this version",
-            [item for _, item in sorted(made, reverse=True)],
-            f"see {md.code('modelops lineage')}",
-        ),
-        Section(
-            "Later evaluations", [_evaluation(run, run is evaluations[0]) for run in evaluations], "see the experiment"
-        ),
-        Section("Recent failed attempts", failures[:_MOST_FAILURES], "see the experiment"),
-    ]
+@dataclass(frozen=True)
+class Relatives:
+    """The versions and runs that one version's page lists."""
+
+    children: Sequence[Version]
+    runs: Sequence[Run]
+    """Newest first."""
+
+    @classmethod
+    def of(cls, store: Store, version: Version) -> "Relatives":
+        exported = f"tags.`{tags.PARENT_ID}` = '{version.id}' AND tags.`{tags.EXPORT}` != ''"
+        conditions = (f"{exported} AND attributes.status = 'FINISHED'", f"tags.`{tags.LISTED}{version.id}` != ''")
+        return cls(children_of(store, version), search_runs(store, *conditions, everywhere=True)[::-1])
+
+    def sections(self, version: Version) -> list[Section]:
+        def listed_as(kind: str) -> list[Run]:
+            return [run for run in self.runs if run.tags.get(tags.LISTED + version.id) == kind]
+
+        made = [(child.created, _child(child)) for child in self.children]
+        made += [(run.started, _export(run)) for run in self.runs if tags.EXPORT in run.tags]
+        newest_first = [item for _, item in sorted(made, reverse=True)]
+        evaluations = [_evaluation(run, index == 0) for index, run in enumerate(listed_as(tags.AN_EVALUATION))]
+        failures = _failures(version, listed_as(tags.A_FAILURE))[:_MOST_FAILURES]
+        return [
+            Section("Made from this version", newest_first, f"see {md.code('modelops lineage')}"),
+            Section("Later evaluations", evaluations, "see the experiment"),
+            Section("Recent failed attempts", failures, "see the experiment"),
+        ]
 
 
 def _child(child: Version) -> str:

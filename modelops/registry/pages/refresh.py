@@ -9,7 +9,7 @@ from modelops.core.refs import VersionRef
 from modelops.registry import tags
 from modelops.registry.failures import DeniedError
 from modelops.registry.pages import markdown as md
-from modelops.registry.pages.lists import Section, sections_of
+from modelops.registry.pages.lists import Relatives, Section
 from modelops.registry.runs import search_runs
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, edit_on, find_version, get_version, versions_from_run
@@ -30,14 +30,13 @@ def refresh_page(store: Store, version: Version) -> None:
     ref = VersionRef(version.name, version.number)
     # Descriptions have no compare-and-swap, so look again after writing, in case another writer got in between.
     for _ in range(3):
-        if (current := get_version(store, ref)).id != version.id:
+        relatives = Relatives.of(store, version)
+        current = get_version(store, ref)  # read last, to leave an edit by its owner the least time to get lost in
+        wanted = _with_block(_with_parents_found(store, current), relatives.sections(current))
+        if wanted == current.description or current.id != version.id:
             return
-        wanted = _with_block(_with_parents_found(store, current), sections_of(store, current))
-        if wanted == current.description:
-            return
-        if get_version(store, ref).description == current.description:  # its owner may have edited it meanwhile
-            with store.client(f"update the page of {version.ref}", edit_on(version.name)) as client:
-                client.update_model_version(version.name, str(version.number), wanted)
+        with store.registry(f"update the page of {version.ref}", edit_on(version.name)) as registry:
+            registry.update_model_version(version.name, str(version.number), wanted)
 
 
 def _with_block(description: str, sections: Sequence[Section]) -> str:

@@ -1,11 +1,8 @@
-"""The receiver under a burst of deliveries while it transforms, and the time to reconcile a registry."""
+"""The receiver under a burst of deliveries while it transforms."""
 
 import gc
-import json
-import os
 import random
 import statistics
-import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +12,13 @@ from pathlib import Path
 import sqlalchemy as sa
 import torch
 
-from benchmarks.harness import MODELOPS, Row, time_process
+from benchmarks.bench_large_registry import register_many
+from benchmarks.harness import MODELOPS, Row
 from examples import make_jasper
 from modelops.registry.store import Store
 from registry_hooks.database import Database
 from registry_hooks.queue import EVENTS, JobQueue
-from tests.registry_hooks.support import MIGRATE, SECRET, event_body, register, signed, write_rules
+from tests.registry_hooks.support import MIGRATE, SECRET, event_body, signed, write_rules
 from tests.support.servers import free_port, mlflow_server, running, wait_for
 
 DELIVERIES, SENDERS, VERSIONS = 1000, 10, 200
@@ -33,14 +31,6 @@ def run(folder: Path) -> Iterator[Row]:
     torch.save({"state_dict": {f"layer{n}.weight": torch.randn(256, 256) for n in range(400)}}, folder / "heavy.pt")
     write_rules(MIGRATE + HEAVY_RULE, folder / "rules.yaml")
     yield from _burst(folder)
-    yield from _reconcile(folder)
-
-
-def _register_many(store: Store, name: str, file: Path, count: int) -> None:
-    with store.client("register") as client:
-        first = register(client, name, file, experiment=store.experiment_id)
-        for _ in range(count - 1):
-            client.create_model_version(name, first.source, first.run_id, await_creation_for=0)
 
 
 def _burst(folder: Path) -> Iterator[Row]:
@@ -49,12 +39,12 @@ def _burst(folder: Path) -> Iterator[Row]:
     with mlflow_server(folder) as url:
         env = {"MLFLOW_TRACKING_URI": url, "MODELOPS_WEBHOOK_SECRET": SECRET, "MODELOPS_QUEUE_URL": queue_url}
         serve = [*MODELOPS, "hooks", "serve", "--port", port, "--reconcile-every", 0]
-        _register_many(Store.at(url), "heavy", folder / "heavy.pt", 1)
+        register_many(Store.at(url), "heavy", folder / "heavy.pt", 1)
         with running(serve, folder / "serve.log", f"http://127.0.0.1:{port}/healthz", env, folder):
             # The only sweep is over by now, and no webhook is installed, so the deliveries alone can start jobs.
             wait_for(queue.jobs, "the first sweep")
-            _register_many(Store.at(url), "jasper", folder / "jasper.pt", VERSIONS)
-            _register_many(Store.at(url), "heavy", folder / "heavy.pt", HEAVY_VERSIONS)
+            register_many(Store.at(url), "jasper", folder / "jasper.pt", VERSIONS)
+            register_many(Store.at(url), "heavy", folder / "heavy.pt", HEAVY_VERSIONS)
             _send(port, [(f"heavy-{n}", event_body(name="heavy", version=str(n + 2))) for n in range(HEAVY_VERSIONS)])
             wait_for(lambda: len(queue.jobs()) > HEAVY_VERSIONS, "the heavy jobs")
 
@@ -89,18 +79,3 @@ def _send(port: int, deliveries: list[tuple[str, bytes]]) -> list[float]:
         connection.close()
         assert response.status == 202, response.status
     return seconds
-
-
-def _reconcile(folder: Path) -> Iterator[Row]:
-    store = Store.at(f"sqlite:///{folder}/embedded/mlflow.db")
-    store.create()
-    _register_many(store, "jasper", folder / "jasper.pt", VERSIONS)
-    env = {"MLFLOW_TRACKING_URI": store.tracking_uri, "MODELOPS_QUEUE_URL": f"sqlite:///{folder}/reconcile.db"}
-    command = [*MODELOPS, "hooks", "reconcile", "--rules", folder / "rules.yaml", "--wait"]
-    first, again = time_process(command, env), time_process(command, env)
-    listed = subprocess.check_output([*MODELOPS, "hooks", "jobs", "--json"], env=os.environ | env)
-    created = sum(job["status"] == "created" for job in json.loads(listed)["jobs"])
-    measured = f"{first.wall:.0f} s for {created} new versions, {first.peak_mib:.0f} MiB; {again.wall:.1f} s once seen"
-    yield Row(
-        f"Reconcile {VERSIONS} small Jasper versions, embedded store", measured, "all migrated", created == VERSIONS
-    )
