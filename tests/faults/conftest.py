@@ -2,12 +2,14 @@ import hashlib
 import itertools
 import json
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 import torch
 
+from modelops.registry.store import Store
 from modelops.storage.s3 import s3_client
 from tests.support.command_line import ok
 
@@ -22,9 +24,10 @@ class Jobs:
     scratch: Path
     _numbers: itertools.count = field(default_factory=itertools.count)
     _done: int = 0
+    _started: int = 0
 
     def new(self):
-        number = next(self._numbers)
+        number, self._started = next(self._numbers), time.time_ns() // 1_000_000
         self.name, parent = f"{self.registry.name}-{number}", f"{self.registry.name}@v1"
         features = [
             "--conf",
@@ -54,20 +57,26 @@ class Jobs:
             path: hashlib.sha256(self.registry.artifact(run_id, path)).hexdigest() for path in files
         }
 
+    def _made_since(self, start):
+        """The finished runs, and the number of logged models. No run may be left running."""
+        client, experiments = self.registry.client, [Store.at(self.registry.uri).experiment_id]
+        runs = client.search_runs(experiments, f"attributes.start_time >= {start}")
+        assert [run.info.run_name for run in runs if run.info.status == "RUNNING"] == []
+        models = client.search_logged_models(experiments, f"creation_timestamp >= {start}", max_results=999)
+        return [run.info.run_id for run in runs if run.info.status == "FINISHED"], len(models)
+
+    def assert_none_was_undone(self):
+        """The first run and the first logged model are the parent's."""
+        finished, models = self._made_since(0)
+        assert (len(finished), models) == (1 + self._done, 1 + self._done * (self.kind in ("transform", "import")))
+
     def assert_done_once(self, result):
         self._done += 1
-        registry, runs = self.registry, self.registry.runs()
-        assert [run.info.run_name for run in runs if run.info.status == "RUNNING"] == []
-        # The first run and the first logged model are the parent's.
-        finished = [run.info.run_id for run in runs if run.info.status == "FINISHED"]
-        assert (len(finished), finished[-1]) == (1 + self._done, result["run_id"])
+        registry = self.registry
+        assert self._made_since(self._started) == ([result["run_id"]], self.kind in ("transform", "import"))
         if self.kind in ("transform", "import"):
             assert registry.versions(self.name) == [result["version"]]
             assert int(registry.client.get_model_version_by_alias(self.name, "candidate").version) == result["version"]
-            assert (
-                len(registry.client.search_logged_models([runs[0].info.experiment_id], max_results=999))
-                == 1 + self._done
-            )
             assert (
                 registry.client.get_registered_model(self.name).tags["modelops.moves.candidate"]
                 == f"none to v{result['version']}"
@@ -99,6 +108,7 @@ def make_jobs(request, jasper_v1, tmp_path_factory, monkeypatch):
 
             make_features.write(Path("features"))
         ok("import", jasper_v1, "--name", registry.name, "--with", "jasper.toml")
-        return Jobs(kind, registry, request.getfixturevalue("bucket") if backend == "s3_store" else None, scratch)
+        bucket = request.getfixturevalue("bucket") if backend == "s3_store" else None
+        return Jobs(kind, registry, bucket, scratch)
 
     return make

@@ -21,6 +21,7 @@ def break_calls_and_rerun(jobs, mode, stride):
         assert (ran is None and mode == "kill") or ran.code in EXIT_CODES.get(mode, (0,)), ran.stderr
         jobs.assert_whole_or_absent()
         jobs.assert_done_once(ok(*command))
+    jobs.assert_none_was_undone()
     assert any(ran is None or ran.code for ran in outcomes), "no fault took effect"
 
 
