@@ -1,20 +1,22 @@
 """Applying a plan's steps, and holding each to what it declared."""
 
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
-from modelops.core.errors import CheckError
-from modelops.core.findings import Check, Finding, Metric, Note, warning
+from modelops.core.errors import CheckError, IdleStepError, ModelopsError, NothingToDoError
+from modelops.core.findings import Check, Finding, Headline, Metric, Note, failures_in, headline_in, metrics_in, warning
+from modelops.core.fitting import main_weights
 from modelops.core.ledger import Contents, Ledger, build_ledger, with_own_origins
 from modelops.core.non_finite import non_finite_findings
 from modelops.core.parents import parents_in
 from modelops.core.plan import Planned, not_for_layout
 from modelops.core.step_errors import running
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import distinct
 from modelops.core.tree import path_of, value_sha256
 from modelops.core.weights import find_weights
 
@@ -32,6 +34,17 @@ class Outcome:
     has_steps: bool
     borrowed: Set[Data] = frozenset()
     """The other parents' values. One that is copied as it is brings nothing new, such as a NaN."""
+    skipped: Mapping[int, Note] = field(default_factory=dict)
+    """Why each optional step that had nothing to do was skipped, by its place in the plan."""
+
+    @property
+    def traced(self) -> Checkpoint:
+        """The result, with origins in the job's parents instead of in the last step's input."""
+        return self.result.map_tensors(lambda path, _: self.after.tensors[path])
+
+    def findings_about(self, result: Contents) -> tuple[Finding, ...]:
+        """Without the notes on entries that `result` no longer has."""
+        return tuple(finding for finding in self.findings if not _is_outdated(finding, self.before, result))
 
     @cached_property
     def planned_ledger(self) -> Ledger:
@@ -58,28 +71,38 @@ def apply_plan(
     checkpoint, findings = source.without_unknown().with_sidecars(given or {}), list(source.findings)
     contents = before if checkpoint is source else Contents.of(checkpoint)
     roots: dict[str, tuple[str, ...]] = {path: (path,) for path in before.tensors}
-    for planned in plan:
+    skipped: dict[int, Note] = {}
+    for index, planned in enumerate(plan):
         step = planned.step
-        if not step.works_on(checkpoint.layout.name):
-            raise not_for_layout(step, name, checkpoint.layout.name)
         marked = replace(with_own_origins(checkpoint), findings=())
         try:
+            if not step.works_on(checkpoint.layout.name):
+                raise not_for_layout(step, name, checkpoint.layout.name)
             with running(step.name):
                 effects = step.effects_on(marked, planned.params)
                 result = step(marked, planned.params)
             if not isinstance(result, Checkpoint):
                 raise CheckError(f"it returned {type(result).__name__}, not a Checkpoint")
-            checkpoint = catalogue.classify(result)
-            new_contents = Contents.of(checkpoint)
-        except CheckError as error:
+            result = catalogue.classify(result)
+            ledger = build_ledger(contents, new_contents := Contents.of(result), by_hash=False)
+            if planned.optional and ledger.is_all_kept and not failures_in(result.findings):
+                raise NothingToDoError("it matched nothing.")
+            checkpoint = result
+        except ModelopsError as error:
+            if planned.optional and isinstance(error, IdleStepError):
+                skipped[index] = Note(f"Skipped the optional step {step.name}: {' '.join(error.message.split())}")
+                continue
+            if not isinstance(error, CheckError):
+                raise
             findings.append(Check(step.name, "failed", " ".join(filter(None, [error.message, error.hint]))))
             break
-        ledger = build_ledger(contents, new_contents, by_hash=False)
         problems = [f"undeclared: {effect}" for effect in ledger.undeclared(effects)]
         if ledger.is_all_kept:
             problems.append("the step matched nothing")
         if step.to not in (None, checkpoint.layout.name):
             problems.append(f"the result is {checkpoint.layout.name}, not {step.to}")
+        if not headline_in(checkpoint.findings):
+            findings.append(Headline(f"Converted to {step.to}" if step.to else f"Applied {step.name}"))
         findings += [*checkpoint.findings, Check.of(f"{step.name} did only what it declares", problems)]
         if step.to is None and marked.layout.name not in (checkpoint.layout.name, "unknown"):
             findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {marked.layout.name}."))
@@ -93,11 +116,12 @@ def apply_plan(
     else:
         findings += layout_findings(checkpoint)
 
-    findings = [finding for finding in findings if not _is_outdated(finding, before, contents)]
     traced = {path: replace(tensor, origins=roots[path]) for path, tensor in contents.tensors.items()}
     parents = [parent for planned in plan for parent in parents_in(planned.params)]
     borrowed = {tensor.data for parent in parents for tensor in parent.checkpoint.tensors().values()}
-    return Outcome(before, replace(contents, tensors=traced), checkpoint, tuple(findings), bool(plan), borrowed)
+    after = replace(contents, tensors=traced)
+    outcome = Outcome(before, after, checkpoint, tuple(findings), len(skipped) < len(plan), borrowed, skipped)
+    return replace(outcome, findings=outcome.findings_about(after))
 
 
 def _is_outdated(finding: Finding, source: Contents, result: Contents) -> bool:
@@ -131,6 +155,19 @@ def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return found or checkpoint.tensors()
 
 
+def size_metrics(contents: Contents, known: Iterable[Finding] = ()) -> list[Metric]:
+    """What every version logs, so that any two can be compared. A family's own count among `known` stands."""
+    states = main_weights(contents.checkpoint).values()
+    main = [item for state in states for item in state.values() if isinstance(item, Tensor)]
+    sizes = {
+        "tensors": len(contents.tensors),
+        "tensor_bytes": sum(tensor.nbytes for tensor in distinct(contents.tensors.values())),
+        "parameters": sum(tensor.numel for tensor in distinct(main or contents.tensors.values())),
+    }
+    taken = metrics_in(known)
+    return [Metric(name, value) for name, value in sizes.items() if name not in taken]
+
+
 def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]:
     """What the hashes show, once the tensors have been read. `as_stored` is the result as its format holds it."""
     findings = _measure(as_stored or outcome)
@@ -142,7 +179,7 @@ def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]
 def _measure(outcome: Outcome) -> list[Finding]:
     before, after, ledger = outcome.before.tensors, outcome.after.tensors, outcome.ledger
     findings: list[Finding] = [Metric(name, count) for name, count in ledger.counts().items()]
-    findings += non_finite_findings(outcome.after)
+    findings += [*size_metrics(outcome.after, outcome.findings), *non_finite_findings(outcome.after)]
     if not outcome.has_steps:
         return findings
 

@@ -1,5 +1,6 @@
 """The ending that imports and transforms share: a version, reused or new, its gates, and then its alias."""
 
+import logging
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -8,32 +9,32 @@ from typing import Any, Literal
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import CheckError, InputError
-from modelops.core.findings import Finding, checks_in, metrics_in, notes_in, pictures_in, require_passed
 from modelops.core.keys import job_key
 from modelops.core.ledger import Ledger
 from modelops.core.record import Line, Record
-from modelops.core.text import some
+from modelops.core.text import size_text, some
 from modelops.core.tree import require_distinct_paths
 from modelops.formats.containers import Packing
 from modelops.formats.folders.finding import FolderPacking
 from modelops.formats.folders.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
 from modelops.pipeline.aliases import How, move_alias
-from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
 from modelops.pipeline.request import Request
 from modelops.pipeline.resolve import resolve
 from modelops.pipeline.results import Result, Status
-from modelops.pipeline.source import Source
+from modelops.pipeline.revalidation import revalidate
+from modelops.pipeline.source import Source, kept_classes
 from modelops.pipeline.verification import DamageError, require_listed, require_verified
 from modelops.registry import tags
 from modelops.registry.attempts import chore, tidy_up
 from modelops.registry.drafts import Draft, Job, finish_run
 from modelops.registry.model_folder import DATA, ModelFolder, is_ours
-from modelops.registry.own_places import borrowed_location
 from modelops.registry.provenance import provenance
 from modelops.registry.runs import Run
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, job_versions, tag_version
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Registration:
         """The version that this job made earlier, if it is whole, held to today's gates."""
         found = () if self.request.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
         for version in found:
+            log.info("found %s, which this job made earlier", version.ref)
             try:
                 if reused := self._reuse(version):
                     return reused
@@ -68,6 +70,7 @@ class Registration:
         result: Checkpoint,
         like: Packing,
         steps: Sequence[Mapping[str, Any]] = (),
+        into: Source | None = None,
     ) -> Job:
         """The job that stores `result` as the file `entry`, or as a folder `like` its source."""
         source, request, folder = self.source, self.request, like if isinstance(like, FolderPacking) else None
@@ -95,12 +98,17 @@ class Registration:
             layout=result.layout.name,
             file_sha256=source.file_sha256 if operation == "import" else None,
             provenance=provenance(),
-            kept_classes=kept if operation == "import" else _still_named(kept, result),
+            kept_classes=kept
+            if operation == "import"
+            else _still_named(kept_classes([source, *self.other_parents]), result),
             parent_kept_classes=kept,
             output_format=request.repack.format,
             max_shard_bytes=request.repack.max_shard_bytes,
             is_folder=folder is not None,
+            headline=self._headline(operation),
             lines=_lines(source, self.other_parents),
+            into=into.origin.ref if into else None,
+            plugins=tuple(plugin.code for plugin in request.own_steps.behind(step["step"] for step in steps)),
         )
         return Job(
             record,
@@ -113,8 +121,20 @@ class Registration:
             tags=request.tags,
         )
 
+    def _headline(self, operation: str) -> str:
+        """For a job in which no step says what was done."""
+        repack, source = self.request.repack, self.source
+        if operation == "import":
+            return f"Imported {source.origin.label.rstrip('/').rpartition('/')[2]}"
+        if repack.max_shard_bytes is not None:
+            return f"Resharded to {size_text(repack.max_shard_bytes)}"
+        if repack.format is None and self.request.given:
+            return f"Added {some(self.request.given)}"
+        return f"Repacked as {repack.format}" if repack.format else "Rewritten as one torch file"
+
     def finish(self, draft: Draft, version: Version, ledger: Ledger | None) -> Result:
         """The result of a draft that has been committed. The alias moves last."""
+        log.info("registered %s", version.ref)
         is_own = version.run_id == draft.run.id
         run = draft.run if is_own else Run.find(self.store, version.run_id)
         result = replace(
@@ -142,7 +162,7 @@ class Registration:
                 require_verified(self.store, version)
             result = self._result("reused", version, run, folder.record)
             child = Source.pick(origin, None, drop_unknown=True)
-            result = revalidate(result, run, child, self.source, validation)
+            result = revalidate(self.store, result, run, child, self.source, validation)
         return with_alias(self.store, version, result, self.request)
 
     def _misread_for(self, folder: ModelFolder) -> Sequence[str]:
@@ -194,33 +214,6 @@ def _still_named(classes: Sequence[str], result: Checkpoint) -> tuple[str, ...]:
     return tuple(name for name in classes if name in named)
 
 
-def revalidate(
-    result: Result, run: Run | None, stored: Source, parent: Source | None, validation: Validation
-) -> Result:
-    """Measure on a stored checkpoint, which has been verified, what is asked for. Log that, and enforce the gates."""
-    # What is asked for is measured again, since a recorded figure may be of other data or of another part.
-    known = validation.standing({**result.metrics, **(run.metrics if run else {})})
-    findings: list[Finding] = []
-    if validation.runs_the_network:
-        checkpoint = stored.checkpoint.without_unknown().with_sidecars(stored.lent_sidecars)
-        findings += sample(checkpoint, validation.samples) if validation.samples else ()
-        findings += behaviour(validation, checkpoint, parent_for(parent.checkpoint, checkpoint) if parent else None)
-    measured = metrics_in(findings)
-    if run is not None and findings:
-        run.log(measured, model_id=stored.origin.version.model_id if stored.origin.version else None)
-        if (pictures := pictures_in(findings)) and not borrowed_location(run.store):
-            run.log_files({picture.file_name: picture.png for picture in pictures})
-    checks = [*checks_in(findings), *validation.gates(known | measured)]
-    require_passed(checks, f"{stored.label} did not pass", "it stays as it is, and no alias was moved.")
-    return replace(
-        result,
-        metrics=known | measured,
-        checks=list({check.name: check for check in (*result.checks, *checks)}.values()),
-        notes=list(dict.fromkeys([*result.notes, *notes_in(findings, warnings=False)])),
-        warnings=list(dict.fromkeys([*result.warnings, *notes_in(findings, warnings=True)])),
-    )
-
-
 def with_alias(
     store: Store,
     version: Version,
@@ -232,6 +225,7 @@ def with_alias(
 ) -> Result:
     if request.alias is None:
         return result
+    log.info("moving the alias %s to %s", request.alias, version.ref)
     how: How = "offer" if request.offers_alias else "move"
     moved = move_alias(store, version, request.alias, how, file=file, is_just_written=is_just_written)
     alias = request.alias if moved.version == version.number else None

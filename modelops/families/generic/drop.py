@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError
+from modelops.core.findings import Headline
 from modelops.core.places import (
     Place,
     children,
@@ -21,13 +22,12 @@ from modelops.core.places import (
     updated,
     without_place,
 )
-from modelops.core.plan import raise_all
 from modelops.core.state_dicts import rename_keys
 from modelops.core.step import Effects, Params, step
-from modelops.core.text import suggest
+from modelops.core.text import counted, some, suggest
 from modelops.core.tree import holds_tensor
 from modelops.core.weights import find_weights
-from modelops.families.generic.patterns import Patterns, matches_nothing, texts
+from modelops.families.generic.patterns import Patterns, matches_nothing, require_matches, texts
 from modelops.families.generic.reach import optimizer_warnings, require_weights, skipped_warnings
 
 
@@ -53,7 +53,7 @@ class DropKeys(Params):
 
 
 def _effects(checkpoint: Checkpoint, params: DropKeys) -> Effects:
-    entries = [_place_of(checkpoint, path) for path in params.entry]
+    entries = _entries(checkpoint, params)
     weights = patterns_for(*find_weights(checkpoint)) if params.pattern else ()
     # A container that loses its last entry or tensor becomes one value, and a list holds None for what it lost.
     around = tuple(pattern_for(place[:length]) for place in map(entry_at, entries) for length in range(len(place) + 1))
@@ -68,7 +68,7 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     """
     result = checkpoint
     # Deepest first, since one entry may lie within another.
-    for place in sorted(dict.fromkeys(_place_of(checkpoint, path) for path in params.entry), key=len, reverse=True):
+    for place in sorted(_entries(checkpoint, params), key=len, reverse=True):
         result = without_place(result, place)
     if params.pattern:
         skipped = skipped_warnings(result, "drop-keys", params.matches)
@@ -77,6 +77,10 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     before, after = find_weights(checkpoint), find_weights(result)
     if before and not after:
         raise InputError("drop-keys would leave no weights.", "see what the checkpoint holds with `modelops inspect`.")
+    gone = len(checkpoint.tensors()) - len(result.tensors())
+    result = result.with_findings(
+        Headline(f"Dropped {counted(gone, 'tensor') if params.pattern else some(params.entry)}")
+    )
     if any(len(state) < len(before.get(place, ())) for place, state in after.items()):
         text = "goes by position, so it is misaligned if any dropped key was a parameter, and cannot then be resumed."
         return result.with_findings(*optimizer_warnings(result, text))
@@ -101,7 +105,8 @@ def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
             entries = (place for _, place, _ in children(tree, top) if re.search(pattern, name_of(place)))
             entry = next((place for place in entries if [place] != list(weights)), None)
             problems.append(InputError(error.message, _as_entry(entry)) if entry else error)
-    raise_all("the patterns do not fit the checkpoint", problems)
+    has_any = bool(params.entry) or any(map(params.matches, keys))
+    require_matches("the patterns do not fit the checkpoint", problems, has_any=has_any)
     for place in weights:
         checkpoint = updated(checkpoint, place, lambda state: rename_keys(state, params.unless_matched))
     return checkpoint
@@ -109,6 +114,18 @@ def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
 
 def _as_entry(place: Place) -> str:
     return f"for the entry '{name_of(place)}', use --entry {shlex.quote(name_of(place))} in that pattern's place."
+
+
+def _entries(checkpoint: Checkpoint, params: DropKeys) -> list[Place]:
+    places, problems = [], []
+    for path in params.entry:
+        try:
+            places.append(_place_of(checkpoint, path))
+        except InputError as error:
+            problems.append(error)
+    has_any = bool(places) or any(params.matches(key) for state in find_weights(checkpoint).values() for key in state)
+    require_matches("the entries do not fit the checkpoint", problems, has_any=has_any)
+    return list(dict.fromkeys(places))
 
 
 def _place_of(checkpoint: Checkpoint, path: str) -> Place:
