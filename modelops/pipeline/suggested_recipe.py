@@ -16,7 +16,7 @@ from modelops.core.pairing.layers import Evidence, grouped
 from modelops.core.pairing.migration import Migration, States
 from modelops.core.pairing.rules import drop_patterns, rewrites
 from modelops.core.pairing.weights import shape_of
-from modelops.core.places import name_of
+from modelops.core.places import Place, name_of
 from modelops.core.plan import make_plan, raise_all
 from modelops.core.runner import apply_plan
 from modelops.core.tensor import Tensor
@@ -98,7 +98,9 @@ def _summary(keys: Sequence[str]) -> str:
     """Such as `layers.#.attn.q.{weight, bias} (24 keys)`."""
     if len(keys) <= 2:
         return ", ".join(keys)
-    modules, _, leaves = (list(dict.fromkeys(column)) for column in zip(*(key.rpartition(".") for key in keys), strict=True))
+    modules, _, leaves = (
+        list(dict.fromkeys(column)) for column in zip(*(key.rpartition(".") for key in keys), strict=True)
+    )
     module = modules[0] if len(modules) == 1 else _INDEX.sub("#", modules[0])
     leaf = leaves[0] if len(leaves) == 1 else f"{{{some(leaves)}}}"
     return f"{module}.{leaf} ({len(keys):,} keys)".lstrip(".")
@@ -133,7 +135,7 @@ def prove(text: str | None, source: Source, migration: Migration, new: States) -
     return [*findings, Check.of(name, sorted(set(differences)))]
 
 
-def _shapes(place: tuple[object, ...], states: States) -> set[tuple[str, object]]:
+def _shapes(place: Place, states: States) -> set[tuple[str, object]]:
     return {(key, shape_of(value)) for key, value in states[place].items()}
 
 

@@ -209,7 +209,9 @@ def _state(root, seeds, is_trained, prefix, dtype, is_sorted):
         leaves |= dict.fromkeys(["running_mean", "running_var"] * (module.kind == "batch"), module.shape)
         for number, (leaf, shape) in enumerate(leaves.items()):
             if is_trained or len(shape) > 1:
-                values = np.random.default_rng([seeds, module.identity - root.identity + 10**6, number]).normal(size=shape)
+                values = np.random.default_rng([seeds, module.identity - root.identity + 10**6, number]).normal(
+                    size=shape
+                )
             else:
                 values = np.full(shape, leaf in ("weight", "running_var"))
             key, truth_of_key = prefix + ".".join([*path, leaf]), (module.identity, leaf)
@@ -242,7 +244,9 @@ def refactor(seed):
     before, is_copy, is_trained = network(rng), rng.random() < 0.4, rng.random() < 0.6
     rename(before, rng, is_copy)
     after = copy.deepcopy(before)
-    steps = rng.sample([rename, rename, declare_in_another_order, renumber, swap_names, wrap, flatten], rng.randint(1, 4))
+    steps = rng.sample(
+        [rename, rename, declare_in_another_order, renumber, swap_names, wrap, flatten], rng.randint(1, 4)
+    )
     steps += rng.sample([reorder_blocks, remove, add, resize], rng.randint(0, 1))
     steps += [reorder_blocks] * (is_copy and rng.random() < 0.3)
     for step in steps:

@@ -171,7 +171,9 @@ def _propose(old: list[_Series], new: list[_Series]) -> list[_Match]:
     for spelling in (attrgetter("template"), attrgetter("spelling")):
         ours_by, theirs_by = (grouped(side, spelling) for side in unmatched())
         namesakes = ((same, theirs_by.get(name, [])) for name, same in ours_by.items())
-        matches += [_Match(first[0], second[0], "same") for first, second in namesakes if len(first) == len(second) == 1]
+        matches += [
+            _Match(first[0], second[0], "same") for first, second in namesakes if len(first) == len(second) == 1
+        ]
     rest_old, rest_new = unmatched()
     if max(len(rest_old) * len(new), len(rest_new) * len(old)) <= _MOST_COMPARISONS:
         for ours, theirs in _mutual_favourites(rest_old, old, new):
@@ -181,14 +183,14 @@ def _propose(old: list[_Series], new: list[_Series]) -> list[_Match]:
         if len(rest_old) + len(rest_new) > 2:
             matches += [_Match(*pair, "remaining") for pair in _mutual_favourites(rest_old, rest_old, rest_new)]
     else:
-        ours_by, theirs_by = _by_place_among_siblings(rest_old), _by_place_among_siblings(rest_new)
-        matches += [_Match(series, theirs_by[place], "same") for place, series in ours_by.items() if place in theirs_by]
+        sources, targets = _by_place_among_siblings(rest_old), _by_place_among_siblings(rest_new)
+        matches += [_Match(series, targets[place], "same") for place, series in sources.items() if place in targets]
     return matches + [_Match(ours, theirs, "guess") for ours, theirs in zip(*unmatched(), strict=False)]
 
 
 def _by_place_among_siblings(side: Sequence[_Series]) -> dict[tuple[frozenset[Path], Path], _Series]:
     """Series by their own last name and their siblings', where no other has both. This finds a renamed ModuleDict."""
-    places = {}
+    places: dict[_Series, tuple[frozenset[Path], Path]] = {}
     for siblings in grouped(side, lambda series: series.template[:-1]).values():
         names = frozenset(series.template[-1:] for series in siblings)
         places |= {series: (names, series.template[-1:]) for series in siblings if len(names) > 1}

@@ -1,11 +1,11 @@
 """What becomes of each key: it is paired, it is dropped, or it is in doubt."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from modelops.core.pairing.layers import COUNTER, Evidence, Group, Link, find_layers, is_in_declared_order
+from modelops.core.pairing.layers import COUNTER, Evidence, Group, Link, find_layers, grouped, is_in_declared_order
 from modelops.core.pairing.links import link_layers
 from modelops.core.pairing.names import Path
 from modelops.core.pairing.weights import Weight
@@ -39,7 +39,7 @@ class Pairing:
     """Whether the new side mostly holds the old side's values."""
     is_ordered: bool = False
     """Whether both sides list their keys in the order that their code declares them."""
-    unequal: Sequence[str] = field(default=())
+    unequal: Sequence[str] = ()
     """In a copy, the new keys that were paired although their values differ."""
 
 
@@ -63,7 +63,8 @@ def pair_keys(old: Sequence[Weight], new: Sequence[Weight], may_be_ordered: bool
     reshaped = []
     for ours, theirs in _namesakes(everything, links):
         if ours.key not in settled_old and theirs.key not in settled_new:
-            settled_old.add(ours.key), settled_new.add(theirs.key)
+            settled_old.add(ours.key)
+            settled_new.add(theirs.key)
             if ours.shape == theirs.shape:
                 pairs[ours.key] = Pair(ours.key, theirs.key, "name")
             else:
@@ -129,7 +130,9 @@ def _ambiguous(kind: Group) -> Doubt:
 
 def _namesakes(everything: Group, links: Sequence[Link]) -> Iterator[tuple[Weight, Weight]]:
     """Tensors that have one name, unless their layers are known to be others' or numbers have changed."""
-    old_names, new_names = ({layer.name for layer in side if layer.numbers} for side in (everything.old, everything.new))
+    old_names, new_names = (
+        {layer.name for layer in side if layer.numbers} for side in (everything.old, everything.new)
+    )
     is_renumbered = old_names != new_names or any(link.old.numbers != link.new.numbers for link in links)
     rest = everything.without(links)
     by_name: dict[Path, Mapping[str, Weight]] = {layer.name: layer.weights for layer in rest.new}
@@ -143,14 +146,11 @@ def _namesakes(everything: Group, links: Sequence[Link]) -> Iterator[tuple[Weigh
 
 
 def _reshaped(pairs: Sequence[tuple[Weight, Weight]]) -> Iterator[Doubt]:
-    reasons: dict[str, tuple[list[str], list[str]]] = {}
-    for ours, theirs in pairs:
-        old, new = reasons.setdefault(f"{_shape_text(ours)} has become {_shape_text(theirs)}", ([], []))
-        old.append(ours.key), new.append(theirs.key)
-    return (Doubt("reshaped", reason, old, new) for reason, (old, new) in reasons.items())
+    for reason, same in grouped(pairs, lambda pair: " has become ".join(map(_shape_text, pair))).items():
+        yield Doubt("reshaped", reason, [ours.key for ours, _ in same], [theirs.key for _, theirs in same])
 
 
-def _without_source(missing: Sequence[Weight], tied: set[object]) -> Iterator[Doubt]:
+def _without_source(missing: Sequence[Weight], tied: Collection[object]) -> Iterator[Doubt]:
     if keys := [weight.key for weight in missing if weight.storage not in tied]:
         yield Doubt("no source", "no old tensor is left for them", new=keys)
     if keys := [weight.key for weight in missing if weight.storage in tied]:

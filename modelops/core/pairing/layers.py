@@ -61,8 +61,8 @@ class Layer:
 
     @cached_property
     def blocks(self) -> list[Path]:
-        """The modules that hold it, from the innermost to the whole network."""
-        return [self.path[:length] for length in range(len(self.path), -1, -1)]
+        """The modules that hold it, from its parent to the whole network."""
+        return [self.path[:length] for length in range(len(self.path) - 1, -1, -1)]
 
 
 @dataclass(frozen=True)

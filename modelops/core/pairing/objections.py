@@ -37,7 +37,7 @@ def _in_exchanged_blocks(links: Sequence[Link], everything: Group) -> Iterator[L
     for link in links:
         for source in link.old.blocks[:-1]:
             leaving[source].append(link)
-        for blocks in product(link.old.blocks[1:-1], link.new.blocks[1:-1]):
+        for blocks in product(link.old.blocks[:-1], link.new.blocks[:-1]):
             passing[blocks][link.old.kind] += 1
     for (source, target), passed in passing.items():
         ours, theirs = old_kinds[source], new_kinds[target]
@@ -49,7 +49,7 @@ def _in_exchanged_blocks(links: Sequence[Link], everything: Group) -> Iterator[L
             if passed[kind] < min(ours[kind], theirs[kind]) and passed.total() > passed[kind]
         }
         for link in leaving[source] if kinds else ():
-            chosen = link.new.path[: len(target)]
+            chosen = link.new.path[:-1][: len(target)]
             goes_elsewhere = link.old.kind in kinds and chosen != target
             if goes_elsewhere and _difference(ours, theirs) <= _difference(ours, new_kinds[chosen]):
                 yield link
