@@ -151,7 +151,7 @@ def swap_names(root, rng, is_copy):
     names = {first.name, second.name}
     for module in root.walk():
         pair = [child for child in module.children if child.name in names and child.has_matrix]
-        if len(pair) == 2 and not module.is_list and (is_copy or pair[0].shapes != pair[1].shapes):
+        if len(pair) == 2 and not module.is_list and (is_copy or set(pair[0].shapes).isdisjoint(pair[1].shapes)):
             pair[0].name, pair[1].name = pair[1].name, pair[0].name
 
 
