@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
-from modelops.core.errors import InputError, ModelopsError, StoreError
+from modelops.core.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError
 from modelops.pipeline.for_hooks import (
     HookOutcome,
     NotFoundError,
@@ -23,6 +23,7 @@ from modelops.pipeline.for_hooks import (
     output_tags,
     read_fit,
     record_outcome,
+    refresh_pages,
     resolve,
     run_request,
     widened_to_results,
@@ -52,13 +53,13 @@ def attempt(store: Store, rules: Rules, task: Task) -> HookOutcome:
             return HookOutcome("skipped", reason="the rule no longer applies.")
         try:
             outcome = replace(_apply(store, rules, rule, version), rule_key=rule.key, work_key=rule.work_key)
-        except StoreError:
-            raise
         except Exception as error:
+            if isinstance(error, StoreError) and error.retryable:
+                raise
             outcome = replace(failure(error), rule_key=rule.key)
         if outcome.status != "skipped":
-            with suppress(NotFoundError):
-                record_outcome(store, version, rule.name, outcome)
+            with suppress(NotFoundError, PermanentError):  # where the source cannot be tagged, the queue alone knows
+                _record(store, version, rule.name, outcome)
         return outcome
     except Exception as error:
         return failure(error)
@@ -69,7 +70,15 @@ def report_giving_up(store: Store, task: Task, outcome: HookOutcome) -> None:
     with suppress(ModelopsError):
         version = find_version(store, task.name, task.number)
         if version is not None and version.id == task.version_id:
-            record_outcome(store, version, task.rule, outcome)
+            _record(store, version, task.rule, outcome)
+
+
+def _record(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
+    """The version's page lists a rule's failure, for as long as that is how the rule last ended."""
+    earlier = outcomes(version).get(rule)
+    record_outcome(store, version, rule, outcome)
+    if "failed" in (outcome.status, earlier and earlier.status):
+        refresh_pages(store, [version])
 
 
 def failure(error: Exception) -> HookOutcome:
@@ -77,7 +86,9 @@ def failure(error: Exception) -> HookOutcome:
         log.error("a job met a bug", exc_info=error)
         error = ModelopsError(f"{type(error).__name__}: {error}", "this is a bug in modelops or in a plug-in.")
     reason, hint = (text and without_credentials(text)[:_MAX_REASON] for text in (error.message, error.hint))
-    return HookOutcome("failed", reason=reason, hint=hint, exit_code=error.exit_code)
+    permanent = isinstance(error, StoreError) and not error.retryable
+    run_id = error.run_id if isinstance(error, CheckError) else None
+    return HookOutcome("failed", None, run_id, reason, hint, error.exit_code, permanent=permanent)
 
 
 def aliases_on(store: Store, version: Version) -> list[str]:
@@ -137,15 +148,15 @@ def _transform(
             tags=tags,
         )
         done = run_request(widened_to_results(reading, children), source, request, opener)
-    for text in done.warnings:
-        log.warning("%s on %s: %s", rule.name, version.ref, text)
+    warnings = tuple(done.warnings)
     if done.version is None:
-        return HookOutcome("unchanged", reason=f"it needs no change, so nothing was registered as {name}.")
+        reason = f"it needs no change, so nothing was registered as {name}."
+        return HookOutcome("unchanged", reason=reason, warnings=warnings)
     result = find_version(store, name, done.version)
     if result is None:
         raise InputError(f"{done.ref} was deleted as soon as it was made.")
     assert done.status in ("created", "reused", "unchanged")
-    outcome = HookOutcome(done.status, result.ref, done.run_id, result_id=result.id)
+    outcome = HookOutcome(done.status, result.ref, done.run_id, result_id=result.id, warnings=warnings)
     if rule.alias is None or done.alias is not None:
         return outcome
     holder = aliases(store, name).get(rule.alias)

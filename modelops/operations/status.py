@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from modelops.core.arguments import checked_arguments
 from modelops.core.errors import ModelopsError
 from modelops.core.progress import track
 from modelops.pipeline.plugins import catalogue
@@ -32,6 +33,7 @@ class Behind:
 class Unreadable:
     ref: str
     error: str
+    exit_code: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class RegistryStatus:
     unreadable: Sequence[Unreadable]
 
 
+@checked_arguments
 def status(name: str | None = None, *, tracking_uri: str | None = None) -> RegistryStatus:
     """Of one model, or of the whole registry. Only versions that modelops did not make are opened."""
     store = Store.at(tracking_uri)
@@ -63,7 +66,7 @@ def status(name: str | None = None, *, tracking_uri: str | None = None) -> Regis
                 if catalogue().newest(layout) != layout:
                     behind.append(_behind(version, layout, children))
             except ModelopsError as error:
-                unreadable.append(Unreadable(ref=version.ref, error=error.message))
+                unreadable.append(Unreadable(ref=version.ref, error=error.message, exit_code=error.exit_code))
             advance(1)
     pending = sum(not item.migrated for item in behind)
     return RegistryStatus(versions=len(versions), pending=pending, behind=behind, unreadable=unreadable)

@@ -8,7 +8,8 @@ from modelops.core.errors import MissingError, ModelopsError
 from modelops.pipeline.verification import DamageError, require_verified
 from modelops.registry.alias_turns import alias_turn
 from modelops.registry.aliases import Alias
-from modelops.registry.attempts import chore
+from modelops.registry.attempts import chore, refresh_pages
+from modelops.registry.destination import require_edit
 from modelops.registry.hook_tags import recency
 from modelops.registry.store import Store
 from modelops.registry.versions import Version, find_version
@@ -37,6 +38,8 @@ def move_alias(
     is_just_written: bool = False,
 ) -> AliasMove:
     """Point the alias `name` at `version`. Raises `DamageError`, and moves nothing, if its files are damaged."""
+    if not is_just_written:  # verifying reads every file, so a refusal should come first
+        require_edit(store, version.name, f"move the alias {name}")
     warnings = [] if is_just_written else _verify(store, version, how, file)
     with alias_turn(store, version.name, name):
         alias = Alias.read(store, version.name, name)
@@ -51,6 +54,8 @@ def move_alias(
         if previous != holder:
             with chore(f"The move of {alias}", f"note it on {version.ref}", warnings):
                 alias.log(holder, previous)
+    if previous != holder and not is_just_written:
+        refresh_pages(store, [version])
     return AliasMove(name=version.name, alias=name, version=holder, previous=previous, warnings=warnings)
 
 

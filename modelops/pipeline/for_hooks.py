@@ -20,11 +20,13 @@ from modelops.pipeline.own_metrics import FUNCTION_FORM
 from modelops.pipeline.own_steps import OwnSteps
 from modelops.pipeline.parents import opening_parents, read_fit
 from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.pruners import Pruned
 from modelops.pipeline.recipes import Recipe, read_recipe, recipe_in
 from modelops.pipeline.request import Request, repack_of
 from modelops.pipeline.resolve import resolve
 from modelops.pipeline.source import Source, open_source
 from modelops.pipeline.transform import run_request
+from modelops.registry.attempts import refresh_pages
 from modelops.registry.hook_tags import (
     OWN_PREFIX,
     HookOutcome,
@@ -35,6 +37,8 @@ from modelops.registry.hook_tags import (
 )
 from modelops.registry.local_server import listen, url_of
 from modelops.registry.own_places import artifact_roots, fenced_to_source, widened_to_results
+from modelops.registry.pages.addresses import version_link
+from modelops.registry.runs import Run
 from modelops.registry.store import NotFoundError, Store, import_mlflow
 from modelops.registry.tags import LAYOUT
 from modelops.registry.versions import Version, aliases, children_of, find_version, get_version, search_versions

@@ -21,13 +21,16 @@ from modelops.core.text import without_credentials
 from modelops.core.written import Written
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
-from modelops.registry.attempts import Attempt, attempt
+from modelops.registry.attempts import Attempt, attempt, refresh_pages
+from modelops.registry.destination import create_model, links_to, require_registrable
+from modelops.registry.failures import DeniedError
 from modelops.registry.model_folder import MANIFEST, model_files
 from modelops.registry.pages import report
 from modelops.registry.runs import Input, Run, param_text, safe_key
-from modelops.registry.store import AlreadyExistsError, Store
-from modelops.registry.versions import Version, job_versions, other_parent_tag
+from modelops.registry.store import Store
+from modelops.registry.versions import Version, edit_on, job_versions, other_parent_tag
 from modelops.storage.location import Location
+from modelops.storage.names import EscapedNames
 from modelops.storage.transfer import staging, upload_folder
 
 _UPLOADED = Note("The checks read a local copy. The upload was checked by the names and sizes of its files.")
@@ -56,14 +59,16 @@ class Job:
 def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
     """A run and a logged model to write a version into. If the block fails, only the run and its report stay."""
     record = job.record
+    require_registrable(store, record.name)
     run_tags = {tags.JOB: record.job, tags.WORK: job.work, **_parent_tags(job), **job.run_tags}
     with attempt(store, f"{record.name}: {record.made_by}", record.provenance, run_tags) as own:
         draft = None
         try:
             model = _create_logged_model(own.run, record)
-            target = artifact_location(store, model.artifact_location)
+            links = links_to(store, model)
+            target = EscapedNames(artifact_location(store, model.artifact_location))
             with staging(target) as staged:
-                yield (draft := Draft(job, own, model, target, staged, record))
+                yield (draft := Draft(job, own, model, links, target, staged, record))
         except Exception as error:
             if isinstance(error, CheckError):
                 error.run_id = own.run.id
@@ -72,6 +77,8 @@ def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
                 failed = replace(record, checks=(Check("the job ran to its end", "failed", reason),))
                 with suppress(Exception):  # whatever keeps the report from being written must not hide the cause
                     _fill_run(own.run, job, failed, job.planned_ledger)
+                    if not getattr(error, "retryable", False):  # an outage says nothing about the parent
+                        _list_as_failed(own.run, job, failed)
             raise
 
 
@@ -81,6 +88,8 @@ class Draft:
     _attempt: Attempt
     _model: Any
     """MLflow's `LoggedModel`."""
+    _links: Mapping[str, str]
+    """The ids that the version is registered with."""
     _target: Location
     _staged: Location
     record: Record
@@ -102,6 +111,8 @@ class Draft:
         record = self.record = self.record.with_findings([*written.findings, *notes])
         if record.failures:
             _fill_run(run, job, record, written.ledger, pictures)
+            with suppress(ModelopsError):
+                _list_as_failed(run, job, record)
             hint = f"no version was made. The report is in run {run.id}."
             require_passed(record.checks, f"{job.parent_label} did not pass", hint)
         assert written.manifest is not None
@@ -119,30 +130,35 @@ class Draft:
         sizes = {job.prefix + name: file.size for name, file in written.files.items()}
         upload_folder(self._staged, self._target, sizes | {path: len(content) for path, content in files.items()})
         _fill_run(run, job, record, written.ledger, pictures, model_id)
-        winner, *_ = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
-        if winner.run_id != run.id:
+        standing = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
+        if all(version.run_id != run.id for version in standing):
             self._attempt.concede()
-        return winner
+        elif standing[0].run_id == run.id:
+            with suppress(ModelopsError):  # only now is its number known, and the report is whole without it
+                run.log_files({"report.md": report.report(record, written.ledger, run, pictures, standing[0]).encode()})
+        return standing[0]
 
     def _results(self) -> list[Version]:
         return job_versions(self.run.store, self.record.name, self.record.job, self.job.parent)
 
     def _register(self, pictures: Sequence[Picture], manifest_sha256: str) -> list[Version]:
+        """Create the version. Gives the job's versions, lowest first, without our own if that was withdrawn."""
         store, record, name = self.run.store, self.record, self.record.name
         own_tags = {tags.LAYOUT: record.layout, tags.DIGEST: record.digest, tags.JOB: record.job}
         own_tags[tags.MANIFEST] = manifest_sha256
-        with suppress(AlreadyExistsError), store.client(f"register the model {name}") as client:
-            client.create_registered_model(name)
+        if "run_id" not in self._links:
+            own_tags[tags.RUN] = self.run.id
+        create_model(store, name)
         self._attempt.may_have_won = True
         failure: ModelopsError = StoreError(f"the new version of {name} was deleted as soon as it was made.")
         try:
-            with store.client("create the version") as client:
+            with store.client("create the version", edit_on(name)) as client:
                 client.create_model_version(
                     name,
                     # Given `models:/ID`, MLflow would look the model up in the process-wide store instead of this one.
                     self._model.artifact_location,
-                    run_id=self.run.id,
-                    model_id=self._model.model_id,
+                    run_id=self._links.get("run_id"),
+                    model_id=self._links.get("model_id"),
                     tags={**self.job.tags, **_parent_tags(self.job), **own_tags},
                     description=report.description(record, self.run, pictures),
                     await_creation_for=0,
@@ -150,18 +166,21 @@ class Draft:
         except ModelopsError as error:
             failure = error  # the server may have acted before its reply was lost, so only a search can tell
         if not (found := self._results()):
+            self._attempt.may_have_won = failure.retryable  # after an outage, the call may still arrive
             raise failure
         for version in found[1:]:
             if version.run_id == self.run.id:
-                with store.client("withdraw a duplicate version") as client:
+                # Deleting needs MANAGE. Without it the duplicate stays, and so must its files.
+                with suppress(DeniedError), store.client("withdraw a duplicate version") as client:
                     client.delete_model_version(name, str(version.number))
+                    found.remove(version)
         return found
 
 
 def finish_run(version: Version, run: Run) -> None:
     """End the run that made `version`, which its own process may not have lived to do."""
-    if version.model_id and not run.store.is_server:
-        # A server writes this tag itself. The UI needs it to link the logged model to its version.
+    if version.model_id and not (run.store.is_server and run.store.registry_uri == run.store.tracking_uri):
+        # A server that has both stores writes this tag itself. The UI needs it to link the logged model to its version.
         with run.store.client("tag the logged model") as client:
             link = json.dumps([{"name": version.name, "version": version.number}])
             client.set_logged_model_tags(version.model_id, {"mlflow.modelVersions": link})
@@ -205,6 +224,13 @@ def _fill_run(
             client.finalize_logged_model(model_id, "READY")
 
 
+def _list_as_failed(run: Run, job: Job, record: Record) -> None:
+    parents = list(filter(None, [job.parent, *job.other_parents]))
+    listed = {tags.LISTED + parent.id: tags.A_FAILURE for parent in parents}
+    run.log({}, run_tags={tags.SUMMARY: report.failure_text(record.failures)[:2000], **listed})
+    refresh_pages(run.store, parents)
+
+
 def _parent_tags(job: Job) -> dict[str, str]:
     base = {tags.PARENT: job.record.parent.ref[:5000]} | ({tags.PARENT_ID: job.parent.id} if job.parent else {})
     others = (line.parent for line in job.record.other_parents)
@@ -212,7 +238,7 @@ def _parent_tags(job: Job) -> dict[str, str]:
 
 
 def _params(record: Record) -> dict[str, object]:
-    params: dict[str, object] = {"parent": record.parent.ref, "steps": record.made_by}
+    params: dict[str, object] = {"parent": record.parent.ref, "steps": record.made_by, "layout": record.layout}
     names = [step["step"] for step in record.steps]
     for index, step in enumerate(record.steps, 1):
         prefix = step["step"] if names.count(step["step"]) == 1 else f"{index}.{step['step']}"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from modelops.core.errors import ModelopsError, StoreError
@@ -38,6 +38,9 @@ class HookOutcome:
     work_key: str | None = None
     """Of only those parts of the rule that decide what it makes."""
     result_id: str | None = None
+    permanent: bool = False
+    """The registry or the storage refused, and will again. Release 1 took every such failure for an outage."""
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "HookOutcome":
@@ -48,7 +51,7 @@ class HookOutcome:
 
     @property
     def retryable(self) -> bool:
-        return self.exit_code == StoreError.exit_code
+        return self.exit_code == StoreError.exit_code and not self.permanent
 
 
 def rules_behind(version: Version) -> list[str]:
@@ -78,7 +81,8 @@ def outcomes(version: Version) -> dict[str, HookOutcome]:
 
 
 def record_outcome(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
-    value = json.dumps({**outcome.as_json(), "source_id": version.id})
+    # Warnings can be many, and a tag is shown whole on the version's page.
+    value = json.dumps({**replace(outcome, warnings=()).as_json(), "source_id": version.id})
     tag_version(store, version, OUTCOME + rule, value)
 
 

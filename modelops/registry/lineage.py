@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from modelops.core.record import Ancestor
 from modelops.core.refs import VersionRef, parse_ref
 from modelops.registry import tags
+from modelops.registry.failures import DeniedError
 from modelops.registry.runs import Run, search_runs
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version, get_version, made_from, other_parent_tag, tagged
@@ -35,6 +36,8 @@ def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Fla
         holder = get_version(store, ref)
     except NotFoundError:
         holder = None
+    except DeniedError:
+        return None, None  # hidden from this user, so only the record can speak of it
     if holder is not None and ancestor.version_id in (None, holder.id):
         return holder, None
     twins = tagged(store, tags.DIGEST, ancestor.digest) if ancestor.digest else []
@@ -67,7 +70,7 @@ class _Node:
 def _children(store: Store, parent: _Node) -> Iterator[_Node]:
     ref, own_id = parent.relative.ref, parent.version_id
     conditions = (f"tags.`{tags.PARENT_ID}` = '{own_id}'", f"tags.`{other_parent_tag(ref, own_id)}` != ''")
-    runs = {run.id: run for condition in conditions for run in search_runs(store, condition, everywhere=True)}
+    runs = {run.id: run for run in search_runs(store, *conditions, everywhere=True)}
     for child in made_from(store, ref, own_id):
         yield _node(child, ref, runs.pop(child.run_id or "", None))
     for run in runs.values():

@@ -13,13 +13,18 @@ _MARKUP = re.compile(
 )
 
 
+def _one_line(value: object) -> str:
+    # A file's name can hold bytes that are not UTF-8.
+    return " ".join(str(value).split()).encode(errors="backslashreplace").decode()
+
+
 def text(value: object) -> str:
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", _one_line(value))
 
 
 def code(value: object) -> str:
     """Fixed-width text, or plain text if it has characters that a code span cannot be trusted with."""
-    words = " ".join(str(value).split())
+    words = _one_line(value)
     return f"`{words}`" if re.fullmatch(r"[^`|\\<>&$~]+", words) else text(words)
 
 
@@ -44,17 +49,44 @@ def _segment(name: str) -> str:
 
 def version_url(name: str, number: int) -> str:
     # The UI decodes the name twice.
-    return f"#/models/{_segment(name.replace('%', '%25'))}/versions/{number}"
+    return _in_workspace(f"#/models/{_segment(name.replace('%', '%25'))}/versions/{number}")
+
+
+def version_link(name: str, number: int, run_id: str | None) -> str:
+    """A link to the version's page, and one to its run, which still works after the model has been renamed."""
+    lasting = _in_workspace(f"#/runs/{run_id}?workflowType=machine_learning")
+    return link(f"{name}@v{number}", version_url(name, number)) + (
+        f" ({link('run', lasting)})" if run_id and run_id.isalnum() else ""
+    )
+
+
+def download_url(run_id: str, artifact: str) -> str:
+    return f"get-artifact?path={_segment(artifact)}&run_uuid={run_id}"
 
 
 def run_url(experiment_id: str, run_id: str, artifact: str | None = None) -> str:
     page = f"/artifacts/{artifact}" if artifact else ""
     # Without the query, the UI opens in its GenAI mode.
-    return f"#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning"
+    return _in_workspace(f"#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning")
 
 
-def image(caption: str, run_id: str, artifact: str) -> str:
-    return f"![{text(caption)}](get-artifact?path={_segment(artifact)}&run_uuid={run_id})"
+def image(caption: str, experiment_id: str, run_id: str, artifact: str) -> str:
+    if _workspace() not in (None, "default"):
+        # The server learns a workspace only from a header, which a browser does not send for an image.
+        return link(caption, run_url(experiment_id, run_id, _segment(artifact)))
+    return f"![{text(caption)}]({download_url(run_id, artifact)})"
+
+
+def _in_workspace(url: str) -> str:
+    name = _workspace()
+    return f"{url}{'&' if '?' in url else '?'}workspace={_segment(name)}" if name else url
+
+
+def _workspace() -> str | None:
+    """The one in which MLflow's client is working."""
+    from mlflow.utils.workspace_context import get_request_workspace
+
+    return get_request_workspace()
 
 
 def block(lines: str) -> str:
