@@ -10,7 +10,7 @@ from tests.suggest.states import assert_equal, fresh, in_doubt, migrated, moves,
 
 def test_no_random_refactor_is_paired_wrongly_and_most_are_paired_fully():
     solved = []
-    for seed in range(300):
+    for seed in [*range(300), 21092]:  # the last has reordered blocks that only withdrawn pairs give away
         case = refactor(seed)
         found = find_migration({(): case.old}, {(): case.new}, may_be_ordered=True)
         wrong = [pair for pair in found.pairs.values() if case.old_truth[pair.old] != case.new_truth[pair.new]]

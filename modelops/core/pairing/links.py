@@ -35,14 +35,19 @@ def link_layers(everything: Group, *, is_copy: bool, is_ordered: bool) -> list[L
         return [link for link in links if link not in doubted]
 
     by_name = [link_by_name(group, is_ordered) for group in groups]
-    links = trusted([*by_values, *(link for found in by_name for link in found)])
+    proposed = [*by_values, *(link for found in by_name for link in found)]
+    links = trusted(proposed)
     blocks = Blocks(links)
     by_block = [
         link
         for group, earlier in zip(groups, by_name, strict=True)
         for link in _within_blocks(group, earlier, blocks, is_ordered)
     ]
-    return trusted([*links, *by_block]) if by_block else links
+    if not by_block:
+        return links
+    # The links that were withdrawn may be all that shows two blocks to have changed places.
+    doubted = distrusted([*proposed, *by_block], everything, is_ordered)
+    return trusted([*links, *(link for link in by_block if link not in doubted)])
 
 
 def _by_values(kind: Group) -> list[Link]:
