@@ -67,6 +67,7 @@ DOUBTFUL = {
     "lists that may be interleaved": ("c1.0 c1.1 c2.0 c2.1", "n.0 n.1 n.2 n.3", "c1.0 c1.1 c2.0 c2.1"),
     "a list that was reversed": ("up.0:2x4 up.1 up.2 up.3:6x4", "up.0:6x4 up.1 up.2 up.3:2x4", "up.1 up.2"),
     "a wider network": ("fc1:8x4 fc2:16x8", "fc1:16x8 fc2:32x16", "fc1 fc2"),
+    "a chance spelling": ("norm1:4 post_layernorm:4", "ffn_norm:4 input_layernorm:4", "norm1 post_layernorm"),
     "a chance number": ("norm_in:4 norm2:4", "norm1:4 norm_out:4", "norm_in norm2"),
     "a layer that may have been replaced": ("body:8x4 head:2x8 aux", "stem body:8x4 head:2x8", "aux"),
 }

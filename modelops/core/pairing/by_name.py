@@ -34,7 +34,9 @@ class _Series:
 
     @cached_property
     def words(self) -> frozenset[str]:
-        return frozenset(word for part in self.parts for word in words_of(part))
+        # Every norm is one of these, so sharing a spelling of it must not set one apart.
+        words = (word for part in self.parts for word in words_of(part))
+        return frozenset("norm" if word == "ln" or word.endswith("norm") else word for word in words)
 
     @cached_property
     def spelling(self) -> Path:
