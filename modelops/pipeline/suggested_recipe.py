@@ -16,7 +16,7 @@ from modelops.core.pairing.layers import Evidence, grouped
 from modelops.core.pairing.migration import Migration, States
 from modelops.core.pairing.rules import drop_patterns, rewrites
 from modelops.core.pairing.weights import shape_of
-from modelops.core.places import name_of
+from modelops.core.places import Place, name_of
 from modelops.core.plan import make_plan, raise_all
 from modelops.core.runner import apply_plan
 from modelops.core.tensor import Tensor
@@ -135,7 +135,7 @@ def prove(text: str | None, source: Source, migration: Migration, new: States) -
     return [*findings, Check.of(name, sorted(set(differences)))]
 
 
-def _shapes(place: tuple[object, ...], states: States) -> set[tuple[str, object]]:
+def _shapes(place: Place, states: States) -> set[tuple[str, object]]:
     return {(key, shape_of(value)) for key, value in states[place].items()}
 
 
