@@ -57,11 +57,13 @@ if TYPE_CHECKING:
     from modelops.operations.status import RegistryStatus as RegistryStatus
     from modelops.operations.status import status as status
     from modelops.operations.steps import steps as steps
+    from modelops.operations.suggest import Suggestion as Suggestion
     from modelops.operations.suggest import suggest as suggest
     from modelops.operations.transform import transform as transform
     from modelops.operations.verify import verify as verify
     from modelops.pipeline.aliases import AliasMove as AliasMove
     from modelops.pipeline.export import Exported as Exported
+    from modelops.pipeline.reclaim import Cleanup as Cleanup
     from modelops.pipeline.results import Result as Result
     from modelops.pipeline.step_info import StepInfo as StepInfo
     from modelops.pipeline.verification import Verification as Verification
@@ -91,11 +93,12 @@ _NAMES_BY_MODULE = {
     "operations.pull": "pull Pulled",
     "operations.status": "status RegistryStatus",
     "operations.steps": "steps",
-    "operations.suggest": "suggest",
+    "operations.suggest": "suggest Suggestion",
     "operations.transform": "transform",
     "operations.verify": "verify",
     "pipeline.aliases": "AliasMove",
     "pipeline.export": "Exported",
+    "pipeline.reclaim": "Cleanup",
     "pipeline.results": "Result",
     "pipeline.step_info": "StepInfo",
     "pipeline.verification": "Verification",

@@ -25,7 +25,7 @@ def cut_to_width(lines: Iterable[str], everything: bool) -> str:
 
 
 def _width() -> int:
-    """Return the terminal's width, or 0 for a pipe or a file, where nothing is cut."""
+    """Return `COLUMNS` or the terminal's width. Without either, as in a pipe, it is 0 and nothing is cut."""
     return shutil.get_terminal_size((0, 0)).columns
 
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
@@ -58,7 +58,8 @@ class Script:
             try:
                 yield
             finally:
-                sys.path[:] = sys.path[1:] if sys.path[:1] == [folder] else sys.path
+                with suppress(ValueError):
+                    sys.path.remove(folder)
                 for name, module in list(sys.modules.items()):
                     if name.partition(".")[0] not in known and self._file_beside(name, module):
                         self._neighbours[name] = sys.modules.pop(name)
