@@ -58,7 +58,7 @@ def load_network(
         else:
             # A value that reading left out, or kept only as text, may be one of the constructor's arguments.
             for text in notes_in(source.checkpoint.findings, warnings=True):
-                warnings.warn(text, stacklevel=2)
+                warnings.warn(text, stacklevel=3)
             network = runtime.load_as(checkpoint, part, network_class)
         if source.origin.recorded_digest:
             require_intact(source.origin, source_problems(source, Contents.of(source.checkpoint)))

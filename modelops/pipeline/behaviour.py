@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from modelops.core.bundle import Bundle
-from modelops.core.checkpoint import Checkpoint, Runtime
+from modelops.core.checkpoint import UNKNOWN, Checkpoint, Runtime
 from modelops.core.errors import CannotRunError, InputError
 from modelops.core.findings import Check, Finding, Metric, Note, failures_in, metrics_in, warning
 from modelops.core.fitting import Fit
@@ -172,7 +172,7 @@ def _why_no_bundle(layout: str) -> str:
     newest = catalogue().layouts.get(catalogue().newest(layout))
     if newest and newest.runtime and newest.runtime.bundle:
         return f"a {layout} checkpoint runs once it is converted to {newest.name}."
-    return f"modelops has no network for layout {layout}."
+    return f"modelops has no network for {'it' if layout == UNKNOWN.name else f'layout {layout}'}."
 
 
 def sample(checkpoint: Checkpoint, count: int | None) -> Iterator[Finding]:

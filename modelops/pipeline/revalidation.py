@@ -1,5 +1,6 @@
 """Holding a result that exists already to today's checks and gates."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from modelops.core.errors import PermanentError
@@ -45,6 +46,9 @@ def revalidate(
             hint = f"{hint} {where}"
         except PermanentError as error:
             findings.append(warning(f"What was measured could not be logged: {error.message}"))
+        if run is not None and measured and measured.keys().isdisjoint(run.metrics):
+            with suppress(PermanentError):  # a first measurement overwrites nothing, and lets MLflow compare versions
+                run.log(measured, model_id=version.model_id)
         refresh_pages(store, [version, base if failures_in(findings) else None])
     checks, notes = checks_in(findings), notes_in(findings, warnings=False)
     require_passed(checks, f"{stored.label} did not pass", hint, report)

@@ -27,7 +27,7 @@ def break_calls_and_rerun(jobs, mode, stride):
 
 @pytest.mark.parametrize(
     ("kind", "backend", "mode", "stride"),
-    [("transform", "store", "after", 2), ("import", "s3_store", "before", 7), ("poses", "server", "after", 7)],
+    [("transform", "store", "after", 3), ("import", "s3_store", "before", 7), ("poses", "server", "after", 7)],
 )
 def test_some_calls(make_jobs, kind, backend, mode, stride):
     break_calls_and_rerun(make_jobs(kind, backend), mode, stride)

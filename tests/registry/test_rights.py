@@ -92,7 +92,8 @@ def test_read_is_enough_to_transform_into_a_model_of_ones_own(team, source, read
         assert (parent["ref"], parent["flag"]) == (source.ref, None)  # hidden, which is not deleted
         measured = ok("transform", "--model", f"{mine}@v1", "--eval", "dev.jsonl")
         assert (measured["status"], "wer" in measured["metrics"]) == ("unchanged", True)
-        assert f"not in the run of {mine}@v1" in measured["warnings"][-1]
+        assert "wer" not in team.client.get_run(run.info.run_id).data.metrics
+        assert "wer" in team.client.get_run(measured["notes"][-1].split()[-1].rstrip(".")).data.metrics
 
 
 def test_read_is_enough_to_export_for_a_model(team, source, reader):

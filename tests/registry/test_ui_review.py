@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import servers
 from tests.support.command_line import fails, ok
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
@@ -80,9 +80,8 @@ def test_reviewer_clicks_from_child_to_parent_to_child_to_run_to_report(server, 
     expect(page.get_by_role("heading", name=f"{name}@v2: jasper-v1-to-v2").last).to_be_visible()
     expect(page.get_by_role("row").filter(has_text="jasper_encoder.encoder.#").first).to_contain_text("54 tensors")
     keep_picture(page, f"{label}-report")
-    with page.context.expect_page() as opened:
-        page.get_by_role("link", name="ledger.json").click()
-    assert opened.value.wait_for_event("download").suggested_filename == "ledger.json"
+    ledger = page.request.get(page.get_by_role("link", name="ledger.json").evaluate("link => link.href"))
+    assert ledger.json()["columns"][0] == "kind"
     page.get_by_text("ledger.json").first.click()
     expect(page.get_by_text("state_dict/encoder.layers.0.conv.0.weight").first).to_be_visible()
     keep_picture(page, f"{label}-ledger")
@@ -101,7 +100,7 @@ def test_failed_check_leaves_a_readable_report(server, page, jasper_v1):
 def test_pages_tell_of_failures_evaluations_and_exports_and_survive_a_renaming(server, page, jasper_v1):
     name, child = server.name, f"{server.name}-small"
     Path("checks.py").write_text("import os\ndef size(path): return {'megabytes': os.path.getsize(path) / 1e6}")
-    torch.save({"poses_3d": {"a": torch.rand(80, 8, 3)}}, "poses.pt")
+    torch.save({"outputs": [torch.rand(80, 8, 3)], "reference": [torch.rand(80, 8, 3)]}, "poses.pt")
     ok("import", jasper_v1, "--name", name, "--with", "jasper.toml")
     convert = ("transform", "--model", f"{name}@v1", "--to", "v2")
     fails(3, *convert, "--require", "parameters<=1")

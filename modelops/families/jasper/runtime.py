@@ -28,7 +28,7 @@ _PROBE_FRAMES = 400
 def load_network(checkpoint: Checkpoint, part: str | None) -> Jasper:
     setup = setup_of(checkpoint, part)
     for caveat in _caveats(checkpoint, setup):
-        warnings.warn(caveat, stacklevel=3)
+        warnings.warn(caveat, stacklevel=4)
     return _network(setup)
 
 

@@ -17,7 +17,7 @@ from modelops.families.stylegan.extracted import LATE_BUFFERS, has_recorded_argu
 from modelops.families.stylegan.plain import plain
 
 _ABSENT = object()
-_CALLER = 4
+_CALLER = 5
 """The stack level, seen from `build_as`, of the code that called `modelops.load_network`."""
 
 
