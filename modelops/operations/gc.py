@@ -17,13 +17,13 @@ _PART = r"([0-9]+(?:\.[0-9]+)?) *(s|seconds?|m|minutes?|h|hours?|d|days?|w|weeks
 def gc(*, older_than: str | timedelta = "1d", yes: bool = False, tracking_uri: str | None = None) -> Cleanup:
     """List what modelops stored and no version refers to, and with `yes` delete it for good.
 
-    That is the models of deleted versions, the files and uploads of abandoned runs, finished hook jobs and dead
+    This covers the models of deleted versions, the files and uploads of abandoned runs, finished hook jobs and dead
     workers' lock files. Runs and their reports stay. Versions in other registries and workspaces are not seen.
 
     Args:
         older_than: Spare whatever was stored more recently than this, such as `12h`, `7d` or `0`.
-        yes: Delete. Without it nothing is changed.
-        tracking_uri: The store. Else MLFLOW_TRACKING_URI, else `mlflow.db` in the current folder.
+        yes: Delete what is listed. Without it nothing is changed.
+        tracking_uri: The MLflow store. The default is MLFLOW_TRACKING_URI, or else `mlflow.db` in the current folder.
 
     Raises:
         InputError: `older_than` is not a length of time, or `yes` is given where versions may be hidden from this user.

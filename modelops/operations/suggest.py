@@ -28,19 +28,19 @@ from modelops.storage.scratch import scratch_folder
 
 @dataclass(frozen=True, kw_only=True)
 class Suggestion:
-    """What `suggest` found."""
+    """The result of `suggest`: the recipe, the evidence for its rules, and the keys that remain in doubt."""
 
     status: Literal["complete", "incomplete", "unchanged"]
     """Whether the recipe gives all the new keys, leaves some in doubt, or is not needed."""
     old: str
     new: str
     recipe: str | None
-    """Its YAML text. None if there is no rule to write."""
+    """The recipe's YAML text, or None if there is no rule to write."""
     output: Path | None
-    """Where it was written, if it was."""
+    """The file that the recipe was written to, or None."""
     rules: Sequence[Rule]
     kept: int
-    """How many keys were paired with their own names."""
+    """How many keys keep their names."""
     renamed: Sequence[Pair]
     dropped: Sequence[str]
     doubts: Sequence[Doubt]
@@ -69,7 +69,7 @@ def suggest(
         output: Where to write the recipe. Nothing is written if there is no rule.
         overwrite: Replace `output` if it exists.
         file: Which checkpoint to take, if `old` is a folder of several.
-        new_file: The same for `new`.
+        new_file: Which checkpoint to take, if `new` is a folder of several.
         tracking_uri: The MLflow store, for refs that name a version or a run.
 
     Raises:

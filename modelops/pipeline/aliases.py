@@ -15,11 +15,15 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version, find_version
 
 How: TypeAlias = Literal["move", "offer", "undo"]
-"""An offer leaves the alias on a holder whose source is newer. An undo takes the last move off the history."""
+"""How an alias is moved. "offer" leaves it on a holder whose source is newer. "undo" takes the last move off the
+history.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AliasMove:
+    """The result of `promote` or `rollback`: which version holds the alias now, and which held it before."""
+
     name: str
     alias: str
     version: int
@@ -66,7 +70,7 @@ def _verify(store: Store, version: Version, how: How, file: str | None) -> list[
     try:
         return list(require_verified(store, version, file, "the alias was not moved."))
     except ModelopsError as error:
-        # The way back must stay open to a version that modelops did not make and is unable to read.
+        # A rollback must still be able to reach a version that modelops did not make and cannot read.
         if how != "undo" or version.has_our_tags or isinstance(error, DamageError | MissingError):
             raise
         return [f"{version.ref} was not verified: {error.message}"]

@@ -41,10 +41,10 @@ class Validation:
     part: str | None = None
     drift: bool = False
     samples: int | None = None
-    """None asks for nothing: a new result gets the default, and an existing one is left alone."""
+    """How many samples to generate. With None, a new result gets the default number and an existing one gets none."""
     requirements: tuple[Requirement, ...] = ()
     function: Evaluator | None = None
-    """The user's own evaluation, in the place of a family's on the manifest `evaluate`."""
+    """The user's own evaluation function, which runs instead of the family's evaluation on a manifest."""
     fit: Fit | None = None
 
     @classmethod
@@ -75,7 +75,7 @@ class Validation:
 
     @property
     def runs_the_network(self) -> bool:
-        """Whether even an existing result has to be run."""
+        """Whether the network must be run even if the result already exists."""
         return bool(self.evaluate or self.function or self.drift or self.samples)
 
     @property
@@ -98,7 +98,10 @@ class Validation:
         return [] if self.fit is None else [self.fit.check(result)]
 
     def gates(self, metrics: Mapping[str, float], parent: Callable[[], Checkpoint]) -> list[Check]:
-        """A metric of the parent that no evaluation gave is taken from its structure, if it can be."""
+        """Check each requirement.
+
+        A `parent.*` metric that is not in `metrics` is computed from the parent if possible.
+        """
         if any(item.reference not in (None, *metrics) for item in self.requirements):
             metrics = {**_structural_metrics(parent()), **metrics}
         return [requirement.check(metrics) for requirement in self.requirements]
@@ -123,7 +126,7 @@ class Validation:
                 raise
 
     def standing(self, recorded: Mapping[str, float]) -> dict[str, float]:
-        """The recorded metrics, less the comparisons with the parent that are about to be made afresh."""
+        """The recorded metrics, without the `parent.*` and `drift.*` ones that are about to be measured again."""
         stale = (PARENT,) * bool(self.evaluate or self.function) + ("drift.",) * self.drift
         return {name: value for name, value in recorded.items() if not name.startswith(stale)}
 
@@ -156,7 +159,7 @@ def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
 
 
 def bundle_of(checkpoint: Checkpoint, opens_with_torch_load: bool) -> tuple[Bundle | None, Note]:
-    """The code that makes a version a pyfunc, if it can be one, and a sentence that says which it is."""
+    """The code that makes a version a pyfunc (or None), and a note that says how it loads or why it has no pyfunc."""
     runtime = checkpoint.layout.runtime
     try:
         if runtime is None or runtime.bundle is None:
@@ -195,7 +198,7 @@ def parent_for(source: Checkpoint, child: Checkpoint) -> Checkpoint:
 
 
 def behaviour(validation: Validation, child: Checkpoint, parent: Checkpoint | None) -> Iterator[Finding]:
-    """Evaluation and drift. `parent` is None when the result is the source itself."""
+    """Run the family's evaluation and measure drift, as requested. `parent` is None if the result is the source."""
     if validation.evaluate is None and not validation.drift:
         return
     try:
@@ -262,7 +265,7 @@ def _drift(parent: Checkpoint, child: Checkpoint, part: str | None) -> Iterator[
 
 
 def _same_network(parent: Checkpoint, child: Checkpoint, part: str | None) -> bool:
-    """Whether hashes prove that both run the same weights with the same settings."""
+    """Whether hashes prove that the parent and the child run the same weights with the same settings."""
     runtime = child.layout.runtime
     if runtime is not None and runtime.in_use is not None and parent.layout.runtime is runtime:
         (before, old_settings), (after, new_settings) = runtime.in_use(parent, part), runtime.in_use(child, part)

@@ -21,7 +21,7 @@ _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|meta|(rn
 
 
 class Choice(NamedTuple):
-    """As the fields of a `Source`."""
+    """The files that were chosen as the model. Each field means the same as in `Source`."""
 
     files: Files
     found: Packing
@@ -30,7 +30,10 @@ class Choice(NamedTuple):
 
 
 def choose(origin: Origin, file: str | None, needs_whole_model: bool) -> Choice:
-    """What `file` names, or else the one model. A piece is never chosen unasked, nor at all if `needs_whole_model`."""
+    """Choose what `file` names, or else the origin's only model.
+
+    A piece of a model, such as a shard, is chosen only if `file` names it and `needs_whole_model` is false.
+    """
     files, ours = origin.files, origin.folder
     if ours is not None and ours.flavour.folder is None:
         entry = origin.pick(file, [ours.flavour.checkpoint], [ours.flavour.checkpoint], "checkpoint")

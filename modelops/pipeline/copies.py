@@ -32,7 +32,7 @@ def copy_files(source: Source, folder: Location) -> dict[str, StoredFile]:
 
 
 def copy_verified(source: Source, folder: LocalLocation) -> list[str]:
-    """The paths in `folder`, the checkpoint's first. It is the copy that is checked against the record."""
+    """Copy a source into `folder` and check the copy against the record. Returns the paths, the checkpoint's first."""
     table, stored, is_folder = copy_files(source, folder), source.origin.stored, source.model is not None
     entry = source.entry if is_folder else posixpath.basename(source.entry)
     paths = [entry, *table, *([] if is_folder else write_sidecars(source, source.sidecars, entry, folder))]
@@ -51,7 +51,7 @@ def copy_verified(source: Source, folder: LocalLocation) -> list[str]:
                 else {entry: stored.prefix + source.entry}
             )
             problems = file_problems(stored, files, copied)
-        if not (is_folder and stored and stored.record.operation == "import"):  # those are hashed whole
+        if not (is_folder and stored and stored.record.operation == "import"):  # an imported folder's files were hashed whole
             copy = read_written(files, entry, is_folder, source.checkpoint, source.policy)
             problems += source_problems(source, Contents.of(copy))
         require_intact(source.origin, problems)

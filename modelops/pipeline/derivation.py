@@ -31,7 +31,7 @@ class Derivation:
     """For a replay: sidecars of `source` that the job did not read."""
 
     def with_parents(self, opener: Opener, into: str | None) -> "Derivation":
-        """With the steps' parents, and the model that `--into` names, pinned and open."""
+        """This derivation with its other parents pinned and opened: those that steps name, and the `--into` model."""
         plan, others = bind_parents(self.plan, opener)
         target = None if into is None else opener.open(into)
         if target is not None and (target.model is None or target.model.kind == DISTRIBUTED):
@@ -45,11 +45,11 @@ class Derivation:
 
     @property
     def packed_like(self) -> Source:
-        """The parent whose kind of files the result gets."""
+        """The parent whose file layout the result is written in: the `--into` model, or else the source."""
         return self.into or self.source
 
     def apply(self) -> Outcome:
-        """The steps alone."""
+        """Apply the steps, without `--into` and without packing the result."""
         source = self.source
         given = {**source.lent_sidecars, **self.given}
         sidecars = {name: content for name, content in source.checkpoint.sidecars.items() if name not in self.unseen}
@@ -72,7 +72,7 @@ class Derivation:
         except CheckError as error:
             failure = Check(check_name(into.label), "failed", " ".join(filter(None, [error.message, error.hint])))
             return Package(replace(outcome, findings=(*outcome.findings, failure)), container(), self.source.found)
-        # It is packed as if a step had given the target new values, and accounted for as the base's child.
+        # The result is packed as an edit of the target, but its ledger compares it with the base.
         result = self.catalogue.classify(result)
         edited = with_own_origins(result)
         findings = (*into.checkpoint.findings, *into.warnings(), *result.findings, *layout_findings(result))

@@ -15,7 +15,7 @@ from modelops.storage.scratch import scratch_folder
 def evaluate_written(
     function: Evaluator, files: Files, packed: Packed, sidecars: Mapping[str, bytes], parent: Source
 ) -> list[Finding]:
-    """For a result that is not yet a version."""
+    """Evaluate a result that is written but not yet registered, and then its parent."""
     with scratch_folder() as scratch:
         folder = LocalLocation(scratch)
         for path in packed.files:
@@ -28,7 +28,10 @@ def evaluate_written(
 
 
 def evaluate_stored(function: Evaluator, stored: Source, parent: Source | None) -> list[Finding]:
-    """`parent` is None when no step ran, so that the result is its own parent."""
+    """Evaluate a stored result and its parent.
+
+    `parent` is None if no step ran; the result's metrics then count for both.
+    """
     return _with_parent(function, _measure(function, stored), parent)
 
 

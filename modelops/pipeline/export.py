@@ -34,13 +34,15 @@ from modelops.storage.scratch import scratch_folder
 
 @dataclass(frozen=True, kw_only=True)
 class Exported:
+    """The result of `export_features` or `export_poses`: the run or folder that holds the export, and its metrics."""
+
     status: Literal["created", "reused", "written"]
     kind: str
     """`features` or `poses`."""
     run_id: str | None = None
     output: Path | None = None
     model: str | None
-    """Such as `lstm@v3`."""
+    """The version that the export belongs to, such as `lstm@v3`, or None."""
     summary: str
     metrics: Mapping[str, float]
     not_run: Mapping[str, str]
@@ -50,7 +52,7 @@ class Exported:
 
 @dataclass(frozen=True)
 class Destination:
-    """Where an export goes, and what it is for. By default, a run."""
+    """Where an export goes (a run, unless `folder` is set), and the model version that it belongs to."""
 
     model: Version | None = None
     folder: Path | None = None
@@ -94,7 +96,10 @@ def run_pose_export(
     reference: RefLike | None = None,
     reading: Store | None = None,
 ) -> Exported:
-    """`reading` is the store to find the inputs in, where their fence is narrower than that of the result."""
+    """Export poses.
+
+    The inputs are looked up in `reading`, if given, which may have a narrower read fence than `store`.
+    """
     found = find_poses(reading or store, source, file)
     inputs = [found]
     if reference is not None:
@@ -108,7 +113,10 @@ def run_pose_export(
 
 
 def _deliver(store: Store, exporter: Exporter, source: InputFile, to: Destination) -> Exported:
-    """An export of a version's own file is tied to that version, unless another was named."""
+    """Write the export to a folder or a run.
+
+    It belongs to the version named in `to`, or else to its source's version.
+    """
     model = to.model or source.origin.version
     export = Export(exporter, model.ref if model else None, model.id if model else None)
     if to.folder is None:
@@ -135,7 +143,7 @@ def _as_run(store: Store, export: Export, model: Version | None, force: bool) ->
 
 
 def _stored_manifest(store: Store, run_id: str, artifact_uri: str) -> ExportManifest:
-    """Of a finished export, whose files must all be there."""
+    """Read the manifest of a finished export. Raises `CheckError` if a file is missing or has the wrong size."""
     folder = artifact_location(store, artifact_uri)
     try:
         manifest = ExportManifest.from_json(

@@ -58,13 +58,13 @@ def find_reference(store: Store, reference: RefLike, source: InputFile, own_file
         return find_poses(store, reference, None)
     except InputError as error:
         missing = f"{source.origin.label} has no file '{path}', and " if is_own and not is_there else ""
-        # --file picks the source, so it is no way out here.
+        # --file applies only to the source, so a hint to use it would not help here.
         hint = _NAME_THE_REFERENCE if "--file" in (error.hint or "") else error.hint
         raise type(error)(f"the reference: {missing}{error.message}", hint) from None
 
 
 def find_config(store: Store, conf: RefLike | Version, file: str | None, root: RefLike | None) -> InputFile:
-    """A relative path that is not in the working folder is also looked for in `root`."""
+    """Find a feature export's config. A relative path that is not in the working folder is looked for in `root`."""
     path = "" if isinstance(conf, Version) or not isinstance(parse_ref(conf), FileRef) else os.fspath(conf)
     if root is None or not path or not _is_relative(path) or os.path.lexists(path):
         return _pick(resolve(store, conf), file, _CONFIG_NAMES, "config")
@@ -100,7 +100,7 @@ def _pick(origin: Origin, file: str | None, usual_names: str, kind: str) -> Inpu
 
 @dataclass(frozen=True)
 class RecipeRoot:
-    """Leads a recipe's relative paths into `folder`, or into the working folder if that is None."""
+    """Resolves a Kaldi recipe's relative paths against `folder`, or against the working folder if that is None."""
 
     store: Store
     folder: Location | None

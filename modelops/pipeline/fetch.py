@@ -1,4 +1,4 @@
-"""Getting a source's files onto this machine, as they are or packed otherwise, and checking the copies."""
+"""Downloading a source's files, as they are or in another format, and checking the copies."""
 
 import posixpath
 from dataclasses import replace
@@ -21,7 +21,7 @@ from modelops.storage.local import LocalLocation
 
 
 def fetch(source: Source, repack: Repack, folder: LocalLocation) -> tuple[list[str], list[str]]:
-    """Fill `folder`. Returns the paths in it, the checkpoint's first, and warnings."""
+    """Download `source` into `folder`. Returns the paths written, the checkpoint's first, and warnings."""
     if repack != Repack():
         return _convert(source, repack, folder)
     paths, stored = copy_verified(source, folder), source.origin.stored

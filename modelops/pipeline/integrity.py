@@ -36,7 +36,8 @@ def content_problems(origin: Origin, contents: Contents) -> list[str]:
 
 
 def is_intact_import(origin: Origin) -> bool:
-    """Whether this is an import whose file still has its recorded SHA-256, which stands however the file is read."""
+    """Whether the origin is an import whose file still has its recorded SHA-256, which no change to a reader affects.
+    """
     folder = origin.stored
     if folder is None or folder.record.file_sha256 is None or folder.manifest.digest != origin.recorded_digest:
         return False
@@ -46,7 +47,10 @@ def is_intact_import(origin: Origin) -> bool:
 
 
 def source_problems(source: Source, contents: Contents) -> list[str]:
-    """The same for a source. A part of a version has no digest of its own, so then the whole is checked."""
+    """List a source's departures from its recorded digest.
+
+    A part of a version has no digest of its own, so the whole version is checked instead.
+    """
     if source.is_part:
         scan(contents.tensors.values(), "Checking")
         contents = Contents.of(Source.pick(source.origin, None, drop_unknown=True).checkpoint)
@@ -69,7 +73,10 @@ def check_source(source: Source, contents: Contents, name: str = "the source") -
 
 
 def file_problems(folder: ModelFolder, files: Files, paths: Mapping[str, str]) -> list[str]:
-    """Hold `files` to their recorded hashes, apart from tensor data. `paths` has each one's path in the version."""
+    """List the files that differ from their recorded hashes, apart from tensor data.
+
+    `paths` maps each path in `files` to its path in the version.
+    """
     return [
         f"file {stored_as} differs" for path, stored_as in paths.items() if not _matches(folder, stored_as, files, path)
     ]

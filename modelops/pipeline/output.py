@@ -29,7 +29,10 @@ class Output:
     overwrite: bool
 
     def is_folder(self, source: Source, repack: Repack) -> bool:
-        """A model folder gives a folder, unless the output's name or format is that of a file."""
+        """Whether the output is a folder.
+
+        It is if the source is a model folder, unless the output's name or format is that of a file.
+        """
         is_file = has_checkpoint_suffix(self.path.name) or repack.format not in (None, *FOLDER_FORMATS)
         return source.model is not None and source.model.kind != DISTRIBUTED and not is_file
 
@@ -57,7 +60,7 @@ class Output:
             )
 
     def write_folder(self, source: Source, package: Package, validation: Validation) -> Written:
-        """The folder appears only once it is whole and has passed its checks."""
+        """Write the result as a folder, which appears only once it is complete and has passed its checks."""
         target = self.path.resolve()
         with scratch_folder(target.parent) as scratch:
             written = write_checked(source, package, validation, staged := LocalLocation(scratch / "folder"))
@@ -71,8 +74,8 @@ class Output:
         return written
 
     def write_file(self, source: Source, package: Package, validation: Validation) -> Written:
-        """The file and its changed sidecars appear only once they are whole and have passed their checks."""
-        # Through a link, it is what lies behind it that gets replaced.
+        """Write the result as a file. It and its changed sidecars appear only once they are complete and checked."""
+        # If the output is a symbolic link, its target is replaced.
         target, beside = self.path.resolve(), Path(f"{self.path}.sidecars").resolve()
         old = {**source.sidecars, **source.lent_sidecars}
         changed = {name: new for name, new in package.outcome.result.sidecars.items() if old.get(name) != new}
@@ -88,7 +91,7 @@ class Output:
         return replace(written, findings=[*written.findings, *notes])
 
     def _earlier_sidecars(self, folder: Path, source: Source) -> list[str]:
-        """The names in the sidecars' folder, which would pass for the new output's own if they stayed."""
+        """List the files already in the sidecar folder, which would be mistaken for the new output's if they stayed."""
         with os_errors("write", folder):
             found = sorted(folder.iterdir()) if folder.exists() else []
         refuse_existing(found, self.overwrite)

@@ -27,7 +27,7 @@ class Evaluator:
 
     @classmethod
     def parse(cls, given: str | os.PathLike[str] | EvalFunction) -> "Evaluator | None":
-        """None if `given` names a manifest instead."""
+        """Load the function that `given` is or names. Returns None if `given` names a manifest instead."""
         if callable(given):
             return cls(getattr(given, "__name__", type(given).__name__), given)
         if not (found := FUNCTION_FORM.fullmatch(os.fspath(given).strip())):
@@ -68,7 +68,10 @@ class Evaluator:
         return findings if problems else [*findings, *(Metric(key, number) for key, number in numbers.items())]
 
     def as_of_the_parent(self, findings: list[Finding]) -> Iterator[Finding]:
-        """The parent may be what this job mends, so a failure on it is no reason to refuse the child."""
+        """Turn the parent's findings into `parent.*` metrics.
+
+        A failure becomes a warning, since the parent may be the faulty checkpoint that this job mends.
+        """
         for failure in failures_in(findings):
             yield Check("evaluation of the parent", "not run", failure.detail)
             yield warning(f"The parent was not evaluated by {self.name}: {failure.detail.splitlines()[0]}")

@@ -26,7 +26,10 @@ class Plugin:
     code: Code
     steps: tuple[Step, ...]
     identity: Any
-    """What goes in the job key. None for an object, which may depend on anything in its process."""
+    """What stands for the plug-in in the job key.
+
+    None for a step object, which may depend on anything in its process.
+    """
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,12 @@ class OwnSteps:
 
     @property
     def catalogue(self) -> Catalogue:
-        """All that is installed, and these steps."""
+        """The installed catalogue, with these steps added."""
         own = {step.name: step for plugin in self.plugins for step in plugin.steps}
         return replace(catalogue(), steps={**catalogue().steps, **own}) if own else catalogue()
 
     def behind(self, step_names: Iterable[str]) -> list[Plugin]:
-        """The plug-ins that these steps come from."""
+        """The plug-ins that define any of the named steps."""
         names = set(step_names)
         return [plugin for plugin in self.plugins if names.intersection(plugin.code.steps)]
 

@@ -23,7 +23,7 @@ from modelops.pipeline.plugins import catalogue, container, folder_container
 from modelops.pipeline.source import Source
 
 FOLDER_FORMATS = (TORCH.name, "safetensors")
-"""Those in which a model folder, or a registry version, can be written."""
+"""The formats in which a model folder or a registry version can be written."""
 T = TypeVar("T")
 
 
@@ -32,11 +32,11 @@ class Package:
     """A result that is ready to be written."""
 
     outcome: Outcome
-    """With only the files that will be written, and with warnings about the others."""
+    """The steps' outcome, with only the files that will be written, and with warnings about those left out."""
     container: Container
     like: Packing
     other_parents: Sequence[Source] = ()
-    """They are checked against their digests as the result is written."""
+    """The parents besides the source. They are checked against their digests when the result is written."""
 
     @property
     def is_folder(self) -> bool:
@@ -73,7 +73,7 @@ def package(source: Source, outcome: Outcome, repack: Repack, *, as_one_file: bo
 
 
 def repacks(source: Source, repack: Repack) -> bool:
-    """Whether the source would be packed otherwise than it is, even by a job without steps."""
+    """Whether `repack` would change the source's format or sharding, even in a job without steps."""
     model = source.packing
     if not isinstance(model, FolderPacking):
         return repack.format is not None and not _has_format(model.format, repack.format)
@@ -91,14 +91,17 @@ def _has_format(found: str | None, wanted: str) -> bool:
 
 
 def _changes_format(source: Source, repack: Repack) -> bool:
-    """For the one checkpoint of an MLflow model, where `--as torch` means a plain state dict."""
+    """Whether `--as` changes the format of an MLflow model's one checkpoint.
+
+    There, `torch` means a plain state dict.
+    """
     return repack.format is not None and (
         source.checkpoint.is_program or not _has_format(source.packing.format, repack.format)
     )
 
 
 def _why_untrue(source: Source, model: FolderPacking, outcome: Outcome, repack: Repack) -> str | None:
-    """Why the flavours' loaders could not be trusted with the result, if they could not."""
+    """Why the MLflow flavours' loaders could not be trusted to load the result, or None if they can."""
     checkpoint = source.checkpoint
     if model.kind == CHECKPOINT:
         if checkpoint.has_unknown:
@@ -143,7 +146,7 @@ def _as_one_file(source: Source, model: FolderPacking, outcome: Outcome, repack:
 
 
 def _out_of_mlflow(outcome: Outcome, model: FolderPacking) -> tuple[Outcome, FolderPacking]:
-    """The folder that the MLflow model held, with its tokenizer and the like moved into it."""
+    """Unwrap the model folder that an MLflow model holds, and move its tokenizer and other components into it."""
     result, start = outcome.result, f"{model.root}/" if model.root else ""
 
     def inside(files: Mapping[str, T]) -> dict[str, T]:
@@ -177,7 +180,7 @@ def _out_of_mlflow(outcome: Outcome, model: FolderPacking) -> tuple[Outcome, Fol
 
 
 def _with_lent_sidecars_back(source: Source, result: Checkpoint) -> Checkpoint:
-    """Steps knew these files by their bare names. They return to their places in the folder."""
+    """Move the sidecars that steps saw under bare file names back to their paths in the model folder."""
     for name in source.lent_sidecars:
         if (path := source.family_files[name]) != name and name in result.sidecars:
             others = {other: content for other, content in result.sidecars.items() if other != name}

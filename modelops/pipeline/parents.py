@@ -16,7 +16,7 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version
 
 Locate: TypeAlias = Callable[[str], tuple[Store, str | Version]]
-"""From a ref to the store through which it may be read, and what it stands for."""
+"""A function that maps a ref to the store to read it through, and to the ref or version to open there."""
 
 
 @dataclass
@@ -66,6 +66,6 @@ def as_parent(source: Source, number: int) -> Parent:
 
 
 def read_fit(store: Store, ref: RefLike | Version) -> Fit:
-    """What `--fits` asks for. Only the checkpoint's structure is read, and it is no parent."""
+    """Read the keys and shapes that `--fits` requires. No tensor data is read, and `ref` does not become a parent."""
     with open_source(store, ref, drop_unknown=True, purpose="use") as source:
         return Fit.of(source.checkpoint, source.label)

@@ -26,7 +26,7 @@ def catalogue() -> Catalogue:
 
 
 def container(format_name: str = TORCH.name) -> Container:
-    """The container that writes a format of `--as`. Each one reads every format."""
+    """The container that writes the given `--as` format. Any container can read every format."""
     readers, writer = catalogue().readers.values(), catalogue().writer(format_name)
     return {TORCH.name: TorchZip}.get(writer.name, OneFile)(readers, writer)
 
@@ -36,7 +36,7 @@ def folder_container(repack: Repack | None = None) -> Folder:
 
 
 def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:
-    """The first to claim a name keeps it."""
+    """Build a catalogue from entry points. If two items have the same name, the first is kept."""
     tables: dict[type, dict[str, Any]] = {Step: {}, Layout: {}, Reader: {}, Writer: {TORCH.name: TORCH}}
     problems = []
     for point in points:
@@ -62,7 +62,7 @@ def _is_built_in(point: EntryPoint) -> bool:
 
 
 def fault_in(item: Step | Layout | Reader | Writer) -> str | None:
-    """What would otherwise fail later, in a command that has nothing to do with this item."""
+    """Why a plug-in's item is invalid, or None. Left unchecked, such a fault would break unrelated commands later."""
     if not isinstance(item.name, str) or item.name != item.name.strip().lower() or item.name in ("", UNKNOWN.name):
         return f"a name must be in lower case, and not '{UNKNOWN.name}'"
     if not isinstance(item, Step):

@@ -15,7 +15,7 @@ GROUP = "modelops.pruners"
 @dataclass(frozen=True)
 class Pruned:
     counts: Mapping[str, int] = field(default_factory=dict)
-    """By a singular noun, such as `hook job`."""
+    """How many items of each kind were pruned, keyed by a singular noun such as `hook job`."""
     warnings: Sequence[str] = ()
 
 

@@ -22,7 +22,11 @@ _READS_BACK = "the written file reads back"
 
 
 def read_back(files: Files, packed: Packed, result: Checkpoint) -> tuple[list[Finding], Checkpoint | None, Checkpoint]:
-    """Findings; the checkpoint in the files, if it can be read; and what the digest and the ledger are to describe."""
+    """Read the written files back and check them against what was meant to be written.
+
+    Returns the findings, the checkpoint in the files (None if it cannot be read), and the checkpoint that the digest
+    and the ledger should describe.
+    """
     policy = ClassPolicy(keep=tuple(map(glob.escape, result.reading.kept_classes)))
     try:
         stored = read_written(files, packed.packing.entry, packed.is_folder, result, policy)
@@ -41,7 +45,7 @@ def read_back(files: Files, packed: Packed, result: Checkpoint) -> tuple[list[Fi
 
 
 def read_written(files: Files, entry: str, is_folder: bool, given: Checkpoint, policy: ClassPolicy) -> Checkpoint:
-    """What has just been written of `given`, found as any later command will find it."""
+    """Read the files that were just written from `given`, in the way that any later command will read them."""
     if not is_folder:
         return replace(read_packed(files, Packing(entry), policy)[0], sidecars=given.sidecars)
     if (packing := find_model(files, entry)) is None:
@@ -62,7 +66,7 @@ def _outline(checkpoint: Checkpoint, with_hashes: bool) -> Manifest:
 
 
 def _as_found(stored: Checkpoint, result: Checkpoint) -> list[Finding]:
-    """For a format that does not say what it keeps."""
+    """The read-back findings for a format whose writer does not say what it keeps. Differences are only a warning."""
     findings: list[Finding] = [Check(_READS_BACK, "passed", "every tensor was read from it and hashed")]
     if differences := Manifest.of(Contents.of(result)).differences(Manifest.of(Contents.of(stored))):
         findings.append(

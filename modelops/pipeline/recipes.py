@@ -26,7 +26,7 @@ class Recipe:
     calls: tuple[Call, ...] = ()
     requirements: tuple[Requirement, ...] = ()
     text: str | None = None
-    """As it was written, to be stored with the version."""
+    """The recipe as the user wrote it, which is stored with the version."""
 
 
 def read_recipe(path: str | os.PathLike[str], known: Catalogue | None = None) -> Recipe:
@@ -73,7 +73,7 @@ def recipe_in(
 
 
 def _layout_names() -> list[str]:
-    """In full and without the family, since `to` takes either."""
+    """Every layout's name, both with and without its family, since `to` accepts either."""
     return [name for layout in catalogue().layouts for name in (layout, layout.rpartition(":")[2])]
 
 

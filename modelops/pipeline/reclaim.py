@@ -18,6 +18,8 @@ from modelops.registry.visibility import why_partial
 
 @dataclass(frozen=True, kw_only=True)
 class StoredFolder:
+    """One folder that `gc` examined, with its size and what became of it."""
+
     kind: Literal["model", "unfinished model", "unfinished export"]
     name: str
     """The version that it was registered as, such as `jasper@v2`, or else the name of its run."""
@@ -25,7 +27,7 @@ class StoredFolder:
     reason: str | None = None
     """Why it was spared, or what failed."""
     bytes: int = 0
-    """Of its files and unfinished uploads."""
+    """The total size of its files and unfinished uploads."""
     files: int = 0
     uploads: int = 0
     model_id: str | None
@@ -36,10 +38,12 @@ class StoredFolder:
 
 @dataclass(frozen=True, kw_only=True)
 class Cleanup:
+    """The result of `gc`: the stored folders that are unused or were deleted, and those that were spared."""
+
     deleted: bool
     """False if this is only a listing."""
     bytes: int
-    """Freed, or to be freed."""
+    """How many bytes were freed or, in a listing, would be freed."""
     unused: Sequence[StoredFolder]
     spared: Sequence[StoredFolder]
     """Folders whose own version is gone or was never made, but which must stay."""
@@ -51,9 +55,12 @@ class Cleanup:
 
 
 def reclaim(store: Store, older_than: timedelta, *, delete: bool) -> tuple[Cleanup, ModelopsError | None]:
-    """What is unused or has been deleted, and the error, if any, that the command is to end with."""
+    """Find the unused folders, and delete them if `delete` is set.
+
+    Returns the report, and the error that the command should end with, if any.
+    """
     before = round((time.time() - older_than.total_seconds()) * 1000)
-    # Runs come before versions: a job that is no longer running then has its version among those listed.
+    # Runs are listed before versions, so that the version of any job that has finished is in the list.
     holdings, running = find_holdings(store)
     registries = registries_of(store)
     partial = next(filter(None, map(why_partial, registries)), None)
@@ -88,7 +95,7 @@ def reclaim(store: Store, older_than: timedelta, *, delete: bool) -> tuple[Clean
 class _Work:
     references: References
     folders: dict[str, tuple[Holding, StoredFolder]] = field(default_factory=dict)
-    """By the id of the run."""
+    """Each folder with its report entry, keyed by run id."""
     failures: list[ModelopsError] = field(default_factory=list)
     orphaned: list[str] = field(default_factory=list)
     """The versions that were registered on a folder while it was being deleted."""
@@ -102,7 +109,10 @@ class _Work:
         return f"{some(refs)} {'refers' if len(refs) == 1 else 'refer'} to it." if refs else None
 
     def weigh(self, holding: Holding, registries: Sequence[Store], reason: str | None) -> None:
-        """Note the folder's size, and whether it is to be spared, for `reason` or for another."""
+        """Record the folder's size and status.
+
+        It is spared if `reason` is given, or if it may belong to another store.
+        """
         folder = _describe(holding)
         try:
             if elsewhere := why_not_here(holding, registries):

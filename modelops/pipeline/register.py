@@ -39,7 +39,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Registration:
-    """A request for a version of the model `name`. Try `reuse`; else draft and commit its `job`, and `finish`."""
+    """A request for a version of the model `name`.
+
+    Call `reuse` first. If that finds nothing, draft and commit `job`, and then call `finish`.
+    """
 
     store: Store
     source: Source
@@ -56,7 +59,7 @@ class Registration:
         return [parent.origin.version for parent in (self.source, *self.other_parents)]
 
     def reuse(self) -> Result | None:
-        """The version that this job made earlier, if it is whole, held to today's gates."""
+        """Find an intact version that this job made earlier, and apply this request's gates and alias to it."""
         found = () if self.request.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
         for version in found:
             log.info("found %s, which this job made earlier", version.ref)
@@ -127,7 +130,7 @@ class Registration:
         )
 
     def _headline(self, operation: str) -> str:
-        """For a job in which no step says what was done."""
+        """A headline for the version's description, which is used when no step supplies one."""
         repack, source = self.request.repack, self.source
         if operation == "import":
             return f"Imported {source.origin.label.rstrip('/').rpartition('/')[2]}"
@@ -148,7 +151,7 @@ class Registration:
         )
         try:
             return with_alias(self.store, version, result, self.request, is_just_written=is_own)
-        except DamageError as damage:  # the race was lost to a version that is not whole
+        except DamageError as damage:  # another writer won the race, and its version is damaged
             self._mark(version, damage)
             raise CheckError(
                 damage.message, "the alias was not moved. Run it again to make the version anew."
@@ -171,7 +174,10 @@ class Registration:
         return with_alias(self.store, version, result, self.request)
 
     def _misread_for(self, folder: ModelFolder) -> Sequence[str]:
-        """What this version's maker misread in the source. The source is opened only for a result of release 1."""
+        """What release 1 misread in the source when it made this version.
+
+        For other versions the source is not opened.
+        """
         is_from_release_1 = folder.manifest.files is None
         if not is_from_release_1 or folder.record.operation == "import":
             return ()
@@ -213,7 +219,7 @@ def _lines(base: Source, others: Sequence[Source]) -> tuple[Line, ...]:
 
 
 def _still_named(classes: Sequence[str], result: Checkpoint) -> tuple[str, ...]:
-    """Those of the `classes` whose values no step has removed."""
+    """The names in `classes` that the result's pickle still refers to after the steps."""
     named = Pickler(result.tree).names if classes else set()
     return tuple(name for name in classes if name in named)
 

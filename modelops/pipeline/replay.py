@@ -62,7 +62,7 @@ def replay_problems(store: Store, folder: ModelFolder, known: Catalogue) -> tupl
 
 def _derive(parent: Source, record: Record, folder: ModelFolder, known: Catalogue, opener: Opener) -> list[str]:
     checkpoint, given = parent.checkpoint, folder.given_sidecars()
-    # Release 1 took a folder's sidecars by name alone, so its jobs never saw these.
+    # Release 1 found a folder's sidecars by name alone, so its jobs never saw those found by their contents.
     unseen = parent.found_by_contents.keys() - folder.manifest.sidecars.keys()
     checkpoint = replace(checkpoint, sidecars={k: v for k, v in checkpoint.sidecars.items() if k not in unseen})
     if record.operation == "import":

@@ -25,7 +25,7 @@ class Request:
     name: str | None = None
     alias: str | None = None
     offers_alias: bool = False
-    """For hooks: the alias stays on a holder whose source is newer, and where the job ends without a version."""
+    """Set by hooks: leave the alias alone if its holder's source is newer, or if the job ends without a version."""
     output: Output | None = None
     repack: Repack = field(default_factory=Repack)
     into: str | None = None
@@ -34,7 +34,7 @@ class Request:
     force: bool = False
     validation: Validation = field(default_factory=Validation)
     tags: Mapping[str, str] = field(default_factory=dict)
-    """For the new version, from its creation."""
+    """Tags that the new version is created with."""
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -49,6 +49,6 @@ class Request:
 
 
 def repack_of(format_name: str | None, max_shard_size: str | int | None) -> Repack:
-    """From `--as` and `--max-shard-size`."""
+    """Parse the values of `--as` and `--max-shard-size`."""
     name = None if format_name is None else catalogue().writer(format_name).name
     return Repack(name, None if max_shard_size is None else parse_size(max_shard_size))

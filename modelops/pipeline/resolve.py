@@ -30,16 +30,16 @@ class Origin:
     root: Location
     version: Version | None = None
     pinned: str | None = None
-    """The name by which MLflow knows it, such as `jasper@v1`."""
+    """The name by which MLflow knows the files, such as `jasper@v1`. None for a plain path or URL."""
 
     @property
     def ref(self) -> str:
-        """What lineage records. It never holds credentials."""
+        """The name that lineage records for this origin. It never holds credentials."""
         return self.pinned or self.root.uri
 
     @property
     def label(self) -> str:
-        """What messages call it."""
+        """The name that messages use for this origin."""
         return self.pinned or str(self.root)
 
     @cached_property
@@ -55,7 +55,10 @@ class Origin:
 
     @property
     def stored(self) -> ModelFolder | None:
-        """The same, for a registry version alone. Any other folder may have been edited since it was written."""
+        """`folder` if the origin is a registry version, else None.
+
+        Any other folder may have been edited since it was written.
+        """
         return self.folder if self.version else None
 
     @property
@@ -66,7 +69,7 @@ class Origin:
 
     @cached_property
     def kept_classes(self) -> tuple[str, ...]:
-        """The names that a version of ours was given leave to hold. A mere folder cannot grant itself that."""
+        """The classes that this version's record says to keep. A plain folder's record is not trusted for this."""
         try:
             return self.stored.record.kept_classes if self.stored else ()
         except CheckError:  # a damaged record grants nothing, and `verify` reports it
@@ -74,7 +77,7 @@ class Origin:
 
     @property
     def other_flavours(self) -> list[str]:
-        """The MLflow flavours that someone else logged it with."""
+        """The MLflow flavours of a model that modelops did not write."""
         return [] if self.folder else list(map(str, self._flavours))
 
     @cached_property
@@ -118,7 +121,7 @@ def resolve(store: Store, ref: RefLike | Version) -> Origin:
 
 
 def resolve_version(store: Store, ref: RefLike, purpose: str) -> Version:
-    """For a ref that must name a registry version, because it is to `purpose`, such as "hold an alias"."""
+    """Look up a ref that must name a registry version. `purpose`, such as "hold an alias", goes in the error."""
     if not isinstance(parsed := parse_ref(ref), VersionRef):
         raise InputError(f"{parsed} is not a registry version, so it cannot {purpose}.", "write NAME@v1 or NAME@ALIAS.")
     return get_version(store, parsed)

@@ -13,7 +13,10 @@ Status: TypeAlias = Literal["created", "reused", "unchanged", "planned", "writte
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The result of `import_checkpoint` or `transform`: the version or output, with its checks and metrics."""
+
     status: Status
+    """`created` or `reused` for a version, `written` for an output, `planned` for a dry run, or `unchanged`."""
     name: str | None = None
     version: int | None = None
     run_id: str | None = None
@@ -26,9 +29,9 @@ class Result:
     source: str
     source_layout: str
     steps: Sequence[Mapping[str, object]] = ()
-    """Each has `step`, `revision` and `params`."""
+    """The steps that were applied, each as a mapping with `step`, `revision` and `params`."""
     ledger: Sequence[Group] = ()
-    """By pattern. Empty when no step had to run."""
+    """What happened to the tensors, grouped by key pattern. Empty when no step had to run."""
     output: Path | None = None
     alias: str | None = None
     asked_for: Sequence[str] = field(default=(), repr=False, compare=False, metadata={"json": False})
@@ -36,5 +39,5 @@ class Result:
 
     @property
     def ref(self) -> str | None:
-        """Such as `jasper@v7`, if the result is a registry version."""
+        """The result's ref, such as `jasper@v7`, or None if it is not a registry version."""
         return None if self.version is None else f"{self.name}@v{self.version}"

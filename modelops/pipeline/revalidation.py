@@ -1,4 +1,4 @@
-"""Holding a result that exists already to today's checks and gates."""
+"""Applying a request's checks and gates to a result that already exists."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -28,7 +28,7 @@ from modelops.registry.store import Store
 def revalidate(
     store: Store, result: Result, run: Run | None, stored: Source, parent: Source | None, validation: Validation
 ) -> Result:
-    """Measure on a stored checkpoint, which has been verified, what is asked for. Log that, and enforce the gates."""
+    """Measure what `validation` asks for on a stored, verified checkpoint, log the results, and enforce the gates."""
     version = stored.origin.version
     recorded = {**result.metrics, **(run.metrics if run else {})}
     if version is not None and run is not None and validation.requirements:

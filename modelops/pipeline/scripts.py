@@ -21,7 +21,10 @@ _IMPORTS = threading.RLock()
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    """A file that has been run as a module. It can import the modules beside it, which no one else then sees."""
+    """A Python file that has been run as a module.
+
+    Modules that it imports from its own folder are removed from `sys.modules` afterwards.
+    """
 
     path: Path
     text: str
@@ -65,7 +68,9 @@ class Script:
                         self._neighbours[name] = sys.modules.pop(name)
 
     def neighbour_hashes(self) -> dict[str, str]:
-        """Of the imported modules that lie beside it, on which its behaviour may depend."""
+        """The SHA-256 of each module imported from the script's folder, since the script's behaviour may depend on
+        them.
+        """
         modules = {**sys.modules, **self._neighbours}
         files = {name: self._file_beside(name, module) for name, module in modules.items()}
         return {

@@ -45,7 +45,7 @@ def read_given(files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
 
 
 def stale_neighbours(output: Path, changed: Mapping[str, bytes], findings: Iterable[Finding]) -> Iterator[Note]:
-    """Warn of files beside an output that its loaders would take for its sidecars, though the job left them behind."""
+    """Warn of outdated files beside an output, which its loaders would mistake for its sidecars."""
     new = {name.lower(): content for name, content in changed.items()}
     lacking = {finding.lacks for finding in findings if isinstance(finding, Note)}
     with suppress(OSError):  # the output is in place, and a folder may be writable without being readable
@@ -68,6 +68,6 @@ def _holds(path: Path, content: bytes) -> bool:
 
 
 def is_support(path: str) -> bool:
-    """MLflow's own files, and hidden ones such as the `._` copies that macOS leaves."""
+    """Whether `path` is one of MLflow's own files, or a hidden one such as the `._` copies that macOS leaves."""
     parts = path.split("/")
     return parts[-1] in _MLFLOW_FILES or parts[0] == "code" or any(part.startswith(".") for part in parts)

@@ -33,7 +33,7 @@ from modelops.storage.files import Files
 
 log = logging.getLogger(__name__)
 Purpose: TypeAlias = Literal["look", "use", "parent", "import"]
-"""Why a source is opened. What is stored can always be looked at. For the rest, it must be a whole model."""
+"""Why a source is opened. Anything stored can be opened to "look" at; the other purposes need a whole model."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,16 @@ class Source:
 
     origin: Origin
     files: Files
-    """Those among which it lies. For a model folder, exactly its own."""
+    """The files around the checkpoint. For a model folder, exactly the files of that model."""
     found: Packing
-    """As far as the files' names and indexes tell."""
+    """The packing that file names and indexes suggest, before the checkpoint is read."""
     file: str | None
     """The path that was picked within the origin's folder. None for a lone file, and for a whole model folder."""
     drop_unknown: bool
     left_behind: Sequence[str] = ()
-    """What lies in a model folder, and is no part of it."""
+    """The paths in a model folder that are not part of the model."""
     keep_classes: tuple[str, ...] = ()
-    """The patterns that this command was given. The names that a version records are kept as well."""
+    """The `--keep-class` patterns of this command. The classes that a version records are kept as well."""
     purpose: Purpose = "look"
 
     @classmethod
@@ -76,12 +76,12 @@ class Source:
 
     @property
     def model(self) -> FolderPacking | None:
-        """If it is a model folder."""
+        """The source's packing if it is a model folder, else None."""
         return self.found if isinstance(self.found, FolderPacking) else None
 
     @property
     def is_part(self) -> bool:
-        """Whether `--file` picked it out of a version that holds more, to which the recorded digest belongs."""
+        """Whether `--file` picked this checkpoint out of a larger version, whose recorded digest covers the whole."""
         return (
             self.file is not None and self.origin.stored is not None and self.origin.stored.flavour.folder is not None
         )
@@ -105,7 +105,7 @@ class Source:
 
     @cached_property
     def family_files(self) -> dict[str, str]:
-        """The files near the checkpoint that its family reads: each one's path, by the name that steps know it by."""
+        """The paths of nearby files that the checkpoint's family reads, keyed by the names that steps use for them."""
         nearby, patterns = neighbours(self.files.paths, self.entry), self._read[0].layout.sidecars
         return {name: path for name, path in nearby.items() if matches_any(name, patterns)} | self.found_by_contents
 
@@ -119,7 +119,7 @@ class Source:
 
     @cached_property
     def found_by_contents(self) -> dict[str, str]:
-        """The paths, by name, of the sidecars that a plain folder brings for what they hold, whatever their names."""
+        """The paths, by name, of the sidecars that the layout recognises by their contents rather than their names."""
         files, layout, most = self.files, self._read[0].layout, limits.MAX_SIDECAR_BYTES
         ours = self.origin.folder
         if layout.find_sidecars is None or (ours is not None and ours.flavour.folder is None):
@@ -153,7 +153,7 @@ class Source:
         return checkpoint.with_findings(*self._doubts(checkpoint)), packing
 
     def _require_values_among_the_known(self) -> None:
-        """No flag is to be offered for a file that would then be refused as a piece of a model."""
+        """Refuse a piece of a model now, rather than suggest a flag for unknown classes that would not help."""
         try:
             known, _ = read_packed(self.files, self.found, replace(self.policy, drop_unknown=True))
         except InputError:
@@ -178,7 +178,7 @@ class Source:
 
     @property
     def identity(self) -> str:
-        """The cheapest name for its exact contents."""
+        """A string that identifies the source's exact contents, obtained as cheaply as possible."""
         if digest := self.origin.recorded_digest:
             return f"digest:{digest}"
         return (
@@ -189,7 +189,7 @@ class Source:
 
     @cached_property
     def file_sha256(self) -> str:
-        """Of its file or, for a model folder, over the paths and hashes of all its files."""
+        """The SHA-256 of the source's file or, for a model folder, a hash of the paths and hashes of all its files."""
         return self.files.sha256(self.entry) if self.model is None else self._of_every_file(self.files.sha256)
 
     def _of_every_file(self, describe: Callable[[str], str]) -> str:
@@ -216,7 +216,7 @@ class Source:
         return tuple(replace(line, child=line.child or made.key) for line in stored.record.lines)
 
     def warnings(self) -> list[Note]:
-        """About what no result of this source holds."""
+        """Warnings about what every result of this source will lack: files left behind, or MLflow flavours."""
         if self.model is not None:
             left_behind = f"These are no part of the model, and were left behind: {some(self.left_behind, 30)}."
             return [warning(left_behind)] if self.left_behind else []
@@ -234,7 +234,7 @@ def kept_classes(sources: Iterable[Source]) -> tuple[str, ...]:
 
 
 def read_packed(files: Files, packing: Packing, policy: ClassPolicy) -> tuple[Checkpoint, Packing]:
-    """A checkpoint, with its layout detected. A lone file's has no sidecars."""
+    """Read a checkpoint and detect its layout. A lone file is read without sidecars."""
     reader = folder_container() if isinstance(packing, FolderPacking) else container()
     checkpoint, packing = reader.read(files, packing, policy)
     return catalogue().classify(checkpoint), packing

@@ -12,6 +12,8 @@ from modelops.core.step import Step
 
 @dataclass(frozen=True, kw_only=True)
 class ParamInfo:
+    """One parameter of a step, with its command-line flag."""
+
     name: str
     flag: str
     type: str
@@ -23,12 +25,16 @@ class ParamInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class StepInfo:
+    """One step as `steps` lists it: what it does, the layouts that it accepts, and its parameters."""
+
     name: str
     revision: int
     summary: str
     description: str
     accepts: Sequence[str]
+    """The names of the layouts that the step can be applied to."""
     to: str | None
+    """The layout that the step converts to, or None."""
     params: Sequence[ParamInfo]
 
 

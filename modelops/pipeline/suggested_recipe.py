@@ -84,7 +84,7 @@ def recipe_text(old: str, new: str, rules: Sequence[Rule], doubts: Sequence[Doub
 
 
 def doubt_lines(doubts: Sequence[Doubt]) -> Iterator[str]:
-    """Each doubt with its keys, of which those that differ only in their numbers share a line."""
+    """Lines that list each doubt and its keys. Keys that differ only in their numbers share a line."""
     for doubt in doubts:
         yield f"  {doubt.kind}: {doubt.reason}"
         for side, keys in (("old", doubt.old), ("new", doubt.new)):
@@ -95,7 +95,7 @@ def doubt_lines(doubts: Sequence[Doubt]) -> Iterator[str]:
 
 
 def _summary(keys: Sequence[str]) -> str:
-    """Such as `layers.#.attn.q.{weight, bias} (24 keys)`."""
+    """Summarise keys in one line, such as `layers.#.attn.q.{weight, bias} (24 keys)`."""
     if len(keys) <= 2:
         return ", ".join(keys)
     modules, _, leaves = (
@@ -107,7 +107,7 @@ def _summary(keys: Sequence[str]) -> str:
 
 
 def _comment(text: str) -> str:
-    """Names come from files, and a line break in one must not end the comment."""
+    """A one-line YAML comment. Unprintable characters are escaped, so that a line break in a name cannot end it."""
     return f"# {''.join(char if char.isprintable() else ascii(char)[1:-1] for char in text)}".rstrip()
 
 

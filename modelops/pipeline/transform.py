@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 
 
 def run_request(store: Store, source: Source, request: Request, opener: Opener | None = None) -> Result:
-    """Transform `source`. The `opener` is for a caller who has rules of its own on where other parents are read."""
+    """Transform `source`. Pass an `opener` to control where the other parents may be read from."""
     with opening_parents(store, source.drop_unknown, source.keep_classes) as usual:
         derivation, skipped = _derivation(source, request, opener or usual)
         transformation = _Transformation(store, request, derivation, skipped)
@@ -75,7 +75,10 @@ def run_request(store: Store, source: Source, request: Request, opener: Opener |
 
 
 def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Derivation, list[Note]]:
-    """Without the optional steps that have nothing to do, which are then no part of the job's key or record."""
+    """Plan the job, and return it with a note for each optional step that has nothing to do.
+
+    Those steps are left out of the plan, and so of the job's key and record.
+    """
     whole = Derivation(request.own_steps.catalogue, source, _plan(source, request), request.given)
     if not any(planned.optional for planned in whole.plan):
         return whole.with_parents(opener, request.into), []
@@ -208,7 +211,7 @@ class _Transformation:
         return replace(registration.finish(draft, version, written.ledger), asked_for=written.evaluated)
 
     def _key(self, name: str) -> str:
-        """It has only what the job uses, so that a job of release 1 keeps its key."""
+        """The job key. A feature adds to it only when it is used, so that a job of release 1 keeps its key."""
         source, request, others, into = self.source, self.request, self.derivation.others, self.derivation.into
         # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
         sidecars = {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
@@ -234,7 +237,7 @@ class _Transformation:
         return job_key(*parts)
 
     def _digest(self) -> str:
-        """Of the result, by computing it: all that can tell what a step object does."""
+        """Compute the result's digest, which is the only way to identify what a step object does."""
         outcome = self._package().outcome
         if failures_in(outcome.findings):
             return ""

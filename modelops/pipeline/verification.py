@@ -1,6 +1,6 @@
-"""Whether a stored version is whole: by its listing alone, or by reading every byte.
+"""Checking that a stored version is intact, either from its file listing or by reading every byte.
 
-Damage is what the storage shows when it answers. A storage that fails, or is out of reach, raises instead.
+Missing or changed files count as damage. If the storage fails or cannot be reached, an error is raised instead.
 """
 
 import re
@@ -41,11 +41,13 @@ class DamageError(CheckError):
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
+    """The result of `verify`: whether the stored files are intact, and each problem found."""
+
     ref: str
     ok: bool
     problems: Sequence[str]
     digest: str | None = None
-    """As recorded."""
+    """The digest that was recorded for the version, or None if there is none."""
     checks: Sequence[Check] = ()
     warnings: Sequence[str] = ()
 
@@ -129,7 +131,10 @@ def _file_problems(folder: ModelFolder) -> list[str]:
 
 
 def _is_left_by_loading(path: str) -> bool:
-    """A local store is loaded from in place, and Python writes there, as do earlier releases of MLflow."""
+    """Whether loading the model may have left this file.
+
+    A local store's models are loaded in place, and both Python and earlier releases of MLflow write there.
+    """
     return "__pycache__" in path.split("/")[:-1] or path == "registered_model_meta"
 
 

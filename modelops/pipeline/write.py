@@ -90,7 +90,7 @@ def _still_to_store(sidecars: Mapping[str, bytes], is_folder: bool) -> Mapping[s
 
 
 def with_loading_note(written: Written, checkpoint: Checkpoint, like: Packing, *, is_torch_file: bool) -> Written:
-    """For a version: how it is loaded, and the code that serves it if modelops has some."""
+    """Add a note on how the version is loaded, and the code that serves it if modelops has any."""
     if failures_in(written.findings):
         return written
     if not isinstance(like, FolderPacking):
@@ -141,7 +141,7 @@ def copy_checked(source: Source, given: Mapping[str, bytes], folder: Location) -
 
 
 def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """The layout's checks. Importing is how a faulty checkpoint comes to be mended, so they only warn."""
+    """Run the layout's checks, with failures as warnings: a faulty checkpoint must be importable to be mended."""
     try:
         for finding in layout_findings(checkpoint):
             if isinstance(finding, Check) and finding.outcome == "failed":
