@@ -15,8 +15,9 @@ from modelops.registry.store import Store
 from modelops.registry.versions import Version, find_version
 
 How: TypeAlias = Literal["move", "offer", "undo"]
-"""How an alias is moved. "offer" leaves it on a holder whose source is newer. "undo" takes the last move off the
-history.
+"""How an alias moves.
+
+"offer" leaves it on a holder whose source is newer. "undo" takes the last move off the history.
 """
 
 

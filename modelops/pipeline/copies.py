@@ -51,7 +51,7 @@ def copy_verified(source: Source, folder: LocalLocation) -> list[str]:
                 else {entry: stored.prefix + source.entry}
             )
             problems = file_problems(stored, files, copied)
-        if not (is_folder and stored and stored.record.operation == "import"):  # an imported folder's files were hashed whole
+        if not (is_folder and stored and stored.record.operation == "import"):  # imported folders are hashed whole
             copy = read_written(files, entry, is_folder, source.checkpoint, source.policy)
             problems += source_problems(source, Contents.of(copy))
         require_intact(source.origin, problems)

@@ -36,8 +36,7 @@ def content_problems(origin: Origin, contents: Contents) -> list[str]:
 
 
 def is_intact_import(origin: Origin) -> bool:
-    """Whether the origin is an import whose file still has its recorded SHA-256, which no change to a reader affects.
-    """
+    """Whether the origin is an import whose file still has its recorded SHA-256, however that file is read today."""
     folder = origin.stored
     if folder is None or folder.record.file_sha256 is None or folder.manifest.digest != origin.recorded_digest:
         return False

@@ -68,9 +68,7 @@ class Script:
                         self._neighbours[name] = sys.modules.pop(name)
 
     def neighbour_hashes(self) -> dict[str, str]:
-        """The SHA-256 of each module imported from the script's folder, since the script's behaviour may depend on
-        them.
-        """
+        """The SHA-256 of each module imported from the script's folder, since the script may depend on them."""
         modules = {**sys.modules, **self._neighbours}
         files = {name: self._file_beside(name, module) for name, module in modules.items()}
         return {
