@@ -19,7 +19,7 @@ from modelops.registry.versions import get_model, tag_model
 
 _POLL_SECONDS = 0.05
 _ABANDONED_SECONDS = 60
-"""A turn is a few calls. A claim that stands for this long is taken to be from a machine that has gone."""
+"""How long a claim may stand before its machine is assumed to be gone. A turn takes only a few calls."""
 
 
 @contextmanager

@@ -77,7 +77,7 @@ class Alias:
         return cls(store, model, name, None if holder is None else int(holder), moves, json_moves)
 
     def move_to(self, version: Version) -> None:
-        # The history goes first: a move that then fails is recognised by the alias still being where it was.
+        # The history is saved first. If the move then fails, that shows in the alias still being where it was.
         self._migrate()
         self._save((*self._completed(), Move(self.holder, version.number)))
         self._point_at(version)

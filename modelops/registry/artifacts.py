@@ -1,4 +1,4 @@
-"""Where MLflow keeps files: on a disk, on S3, behind a server's proxy, or where only its own transfer reaches."""
+"""Finding MLflow's files: on a disk, on S3, behind a server's proxy, or in any other artifact repository."""
 
 import re
 

@@ -28,17 +28,17 @@ class Attempt:
     """Set once the result may have been committed. From then on its files stay, whatever fails."""
 
     def give_up(self, status: Literal["FAILED", "KILLED"]) -> None:
-        """Whatever cannot be cleaned up now is left to `tidy_up`, once a rerun succeeds."""
+        """End the run and clean up. What cannot be cleaned up now is left for `tidy_up` after a successful rerun."""
         if not self.may_have_won:
             with suppress(ModelopsError):
                 _clear_away(self.run, keep_files=False)
         with suppress(ModelopsError):
-            # Another process may have finished it, or a call whose reply was lost.
+            # The run may have been finished by another process, or by a call of ours whose reply was lost.
             if (now := Run.find(self.run.store, self.run.id)) is not None and now.status == "RUNNING":
                 self.run.end(status)
 
     def concede(self) -> None:
-        """Another attempt has the job's result."""
+        """Give up because another attempt has made the job's result."""
         self.may_have_won = False
         self.give_up("KILLED")
 
@@ -58,7 +58,10 @@ def attempt(store: Store, name: str, provenance: Mapping[str, str], run_tags: Ma
 
 
 def tidy_up(store: Store, result: str, work: str, job: str, parents: Iterable[Version | None]) -> list[str]:
-    """What follows a commit. It is safe to repeat, so a rerun finishes it. Returns warnings about `result`."""
+    """After a commit, clean up abandoned attempts and refresh the parents' pages.
+
+    It is safe to repeat, so a rerun finishes it. Returns warnings about `result`.
+    """
     warnings: list[str] = []
     sweep_scratch()
     with chore(result, "look up its experiment", warnings):
@@ -74,7 +77,7 @@ def tidy_up(store: Store, result: str, work: str, job: str, parents: Iterable[Ve
 
 
 def refresh_pages(store: Store, versions: Iterable[Version | None]) -> None:
-    """As far as that can be done. It is never worth an error, or a warning beside one."""
+    """Refresh these versions' pages, ignoring failures: a stale page is not worth an error or a warning."""
     for version in filter(None, versions):
         with suppress(ModelopsError):
             refresh_page(store, version)
@@ -82,7 +85,7 @@ def refresh_pages(store: Store, versions: Iterable[Version | None]) -> None:
 
 @contextmanager
 def chore(result: str, action: str, warnings: list[str]) -> Iterator[None]:
-    """Work whose failure is only a warning, since `result` stands without it."""
+    """Turn a `ModelopsError` in the block into a warning, since `result` is complete without this work."""
     try:
         yield
     except ModelopsError as error:
@@ -94,7 +97,7 @@ def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
         alive = is_alive(listed.tags.get(tags.OWNER, ""))
         if alive is None and (listed.status == "FAILED" or time.time() * 1000 - listed.started > DAY_MS):
             alive = False
-        # On another machine it may be alive. If its job is this very job, it has lost the race anyway.
+        # A run on another machine may be alive. If it has this same job key, it has lost the race anyway.
         if alive or (alive is None and listed.tags.get(tags.JOB) != job):
             continue
         # Its process may have finished it and gone between the search and the check for life.
@@ -110,7 +113,10 @@ def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
 
 
 def was_made_here(run: Run) -> bool:
-    """A store copied in mid-job has the run as unfinished, while in the original its files may be a version by now."""
+    """Whether the run was made in this store, and not in one that this store was copied from.
+
+    A store copied in mid-job shows the run as unfinished, while in the original its files may be a version by now.
+    """
     database, recorded = run.store.database, run.tags.get(tags.DATABASE)
     if database is None or recorded is not None:
         return recorded == (database and os.path.realpath(database))
@@ -118,14 +124,14 @@ def was_made_here(run: Run) -> bool:
 
 
 def disown_runs(store: Store) -> None:
-    """For a copied store that is about to be served, whose clients cannot tell that it is a copy."""
+    """Mark a copied store's runs as made elsewhere before it is served, since clients cannot tell that it is a copy."""
     for run in search_runs(store, f"tags.`{tags.WORK}` != ''", everywhere=True):
         if tags.DATABASE not in run.tags:
             run.log({}, run_tags={tags.DATABASE: "the store that this one was copied from"})
 
 
 def _clear_away(run: Run, *, keep_files: bool) -> None:
-    """Delete the result that a run left half made: an export, or a logged model. Or only cancel its uploads."""
+    """Delete the export or logged model that a run left half made. With `keep_files`, only cancel its uploads."""
     is_export = tags.EXPORT in run.tags
     if is_export and not keep_files:
         # The tag goes first, so that no later election picks a run without files.

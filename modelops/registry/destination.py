@@ -60,7 +60,7 @@ def require_edit(store: Store, name: str, action: str, otherwise: str = "") -> N
 
 
 def links_to(store: Store, model: Any) -> dict[str, str]:
-    """Those of a logged model's id and its run's id that the registry takes with a version of it.
+    """The logged model's `model_id` and `run_id`, leaving out any that the registry would refuse on a version.
 
     A registry on another server looks both up in its own tracking store. Raises `PermanentError` if it would also
     refuse the model's location.

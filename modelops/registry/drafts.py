@@ -38,7 +38,7 @@ _UPLOADED = Note("The checks read a local copy. The upload was checked by the na
 
 @dataclass(frozen=True)
 class Job:
-    """A version to be made, as far as it is known before any data moves."""
+    """What is known about a new version before any data is written."""
 
     record: Record
     work: str
@@ -49,7 +49,7 @@ class Job:
     prefix: str
     """Where the checkpoint goes: in `data/`, or at the top for an MLflow model that keeps its own layout."""
     other_parents: Sequence[Version | None] = ()
-    """In the record's order. None for a file."""
+    """The other parents' versions, in the record's order, with None for a parent that is not a version."""
     planned_ledger: Ledger | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     run_tags: Mapping[str, str] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class Draft:
     _staged: Location
     _is_new_model: bool
     record: Record
-    """Complete once `commit` has been called."""
+    """The version's record. Its findings and digests are filled in by `commit`."""
 
     @property
     def run(self) -> Run:
@@ -106,7 +106,10 @@ class Draft:
         return self._staged.child(self.job.prefix.rstrip("/")) if self.job.prefix else self._staged
 
     def commit(self, written: Written) -> Version:
-        """The job's version, which is another run's if that one won a race. Raises `CheckError` if a check failed."""
+        """Register the version and return it, or another run's if that won a race.
+
+        Raises `CheckError` if a check failed.
+        """
         job, run, pictures = self.job, self.run, pictures_in(written.findings)
         notes = [] if self._staged is self._target or failures_in(written.findings) else [_UPLOADED]
         record = self.record = self.record.with_findings([*written.findings, *notes])
@@ -135,7 +138,7 @@ class Draft:
         if all(version.run_id != run.id for version in standing):
             self._attempt.concede()
         elif standing[0].run_id == run.id:
-            with suppress(ModelopsError):  # only now is its number known, and the report is whole without it
+            with suppress(ModelopsError):  # the report can name the version only now, and is usable without that
                 run.log_files({"report.md": report.report(record, written.ledger, run, pictures, standing[0]).encode()})
         return standing[0]
 

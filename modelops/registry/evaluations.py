@@ -15,7 +15,11 @@ from modelops.registry.versions import Version
 def log_evaluation(
     store: Store, version: Version, what: str, findings: Sequence[Finding], parent: Version | None
 ) -> Run:
-    """`what` names the data or the function. If a check failed, the job on `parent` that asked has failed too."""
+    """Log an evaluation of `version` as a new run.
+
+    `what` names the data or the function. If a check failed, the run is also listed as a failed attempt on the page of
+    `parent`.
+    """
     metrics, pictures, failures = metrics_in(findings), pictures_in(findings), failures_in(findings)
     figures = some((f"{name} {number_text(value)}" for name, value in metrics.items()), 8)
     summary = "; ".join(filter(None, [report.failure_text(failures), figures])) or "passed"

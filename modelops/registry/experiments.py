@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 DEFAULT = "modelops"
 WRITE_RIGHT = "EDIT on that experiment; or set MLFLOW_EXPERIMENT_NAME to a new name, which becomes your own"
 _NAMESAKES = 5
-"""How many experiments are tried for one user name. With tokens, many people's may be `root`."""
+"""How many experiment names are tried for one user name. With token authentication, many users may be `root`."""
 
 
 @dataclass(frozen=True)
 class Experiment:
     name: str
     id: str | None = None
-    """None, like `location`, until it has been created."""
+    """The experiment's id. It and `location` are None until the experiment has been created."""
     location: str | None = None
     is_substitute: bool = False
     """Whether it stands in for the default experiment, which the user may not write to."""
@@ -50,7 +50,10 @@ class Experiments:
     new_location: str | None
 
     def find(self) -> Experiment:
-        """The one to use, which may not exist yet. Raises `PermanentError` if it cannot take this user's runs."""
+        """The experiment to use, which may not exist yet.
+
+        Raises `PermanentError` if it cannot take this user's runs.
+        """
         if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
             return self._named(name)
         if self.wanted_id:

@@ -15,7 +15,7 @@ _BALLOT = "modelops.vote"
 
 
 def elect(own: Run, job: str) -> Run:
-    """The job's one run. `own` must be complete, since another process may finish it from now on."""
+    """Elect the one run that stands for the job. `own` must be complete, since another process may now finish it."""
     ballot = _BALLOT
     while True:
         attempts = search_runs(own.store, f"tags.`{tags.JOB}` = '{job}'")
@@ -32,7 +32,7 @@ def elect(own: Run, job: str) -> Run:
 
 
 def _vote(attempt: Run, ballot: str, candidate: str) -> str:
-    """The name that the param holds afterwards."""
+    """Try to write `candidate` into the run's ballot param, and return the run id that the param then holds."""
     try:
         attempt.log({}, {ballot: candidate})
     except ModelopsError:

@@ -58,7 +58,7 @@ def _describe(run: Run, export: ExportManifest, model: Version | None) -> None:
 
 
 def _note(run: Run, export: ExportManifest, model: Version | None) -> str:
-    """Two lines, since the UI folds a longer note away."""
+    """The run's description, kept to two lines because the UI folds a longer one away."""
     links = [md.link("Preview", md.run_url(run.experiment_id, run.id, PREVIEW))] if PREVIEW in export.files else []
     links.append(md.link("Manifest", md.run_url(run.experiment_id, run.id, MANIFEST)))
     if model is not None:

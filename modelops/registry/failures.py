@@ -1,4 +1,4 @@
-"""MLflow's failures as ours: which may pass, which will not, and what is missing then."""
+"""Translating MLflow's failures into modelops errors, which say whether a retry can help and what is missing."""
 
 import re
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ class Call(NamedTuple):
     store: str
     user: str | None
     right: str | None
-    """What a server with authentication asks of the user, such as "EDIT on the model jasper"."""
+    """The permission that the call needs on a server with authentication, such as "EDIT on the model jasper"."""
 
 
 def explain(error: Exception, call: Call) -> ModelopsError:
@@ -116,7 +116,7 @@ def _right_hint(call: Call, text: str) -> str:
 
 @contextmanager
 def only_denial() -> Iterator[None]:
-    """Around a write that is invalid on purpose, such as a tag without a key, to learn whether the user may write.
+    """Wrap a deliberately invalid write, such as a tag without a key, to learn whether the user may write.
 
     MLflow's server checks rights before arguments, so nothing changes either way. Only a denial or an outage is raised.
     """

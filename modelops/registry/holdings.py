@@ -1,4 +1,4 @@
-"""The folders that modelops has filled in a store: finding them, whether they are its to delete, and deleting them."""
+"""The folders that modelops has filled in a store: finding them, checking that it may delete them, and doing so."""
 
 import os
 import sqlite3
@@ -38,7 +38,7 @@ class Holding:
     model_id: str | None
     uri: str
     changed: int
-    """When it or its run last changed, in milliseconds since 1970."""
+    """When the logged model or its run last changed, in milliseconds since 1970."""
 
     @property
     def ids(self) -> list[str]:
@@ -46,7 +46,7 @@ class Holding:
 
     @property
     def made(self) -> tuple[str, str] | None:
-        """The id and the ref of the version that it was registered as."""
+        """The id and the ref of the version that this was registered as, or None."""
         version_id, _, ref = self.run.tags.get(tags.MADE, "").partition(" ")
         return (version_id, ref) if ref else None
 
@@ -61,7 +61,7 @@ class Holding:
 
 
 def find_holdings(store: Store) -> tuple[list[Holding], list[Run]]:
-    """Those of all experiments, deleted ones too, oldest first. Also the runs whose jobs may still be at work."""
+    """List the holdings of all experiments, deleted ones too, oldest first, and the runs that may still be running."""
     with store.client("search the runs") as client:
         from mlflow.entities import ViewType
 
@@ -90,17 +90,26 @@ def find_holdings(store: Store) -> tuple[list[Holding], list[Run]]:
 
 
 def _looks_ours(model: Any) -> bool:
-    """`log_model` in a run of ours would copy these params too, but it tags the model with its program's name."""
+    """Whether modelops logged this model.
+
+    `log_model` in one of our runs would copy the same params, but it also tags the model with its program's name.
+    """
     return {"parent", "steps"} <= model.params.keys() and "mlflow.source.name" not in model.tags
 
 
 def _has_won(export: Run) -> bool:
-    """An export that was elected is its job's result, even if its run was cut short or has been reopened."""
+    """Whether an export finished or was elected.
+
+    If elected, it is its job's result even if its run was cut short or has been reopened.
+    """
     return export.status == "FINISHED" or (export.id in export.params.values() and tags.DISCARDED not in export.tags)
 
 
 def _may_be_running(run: Run) -> bool:
-    """A rerun on another machine ends a run as KILLED without knowing whether its process lives."""
+    """Whether the run's process may be alive.
+
+    KILLED proves nothing, since a rerun on another machine sets that status without knowing.
+    """
     if run.status in ("FINISHED", "FAILED"):
         return False
     alive = is_alive(run.tags.get(tags.OWNER, ""))
@@ -108,7 +117,7 @@ def _may_be_running(run: Run) -> bool:
 
 
 def why_busy(holding: Holding, running: Sequence[Run]) -> str | None:
-    """Why a job may still need it, or None."""
+    """Why a running job may still need the holding, or None."""
     names = [*holding.ids, *(holding.made[:1] if holding.made else ())]
     for run in running:
         if run.id == holding.run.id:
@@ -123,7 +132,7 @@ def why_busy(holding: Holding, running: Sequence[Run]) -> str | None:
 
 
 def why_not_here(holding: Holding, registries: Sequence[Store]) -> str | None:
-    """Why its files may belong to another store, or cannot be reached from this one, or None."""
+    """Why the holding's files may belong to another store, or cannot be reached from this one, or None."""
     run, store = holding.run, holding.run.store
     if (registry := run.tags.get(tags.REGISTRY)) and registry not in map(repr, registries):
         return f"it was registered in {registry}; set MLFLOW_REGISTRY_URI to that."
@@ -148,7 +157,10 @@ def why_not_here(holding: Holding, registries: Sequence[Store]) -> str | None:
 
 
 def _databases_using(holding: Holding, folder: Path) -> Iterator[Path]:
-    """The other SQLite stores in `folder` that have a version of it. MLflow's client could migrate what it opens."""
+    """The other SQLite stores in `folder` with a version that uses the holding.
+
+    They are read with plain SQL, because MLflow's client could migrate a database that it opens.
+    """
     own = holding.run.store.database
     with os_errors("read", folder):
         paths = [path for path in sorted(folder.iterdir()) if path.is_file() and not (own and path.samefile(own))]
@@ -160,14 +172,17 @@ def _databases_using(holding: Holding, folder: Path) -> Iterator[Path]:
         except sqlite3.Error as error:
             if error.sqlite_errorname == "SQLITE_CANTOPEN":
                 is_used = path.suffix in _DATABASE_SUFFIXES
-            else:  # unless it is another kind of file, the question stays open
+            else:  # unless this is not an MLflow database at all, assume that it uses the holding
                 is_used = error.sqlite_errorname != "SQLITE_NOTADB" and "no such table" not in str(error)
         if is_used:
             yield path
 
 
 def withdraw_export(export: Run) -> bool:
-    """Take an unfinished export out of its job's election. False if a rerun may be electing it, or has."""
+    """Take an unfinished export out of its job's election.
+
+    Returns False if a rerun has elected it or may be doing so.
+    """
     export.log({}, run_tags={tags.DISCARDED: "true"})
     # A rerun that read the run before that tag is either still running, or has finished the run by now.
     rivals = search_runs(export.store, f"tags.`{tags.JOB}` = '{export.tags[tags.JOB]}'", everywhere=True)
@@ -180,7 +195,10 @@ def withdraw_export(export: Run) -> bool:
 
 
 def delete_holding(holding: Holding) -> None:
-    """Its run stays, with the report. The logged model goes last, so that a rerun finds whatever is left of it."""
+    """Delete a holding's files and logged model, but keep its run and report.
+
+    The logged model goes last, so that a rerun finds whatever is left.
+    """
     run = holding.run
     holding.folder.remove()
     if left := holding.file_sizes():

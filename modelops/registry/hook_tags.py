@@ -15,11 +15,11 @@ from modelops.registry.versions import Version, find_version, tag_version
 FORMAT = 1
 OWN_PREFIX = "modelops."
 RULES = "modelops.rules"
-"""A JSON list of rule names, first to last."""
+"""The tag with the names of the rules that led to a version, as a JSON list from first to last."""
 SOURCE_TIME = "modelops.source_time"
-"""When the version that set off those rules was created, in milliseconds since 1970."""
+"""The tag with the creation time of the version that triggered the first of those rules, in milliseconds since 1970."""
 OUTCOME = "modelops.hook."
-"""Followed by the rule's name."""
+"""The prefix of the tag that holds a rule's outcome. The rule's name follows it."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,21 @@ class HookOutcome:
 
     status: Literal["created", "reused", "unchanged", "deleted", "skipped", "failed"]
     result: str | None = None
-    """The version that it made, such as `jasper@v7`."""
+    """The version that the rule made, such as `jasper@v7`."""
     run_id: str | None = None
     reason: str | None = None
     hint: str | None = None
     exit_code: int = 0
     rule_key: str | None = None
-    """Of the rule as it was then. None if the same rule may well end otherwise next time."""
+    """The rule's `key` when it ran. None if running the same rule again may well give another outcome."""
     work_key: str | None = None
-    """Of only those parts of the rule that decide what it makes."""
+    """The rule's `work_key` when it ran, which covers only the parts that decide what it makes."""
     result_id: str | None = None
     permanent: bool = False
-    """The registry or the storage refused, and will again. Release 1 took every such failure for an outage."""
+    """Whether the registry or the storage refused in a way that no retry can fix.
+
+    Release 1 treated every such failure as an outage.
+    """
     warnings: tuple[str, ...] = ()
 
     @classmethod
@@ -55,7 +58,7 @@ class HookOutcome:
 
 
 def rules_behind(version: Version) -> list[str]:
-    """A copy has its original's list, as it should: the same rules led to its contents."""
+    """The names of the rules that led to this version. A copy rightly has its original's list."""
     found = _json_in(version.tags.get(RULES, ""))
     return [str(name) for name in found] if isinstance(found, list) else []
 
@@ -70,7 +73,7 @@ def output_tags(source: Version, rule: str) -> dict[str, str]:
 
 
 def outcomes(version: Version) -> dict[str, HookOutcome]:
-    """By rule. Those that a copy took over from its original are left out."""
+    """The outcomes tagged on a version, keyed by rule name, without those that a copy inherited from its original."""
     found = {}
     for key, value in version.tags.items():
         body = _json_in(value) if key.startswith(OUTCOME) else None
@@ -87,14 +90,20 @@ def record_outcome(store: Store, version: Version, rule: str, outcome: HookOutco
 
 
 def _json_in(text: str) -> Any:
-    """Anyone can edit a tag, and one spoilt tag must not stop a sweep of the registry."""
+    """Parse a tag's JSON, or return None.
+
+    Anyone can edit a tag, and a bad one must not stop a sweep of the registry.
+    """
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
 
 
 def recency(store: Store, version: Version) -> tuple[int, int]:
-    """When its source was registered. In a chain that is the first source, as later ones can overtake each other."""
+    """A sort key for versions: when the version's source was registered, and then its own number.
+
+    In a chain of rules the first source counts, since later results can overtake each other.
+    """
     time = source_time(version)
     if time is None and (parent := _parent(store, version)) is not None:
         time = source_time(parent) or parent.created

@@ -23,9 +23,9 @@ class Relative:
     made_by: str | None = None
     parent: str | None = None
     flag: Flag | None = None
-    """`number reused` means that it was deleted, and that its ref now names an unrelated version."""
+    """What became of a version that is gone. With `number reused`, its ref now names an unrelated version."""
     other_parents: tuple[str, ...] = ()
-    """Of an ancestor, those besides its base. A descendant names only the `parent` through which it descends."""
+    """An ancestor's parents besides its base. A descendant names only the `parent` through which it descends."""
 
 
 def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Flag | None]:
@@ -37,7 +37,7 @@ def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Fla
     except NotFoundError:
         holder = None
     except DeniedError:
-        return None, None  # hidden from this user, so only the record can speak of it
+        return None, None  # it is hidden from this user, so only what was recorded is known
     if holder is not None and ancestor.version_id in (None, holder.id):
         return holder, None
     twins = tagged(store, tags.DIGEST, ancestor.digest) if ancestor.digest else []
@@ -47,7 +47,7 @@ def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Fla
 
 
 def descendants(store: Store, ref: str, version: Version | None) -> list[Relative]:
-    """Nearest first. `version` is None for a file."""
+    """Every version derived from `ref`, nearest first. `version` is None if `ref` is a file."""
     if version is None:
         found = [_node(child, ref, Run.find(store, child.run_id)) for child in made_from(store, ref, None)]
     else:

@@ -32,7 +32,7 @@ _STOP_SECONDS = 20
 
 @contextmanager
 def local_server(store: Store, port: int) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Gives the URL and the process once the server answers, and stops it when the block ends."""
+    """Start the server, yield its URL and process once it answers, and stop it when the block ends."""
     with listen(HOST, port) as probe:
         url, port = url_of(probe), probe.getsockname()[1]
     store.create()
@@ -64,7 +64,10 @@ def local_server(store: Store, port: int) -> Iterator[tuple[str, subprocess.Pope
 
 
 def kept_key(folder: Path) -> str:
-    """The key that webhook secrets are encrypted with. A server with any other cannot even list its webhooks."""
+    """Read or create the key that encrypts webhook secrets.
+
+    With any other key, a server cannot even list its webhooks.
+    """
     path = folder / KEY_FILE
     with os_errors("keep a key in", path):
         with locked(folder):

@@ -58,16 +58,16 @@ class Flavour:
     layout: str
     digest: str
     folder: str | None = None
-    """Where a model folder lies: in `data`, or at the top for `.`. None for a lone checkpoint."""
+    """Where the model folder is: `data`, or `.` for the top of the version. None for a lone checkpoint."""
 
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """Each part is read when first asked for, and raises `CheckError` if it is missing or damaged."""
+    """A version's stored files. Each part is read on first use, and raises `CheckError` if it is missing or damaged."""
 
     files: Files
     manifest_sha256: str | None
-    """From the version's tag. Release 1 set none."""
+    """The manifest's hash according to the version's tag, or None. Release 1 did not set that tag."""
 
     @cached_property
     def flavour(self) -> Flavour:
@@ -106,7 +106,7 @@ class ModelFolder:
 
     @property
     def prefix(self) -> str:
-        """What leads from the version's top to the model folder's."""
+        """The path from the top of the version to its model folder: `data/`, or empty."""
         return f"{DATA}/" if self.flavour.folder == DATA else ""
 
     def own_mlmodel(self) -> bytes:
@@ -116,7 +116,11 @@ class ModelFolder:
         return dump_mlmodel(without_our_flavour(parse_mlmodel(self._read_checked(MLMODEL))))
 
     def expected_sizes(self) -> dict[str, int | None]:
-        """Every file but the manifest. Release 1 recorded no sizes, and only its other files tell what it stored."""
+        """The recorded size of every file but the manifest.
+
+        Release 1 recorded no file table, so its versions' paths are worked out from MLmodel and the record, and their
+        sizes are None.
+        """
         if self.manifest.files is not None:
             return {path: file.size for path, file in self.manifest.files.items()}
         given = [f"{_GIVEN}/{name}" for name in self.record.given_sidecars]

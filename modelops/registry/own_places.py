@@ -22,7 +22,10 @@ OWN_EXPERIMENT_HINT = "set MLFLOW_EXPERIMENT_NAME to a new name, and new files g
 
 
 def fenced_to_source(store: Store, version: Version, allowed: Sequence[str]) -> Store:
-    """The store for a worker that reads `version`, whose source was chosen by whoever registered it."""
+    """A store that may read only `allowed`, the registry's artifact roots and the version's own folder.
+
+    Whoever registered `version` chose where it points, so its source is not trusted.
+    """
     prefixes, places = [*allowed, *artifact_roots(store)], {}
     with suppress(NotFoundError, DeniedError):  # reading the version will report it
         places[version.id] = uri = version_uri(store, version)
@@ -63,7 +66,7 @@ def experiment_location(store: Store) -> str:
 
 
 def future_location(store: Store) -> str | None:
-    """The same place, or the one that it will be made in, found without creating the experiment."""
+    """The experiment's location, or the root that it will be created under, found without creating it."""
     if location := store.planned_experiment().location:
         return location
     database = store.database
@@ -89,7 +92,10 @@ def _own_folder_at(store: Store, version: Version, uri: str) -> str | None:
 
 
 def _real_path(uri: str) -> str:
-    """Empty for a URL, whose host could be any."""
+    """The path in a local or bucket URI, with local links resolved.
+
+    Empty for other URLs, whose host could be anything.
+    """
     with suppress(ValueError):
         url = urlsplit(uri)
         if url.scheme in ("", "file"):
@@ -100,7 +106,10 @@ def _real_path(uri: str) -> str:
 
 
 def borrowed_location(store: Store) -> str | None:
-    """A sentence, if this SQLite store writes into the `mlruns` of another folder, as a copied or moved one does."""
+    """A warning if this SQLite store writes into another folder's `mlruns`, as a copied or moved one does.
+
+    Else None.
+    """
     if store.database is None or (location := future_location(store)) is None:
         return None
     found = (

@@ -22,7 +22,7 @@ def ownership() -> Iterator[str]:
 
 
 def is_alive(owner: str) -> bool | None:
-    """Whether that attempt is still at work, or None if it is on another machine."""
+    """Whether the attempt that `owner` names is still running, or None if it is on another machine."""
     machine, pid, _ = owner.rsplit(" ", 2) if owner.count(" ") >= 2 else ("", "", "")
     if machine != _machine() or not pid.isdigit():
         return None

@@ -84,7 +84,7 @@ def package_name(package: Mapping[str, bytes]) -> str:
 
 
 def pyfunc_files(flavour: Any) -> list[str]:
-    """The files that such an entry in MLmodel cannot do without, if there is one."""
+    """The files that a `python_function` entry in MLmodel needs. Empty if there is no such entry."""
     if not isinstance(flavour, dict):
         return []
     return [f"code/{flavour.get('loader_module')}/__init__.py", "requirements.txt", "python_env.yaml", "conda.yaml"]

@@ -1,7 +1,7 @@
-"""Which versions refer to a stored folder. Where there is doubt, one does.
+"""Finding the versions that refer to a stored folder. In case of doubt, a version counts as referring to it.
 
-A folder's path holds an id that MLflow drew at random. So that id is looked for, which finds the folder and everything
-in it under any scheme, host or mount point. Only a source that lies above the folder has to be compared as a path.
+A folder's path holds an id that MLflow drew at random. Searching for that id finds references to the folder or to
+anything in it, under any scheme, host or mount point. Only a source above the folder has to be compared as a path.
 """
 
 import os
@@ -27,7 +27,7 @@ _NEWEST = 100
 
 
 def registries_of(store: Store) -> list[Store]:
-    """The store with each registry that is known to be used with it, its own first."""
+    """One `Store` for each registry that is known to be used with this store, starting with its own."""
     # --tracking-uri overrides MLFLOW_REGISTRY_URI, which must not make that registry's versions look deleted.
     named = [Store.at().registry_uri] if os.environ.get("MLFLOW_REGISTRY_URI") else []
     others = [uri for uri in dict.fromkeys([store.tracking_uri, *named]) if uri != store.registry_uri]
@@ -40,7 +40,10 @@ class References:
     def __init__(self, registries: Sequence[Store], *, is_partial: bool) -> None:
         self._registries = registries
         self._is_partial = is_partial
-        """Some versions may be hidden anyway, so one whose source may not be followed is no reason to stop."""
+        """Whether some versions may be hidden anyway.
+
+        If so, being unable to follow a version's source is not an error.
+        """
         self._seen: set[Hashable] = set()
         self._versions: defaultdict[Hashable, list[Version]] = defaultdict(list)
 
@@ -50,12 +53,12 @@ class References:
         return list({version.ref: version for mark in marks for version in self._versions.get(mark, ())}.values())
 
     def read(self) -> None:
-        """Learn of every version."""
+        """List and index every version."""
         for registry in self._registries:
             self._read(registry)
 
     def catch_up(self) -> None:
-        """Learn of the versions made since `read`. If there are none, this costs one request for each registry."""
+        """Index the versions made since `read`. If there are none, this costs one request for each registry."""
         for registry in self._registries:
             with registry.client("search the versions") as client:
                 newest = client.search_model_versions("", _NEWEST, ["creation_timestamp DESC"])
@@ -63,7 +66,11 @@ class References:
                 self._read(registry)
 
     def _read(self, registry: Store) -> None:
-        """Pages are offsets, so a deletion between two hides another version. The next listing shows that deletion."""
+        """List a registry's versions until a listing has lost none of the previous one's.
+
+        Pages are offsets, so a deletion between two pages hides another version. The next listing reveals that
+        deletion.
+        """
         earlier: set[Hashable] | None = None
         for _ in range(_MAX_LISTINGS):
             versions = [*search_versions(registry), *search_versions(registry, _PROMPTS)]
@@ -80,7 +87,7 @@ class References:
         )
 
     def _learn(self, registry: Store, version: Version) -> bool:
-        """False if the version has been deleted or renamed since it was listed."""
+        """Index what a version refers to. Returns False if it has been deleted or renamed since it was listed."""
         if _key(registry, version) in self._seen:
             return True
         uris = [version.source]
@@ -179,7 +186,7 @@ def _inodes(paths: Iterable[str | Path]) -> Iterator[Hashable]:
 
 
 def _segments(uri: str) -> tuple[str, ...]:
-    """The storage, and then each folder of a remote place."""
+    """Split a remote URI into its storage and then its folders. Empty for any other URI."""
     if found := _PROXY.fullmatch(uri):
         storage, path = "proxy", found[1] or ""
     else:

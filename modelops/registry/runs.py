@@ -69,7 +69,7 @@ class Run:
 
     @classmethod
     def find(cls, store: Store, run_id: str | None) -> "Run | None":
-        """None if it has been deleted, or is in an experiment that this user may not read."""
+        """Look up a run. Returns None if it has been deleted, or is in an experiment that this user may not read."""
         try:
             with store.client("find the run") as client:
                 found = client.get_run(run_id) if run_id else None

@@ -1,4 +1,4 @@
-"""What is settled about a server before MLflow's client talks to it: whether it can work, answers, and as whom."""
+"""Checks on a server before MLflow's client uses it: whether it is supported and answers, and the login name."""
 
 import configparser
 import re
@@ -21,7 +21,7 @@ def is_server(uri: str) -> bool:
 
 
 def is_http(uri: str) -> bool:
-    """Whether it is MLflow's own server, where one right covers all writes. A cloud's rights go call by call."""
+    """Whether `uri` is MLflow's own server, where one right covers all writes. Cloud services grant rights per call."""
     return uri.startswith(("http://", "https://"))
 
 
@@ -56,7 +56,7 @@ def require_answer(uri: str) -> None:
 
 
 def login_name(uri: str) -> str | None:
-    """The name that MLflow's client gives this server, if it gives one."""
+    """The user name that MLflow's client logs in to this server with, or None."""
     if not is_server(uri):
         return None
     if in_uri := re.match(r"https?://([^/:@]+):[^/]*@", uri):

@@ -39,7 +39,7 @@ class Store:
     fence: Fence
     """The places whose files may be reached through this store."""
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """Where the versions are that the fence was built for, by id, so that a job need not look them up again."""
+    """The storage URIs of the versions that the fence was built for, by id, to save looking them up again."""
 
     @classmethod
     def at(cls, tracking_uri: str | None = None) -> Store:
@@ -91,12 +91,15 @@ class Store:
 
     @contextmanager
     def registry(self, action: str, right: str | None = None) -> Iterator[ModelRegistryClient]:
-        """Like `client`, but gives its `registry_of`."""
+        """Like `client`, but yields the lower-level registry client that `registry_of` returns."""
         with self.client(action, right) as client:
             yield registry_of(client)
 
     def upsert(self, action: str, write: Callable[[MlflowClient], object], right: str | None = None) -> None:
-        """A write that may be repeated. MLflow looks before it inserts, so of two at once, one can fail."""
+        """Make an idempotent write, with one retry.
+
+        MLflow checks and then inserts, so one of two concurrent writes can fail.
+        """
         try:
             with self.client(action, right) as client:
                 write(client)
@@ -118,11 +121,11 @@ class Store:
 
     @cached_property
     def experiment(self) -> Experiment:
-        """The one that runs go to, which is created if need be."""
+        """The experiment that runs go to, which is created if need be."""
         return self.experiments.find_or_create()
 
     def planned_experiment(self) -> Experiment:
-        """The one that runs go to, without creating it."""
+        """The experiment that runs would go to, without creating it."""
         return self.experiment if "experiment" in vars(self) else self.experiments.find()
 
     @property
@@ -167,7 +170,7 @@ def registry_of(client: MlflowClient) -> ModelRegistryClient:
 
 
 def import_mlflow() -> None:
-    """Import it before starting threads, since those that import it at the same time can see it half made."""
+    """Import MLflow before starting threads, since threads that import it at once can see it half initialised."""
     import mlflow  # noqa: F401
 
 

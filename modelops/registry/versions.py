@@ -45,12 +45,15 @@ class Version:
 
     @property
     def id(self) -> str:
-        """A model that is deleted and made again reuses its numbers. This survives that, and a renaming."""
+        """An id that survives a rename, and differs when a recreated model reuses the version's number."""
         return job_key(self.number, self.created, self.source)[:32]
 
     @property
     def model_id(self) -> str | None:
-        """Of the logged model that holds its files. modelops registers that model's folder, and others its URI."""
+        """The id of the logged model that holds the version's files, or None.
+
+        modelops registers that model's folder as the source, while other tools register its `models:/` URI.
+        """
         found = re.fullmatch(r"models:/(m-\w+)", self.source)
         if found is None and self.has_our_tags:
             found = re.search(r"/(m-[0-9a-f]{32})/artifacts$", self.source)
@@ -67,7 +70,10 @@ class Version:
 
     @property
     def copied_from(self) -> VersionRef | None:
-        """A copy has its original's tags, so they say nothing about how the copy itself came to be."""
+        """The version that this one is a copy of, or None.
+
+        A copy has its original's tags, so they say nothing about how the copy was made.
+        """
         found = re.fullmatch(r"models:/([^/]+)/([0-9]+)", self.source)
         return VersionRef(found[1], int(found[2])) if found else None
 
@@ -106,7 +112,7 @@ def get_version(store: Store, ref: VersionRef) -> Version:
 
 
 def find_version(store: Store, name: str, number: int) -> Version | None:
-    """None if it does not exist, or is hidden from this user. A server may not say which."""
+    """Look up a version. Returns None if it does not exist or is hidden from this user; a server may not say which."""
     try:
         return get_version(store, VersionRef(name, number))
     except (NotFoundError, DeniedError):
@@ -160,7 +166,10 @@ def tagged(store: Store, key: str, value: str) -> list[Version]:
 
 
 def _roughly(field: str, value: str) -> str:
-    """A quote cannot be escaped in a filter, so such a value is matched loosely, and must be checked again."""
+    """A search filter for `field` = `value`.
+
+    Quotes cannot be escaped, so a value that has any is matched loosely, and the caller must check the results.
+    """
     loose = re.sub(r"""['"\\`]""", "_", value)
     return f"{field} = '{value}'" if loose == value else f"{field} LIKE '{loose}'"
 

@@ -33,7 +33,7 @@ class Webhook:
     id: str
     name: str
     url: str
-    """Without credentials."""
+    """The webhook's URL, without credentials."""
     events: tuple[str, ...]
     is_active: bool
     is_ours: bool

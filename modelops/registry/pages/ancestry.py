@@ -1,4 +1,4 @@
-"""A picture of a version's ancestry, as SVG: its chain of bases, and below each the other parents of its child."""
+"""An SVG picture of a version's ancestry: its base parents in a row, with other parents below each base."""
 
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
@@ -41,7 +41,7 @@ def _top(row: int) -> int:
 
 
 def _arrows(x: int, made_by: str, others: int) -> Iterator[str]:
-    """To the box at `x`, from its base and from the `others` below that."""
+    """Draw the arrows into the box at `x`, from its base parent and from the `others` boxes below the base."""
     start, middle = x - _GAP + 4, _top(0) + _HEIGHT // 2
     yield f'<path d="M{start} {middle}H{x - 5}m-7 -4l7 4l-7 4" {_ARROW}/>'
     for row in range(1, others + 1):

@@ -1,4 +1,4 @@
-"""What has become of a version since it was made, for its page. MLflow itself shows no such links."""
+"""The lists of children, exports, evaluations and failures on a version's page. MLflow shows no such links itself."""
 
 import re
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ _REASON_ROOM = 200
 class Section:
     heading: str
     items: Sequence[str]
-    """As Markdown, newest first."""
+    """The list's items as Markdown, newest first."""
     more: str
-    """Where to find those that do not fit."""
+    """Where to find the items that do not fit on the page."""
 
     def text(self, shown: int) -> str:
         rest = [f"{len(self.items) - shown} more: {self.more}"] if shown < len(self.items) else []
@@ -36,7 +36,7 @@ class Relatives:
 
     children: Sequence[Version]
     runs: Sequence[Run]
-    """Newest first."""
+    """The runs of exports, evaluations and failed attempts, newest first."""
 
     @classmethod
     def of(cls, store: Store, version: Version) -> "Relatives":
@@ -81,7 +81,7 @@ def _evaluation(run: Run, is_latest: bool) -> str:
 
 
 def _failures(version: Version, runs: Sequence[Run]) -> list[str]:
-    """A hook's job may have failed before it had a run."""
+    """List the failed attempts on a version, including hook jobs that failed before they had a run."""
     hooks = {rule: outcome for rule, outcome in outcomes(version).items() if outcome.status == "failed"}
     rules = {outcome.run_id: f" by the rule {md.text(rule)}" for rule, outcome in hooks.items()}
     items = [

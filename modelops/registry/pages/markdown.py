@@ -33,7 +33,10 @@ def link(label: str, target: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, padded: bool = False) -> str:
-    """Cells are Markdown already. `padded` is for descriptions, whose tables have no spacing and centred headers."""
+    """A table of cells that are already Markdown.
+
+    Use `padded` in descriptions, where the UI centres headers and puts no space between columns.
+    """
     lines = [list(header), *map(list, rows)]
     if padded:
         lines[0] = [f"**{cell}**" for cell in header]
@@ -83,12 +86,12 @@ def _in_workspace(url: str) -> str:
 
 
 def _workspace() -> str | None:
-    """The one in which MLflow's client is working."""
+    """The name of the workspace that MLflow's client is using, or None."""
     from mlflow.utils.workspace_context import get_request_workspace
 
     return get_request_workspace()
 
 
 def block(lines: str) -> str:
-    """Fixed-width lines. Indented, they cannot end the block themselves."""
+    """A code block. It is indented rather than fenced, so that nothing in `lines` can end it."""
     return "\n".join(f"    {line}" for line in lines.splitlines())

@@ -31,7 +31,7 @@ def refresh_page(store: Store, version: Version) -> None:
     # Descriptions have no compare-and-swap, so look again after writing, in case another writer got in between.
     for _ in range(3):
         relatives = Relatives.of(store, version)
-        current = get_version(store, ref)  # read last, to leave an edit by its owner the least time to get lost in
+        current = get_version(store, ref)  # read last, so that an edit by its owner is least likely to be overwritten
         wanted = _with_block(_with_parents_found(store, current), relatives.sections(current))
         if wanted == current.description or current.id != version.id:
             return
@@ -74,7 +74,10 @@ def _with_parents_found(store: Store, version: Version) -> str:
 
 
 def _by_run(store: Store, ids: set[str], number: int, run_id: str | None) -> Version | None:
-    """Release 1's links do not name the run, but a run of ours says which version it made."""
+    """Find a renamed parent through its run.
+
+    Release 1's links do not name the run, so it is then found by the tag that says which version it made.
+    """
     conditions = () if run_id else [f"tags.`{tags.MADE}` LIKE '{own} %'" for own in ids if own.isalnum()]
     run_ids = [run_id] if run_id else [run.id for run in search_runs(store, *conditions, everywhere=True)]
     found = (version for each in run_ids for version in versions_from_run(store, each))

@@ -17,7 +17,7 @@ from modelops.registry.runs import Run
 from modelops.registry.versions import Version
 
 _DESCRIPTION_ROOM = 3400
-"""The column holds 5,000 characters, and the lists of children and evaluations are added later."""
+"""How long a new description may be. MLflow's column holds 5,000 characters, and lists are added to it later."""
 _MARKS = {"passed": "✓ passed", "failed": "✗ **failed**", "not run": "○ not run"}
 
 
@@ -37,7 +37,7 @@ def failure_text(failures: Sequence[Check]) -> str:
 
 
 def run_note(record: Record, run: Run) -> str:
-    """Two lines, since the UI folds a longer note away."""
+    """The run's description, kept to two lines because the UI folds a longer one away."""
     report = md.link("Report", md.run_url(run.experiment_id, run.id, "report.md"))
     return f"{md.text(summary(record))}\n\n**Parent:** {_parents(record, 4)} · {report}"
 
@@ -143,7 +143,10 @@ def _pictures(pictures: Sequence[Picture], run: Run) -> list[str]:
 
 
 def _checks(checks: Sequence[Check]) -> list[str]:
-    """A detail's first line goes in the table, and the rest, such as a traceback, below it."""
+    """The report's Checks section.
+
+    Each detail's first line goes in the table, and the rest (a traceback, say) below.
+    """
     details = [(check, *check.detail.partition("\n")[::2]) for check in _worst_first(checks)]
     rows = ((f"{_MARKS[check.outcome]}: {md.text(check.name)}", md.text(first)) for check, first, _ in details)
     longer = (f"**{md.text(check.name)}**\n\n{md.block(rest)}" for check, _, rest in details if rest)

@@ -1,4 +1,4 @@
-"""The proxy's requests, and what this process has learnt of the way to the storage behind it."""
+"""Requests to the artifact proxy, and a memory of whether the storage behind it can be reached directly."""
 
 import os
 import re
@@ -26,31 +26,34 @@ _routes: dict[tuple[str, Direction], tuple[bool, float]] = {}
 
 
 class SignedOnlyError(StoreError):
-    """The server passes on no file's bytes, so its storage must be reached."""
+    """The server does not relay file contents, so files can move only through signed URLs to its storage."""
 
 
 @dataclass(frozen=True)
 class ProxiedFile:
-    """One file's requests. They go through MLflow's client, and so have its credentials, retries and timeouts."""
+    """The proxy requests for one file. They use MLflow's client, with its credentials, retries and timeouts."""
 
     store: Store
     server: str = field(repr=False)
     """The URL up to `/mlflow-artifacts`."""
     root: str
-    """As it is in the artifact URI, and so already fit for a URL."""
+    """The root path as it appears in the artifact URI, so it is already URL-encoded."""
     path: str
     name: str
-    """What messages call it."""
+    """The name that messages use for the file."""
 
     def goes_directly(self, direction: Direction) -> bool | None:
-        """Whether signed URLs are allowed, and work. None if they have not been tried of late."""
+        """Whether signed URLs are allowed and work in this direction, or None if they have not been tried recently."""
         if os.environ.get(f"MLFLOW_ENABLE_PROXY_MULTIPART_{direction}", "").lower() in ("false", "0"):
             return False
         works, until = _routes.get((self.server, direction), (None, 0))
         return works if time.monotonic() < until else None
 
     def remember(self, works: bool, *directions: Direction) -> None:
-        """So that a job waits for a closed route once, and a worker still notices when it opens."""
+        """Remember for a while whether signed URLs work.
+
+        A job then waits on a blocked route only once, and a worker still notices when the route opens.
+        """
         for direction in directions:
             _routes[self.server, direction] = (works, time.monotonic() + _REMEMBERED_SECONDS)
 
@@ -65,7 +68,7 @@ class ProxiedFile:
         return _signed(self._json(self._request("read", "GET", "presigned", self.path, **options), "url"))
 
     def begin_upload(self, parts: int, **options: Any) -> tuple[str | None, list[SignedUrl]]:
-        """The upload's id, which Azure does not give, and a URL for each part."""
+        """Start a multipart upload. Returns its id (None on Azure) and a signed URL for each part."""
         found = self._json(self._about_upload("create", {"num_parts": parts}, **options), "credentials")
         ordered = sorted(found["credentials"], key=lambda item: int(item["part_number"]))
         return found.get("upload_id"), list(map(_signed, ordered))
@@ -74,7 +77,7 @@ class ProxiedFile:
         self._about_upload("complete", {"upload_id": upload_id, "parts": parts})
 
     def abort_upload(self, upload_id: str | None) -> None:
-        # The server answers 500 if the upload is gone already, or if it may not cancel any, and neither will pass.
+        # A 500 is not retried: it means that the upload is already gone, or that the server may not cancel uploads.
         self._about_upload("abort", {"upload_id": upload_id}, retry_codes=(429, 502, 503, 504))
 
     def _about_upload(self, verb: str, body: Mapping[str, Any], **options: Any) -> requests.Response:
@@ -112,7 +115,7 @@ class ProxiedFile:
 
 
 def checked(reply: requests.Response, action: str, name: str) -> requests.Response:
-    """The proxy's reply, unless it refuses to `action` the place `name`."""
+    """Return the proxy's reply if it succeeded. Otherwise raise an error that names `action` and the file `name`."""
     return reply if reply.ok else accepted(reply, action, name, _hint(reply.status_code, action), _message_in(reply))
 
 

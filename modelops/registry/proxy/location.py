@@ -26,7 +26,11 @@ _LARGE_BYTES = 16 * MIB
 
 
 class ProxyLocation(RepositoryLocation):
-    """Its files have no `identity`: each route gives another ETag, and a job's key must not depend on the route."""
+    """A path behind the artifact proxy.
+
+    Its files have no `identity`, because each route gives a different ETag and a job's key must not depend on the
+    route.
+    """
 
     @property
     def is_streamed(self) -> bool:

@@ -21,7 +21,10 @@ from modelops.storage.scratch import scratch_folder
 
 
 def takes_parts(folder: ProxiedFile) -> bool:
-    """Whether a part sent from here reaches the storage. What the server says of that is no guide, so one is sent."""
+    """Whether multipart uploads from here reach the storage.
+
+    The server's word is unreliable, so a test part is sent.
+    """
     if (known := folder.goes_directly("UPLOAD")) is not None:
         return known
     probe = replace(folder, path=f"{folder.path.rpartition('/')[0]}/modelops-probe".lstrip("/"))
@@ -44,15 +47,17 @@ def takes_parts(folder: ProxiedFile) -> bool:
 
 
 class _PartsFailedError(Exception):
-    """The file cannot go on in parts."""
+    """The multipart upload cannot continue."""
 
 
 class ProxyUpload(PartUpload):
-    """The server signs an upload's URLs only once, for an hour. A stream that outlasts them goes on in a local file.
+    """A multipart upload that continues in a local file if its parts can no longer be sent.
+
+    The server signs an upload's URLs only once, for an hour, and a stream may outlast them.
 
     Args:
-        file: Where it goes.
-        place: The same, to read and delete.
+        file: The file to upload to.
+        place: That file as a `Location`, through which it is read back or deleted.
         send_file: Uploads a finished file with MLflow's own transfer.
     """
 
@@ -141,7 +146,10 @@ class ProxyUpload(PartUpload):
         return self._rest
 
     def _take_back_parts(self, sink: Sink) -> None:
-        """Parts cannot be read, so they are made a file, which the whole one will replace."""
+        """Download the parts sent so far into `sink`.
+
+        Parts cannot be read, so the upload is first completed as a partial file, which the whole file will replace.
+        """
         self.complete()
         self._cleanup.push(self._remove_if_failed)
         with closing(self._place.open()) as stored:
