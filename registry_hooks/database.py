@@ -1,4 +1,4 @@
-"""The database under the queue: SQLite in the working folder, or PostgreSQL. Its locks end with their holder."""
+"""The queue's database: SQLite in the working folder, or PostgreSQL. Its locks are released when their holder dies."""
 
 import fcntl
 import hashlib

@@ -25,11 +25,11 @@ class Event:
     name: str
     number: int
     subject: str | None = None
-    """The alias, or the tag's key."""
+    """The alias or the tag key that the event is about. None for a new version."""
 
 
 def parse_event(body: bytes) -> Event | None:
-    """None for a well-formed event that can never start a rule."""
+    """Parse a delivery's body. Returns None for a well-formed event that can never start a rule."""
     try:
         document = json.loads(body)
     except (ValueError, RecursionError):

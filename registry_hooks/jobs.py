@@ -74,7 +74,7 @@ def report_giving_up(store: Store, task: Task, outcome: HookOutcome) -> None:
 
 
 def _record(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
-    """The version's page lists a rule's failure, for as long as that is how the rule last ended."""
+    """Tag the version with the rule's outcome, and refresh its page, which lists the rules whose last run failed."""
     earlier = outcomes(version).get(rule)
     record_outcome(store, version, rule, outcome)
     if "failed" in (outcome.status, earlier and earlier.status):
@@ -96,7 +96,7 @@ def aliases_on(store: Store, version: Version) -> list[str]:
 
 
 def wrong_layout(store: Store, rules: Rules, rule: Rule, version: Version) -> str | None:
-    """Why the rule is not for this version after all, which only its file can tell."""
+    """Why the version's layout, which only its file can tell, does not match the rule. None if it matches."""
     if rule.layout is None:
         return None
     # An export's `file` is its data, and not the checkpoint.
@@ -164,7 +164,10 @@ def _transform(
 
 
 def _deleted_result(rule: Rule, version: Version, children: list[Version]) -> HookOutcome | None:
-    """Whoever deleted a result meant it, even if the rule has since been renamed or given another gate."""
+    """A `deleted` outcome if this work's earlier result has been deleted, else None.
+
+    The deletion is taken as deliberate, even if the rule has since been renamed or given another gate.
+    """
     living = {version.id, *(child.id for child in children)}
     for earlier in outcomes(version).values():
         if earlier.work_key == rule.work_key and earlier.result_id not in (None, *living):

@@ -2,11 +2,17 @@
 
 MAX_BODY_BYTES = 1 << 20
 WINDOW_SECONDS = 300
-"""For a delivery's timestamp. MLflow's repeats keep the first one, for up to 100 s when the receiver is slow."""
+"""How far a delivery's timestamp may be from our clock.
+
+MLflow's retries keep the first timestamp, for up to 100 s when the receiver is slow.
+"""
 DEFAULT_CONCURRENCY = 2
 PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
-"""Seconds between the attempts at a job that meets passing faults."""
+"""Seconds between the attempts at a job that meets transient errors."""
 MAX_DEATHS = 5
-"""Of workers running one job. By then it is probably the job that kills them, by using up the memory, say."""
+"""How many workers may die while running one job before it is given up.
+
+By then the job is probably what kills them, for example by using up the memory.
+"""
 NOTICE_SECONDS = 10.0
-"""For MODELOPS_NOTIFY_URL to connect, and again to answer."""
+"""How long MODELOPS_NOTIFY_URL gets to accept the connection, and then again to answer."""

@@ -24,9 +24,9 @@ class JobInfo:
     error: str | None = None
     hint: str | None = None
     exit_code: int = 0
-    """That `modelops transform` would have ended with."""
+    """The exit code that `modelops transform` would have ended with."""
     retryable: bool = False
-    """Whether its error is an outage, after which sweeps run it again."""
+    """Whether the job's error is transient, in which case sweeps run it again."""
     warnings: Sequence[str] = ()
     attempts: int = 0
     worker: str | None = None
@@ -57,7 +57,7 @@ class JobInfo:
 
 
 def list_jobs(queue: JobQueue) -> list[JobInfo]:
-    """Oldest first. A job that is waiting to try again shows the fault that it last met."""
+    """List the jobs, oldest first. A job that is waiting to try again shows its last error."""
     listed = []
     for job in queue.jobs() if queue.database.exists else []:
         if job.state == "running" and (attempts := queue.attempts_so_far(job)):

@@ -27,7 +27,7 @@ def notify(store: Store, queue: JobQueue, task: Task, outcome: HookOutcome) -> N
     """Post a job's failure, unless that was done when a sweep last ran the job. Whatever goes wrong is only logged."""
     if not (url := _url()):
         return
-    # Not the reason, whose words can differ from one attempt to the next.
+    # The reason is left out of this key, because its wording can differ from one attempt to the next.
     failure = f"{outcome.rule_key} {outcome.exit_code} {outcome.retryable}" if outcome.status == "failed" else None
     try:
         if failure == queue.last_notice(task):
@@ -41,7 +41,7 @@ def notify(store: Store, queue: JobQueue, task: Task, outcome: HookOutcome) -> N
 
 
 def warn_of_a_bad_url() -> None:
-    """Say so when a worker starts, since the first failure may be months away."""
+    """Warn of an invalid notice URL when a worker starts, since the first failed job may be months away."""
     if (url := _url()) and not _host(url):
         log.warning("%s is not an http or https URL, so no notice of a failed job will be sent.", URL_SETTING)
 
@@ -78,7 +78,10 @@ def _quoted(text: str) -> str:
 
 
 def _post(url: str, body: dict[str, Any]) -> str | None:
-    """What went wrong, if anything. It names only the host, since the rest of such a URL is its secret."""
+    """Post a notice, and return what went wrong or None.
+
+    Only the host is named, since the rest of the URL is secret.
+    """
     if not (host := _host(url)):
         return f"{URL_SETTING} is not an http or https URL"
     try:

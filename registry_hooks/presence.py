@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def present(store: Store, queue: JobQueue, worker: str) -> Iterator[None]:
-    """Count as alive, and watch for those that are not, until the block ends."""
+    """Mark this worker as alive, and take over dead workers' jobs, until the block ends."""
     holding, stopping = threading.Event(), threading.Event()
 
     def watch() -> None:
@@ -75,7 +75,7 @@ def _give_up(store: Store, queue: JobQueue, found: WorkflowStatus) -> None:
 
 @contextmanager
 def _logged() -> Iterator[None]:
-    """Nothing may end the watch, or others would take this worker for dead."""
+    """Log and swallow any error. If the watcher thread ended, other workers would take this one for dead."""
     try:
         yield
     except StoreError as error:

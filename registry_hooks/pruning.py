@@ -24,7 +24,10 @@ def prune(store: Store, before: int, delete: bool) -> Pruned:
 
 
 def _is_for(store: Store, jobs: Sequence[QueuedJob], versions: dict[str, Version]) -> bool:
-    """A queue does not name its store, and in any other store each job's source would seem to have been deleted."""
+    """Whether the queue's jobs belong to this store.
+
+    A queue does not name its store, and in any other store each job's source would seem to have been deleted.
+    """
     runs = [job.outcome.run_id for job in jobs if job.outcome and job.outcome.run_id]
     return any(job.task.version_id in versions for job in jobs) or any(Run.find(store, run) for run in runs[-10:])
 
@@ -36,5 +39,5 @@ def _is_needed(job: QueuedJob, source: Version | None) -> bool:
     if job.state == "failed":
         return True
     tagged = outcomes(source).get(job.task.rule)
-    # Without a rule's key, an outcome holds no sweep back anyway.
+    # An outcome without a rule key would not stop a sweep from running the job again anyway.
     return job.outcome.rule_key not in (None, tagged and tagged.rule_key)

@@ -24,7 +24,7 @@ APPLICATION = "modelops-hooks"
 # DBOS gives work only to workers of the same application version, so this is the format of the stored arguments.
 FORMAT = "1"
 EVENTS, JOBS = "events", "jobs"
-"""Each is the name of a queue and of the workflow that runs on it."""
+"""The names of the two queues. Each is also the name of the workflow that runs on that queue."""
 # DBOS's default is pickle, which would let whoever can write to the database run code in every worker.
 SERIALIZER = DBOSPortableJSONSerializer()
 
@@ -67,7 +67,7 @@ class QueuedJob:
     worker: str | None
     created: int
     finished: int | None
-    """Both in milliseconds since 1970."""
+    """When the job ended, or None. Like `created`, it is in milliseconds since 1970."""
 
     @classmethod
     def of(cls, found: WorkflowStatus) -> "QueuedJob":
@@ -86,7 +86,7 @@ class QueuedJob:
 
 
 def deaths(found: WorkflowStatus) -> int:
-    """How many workers have died while running it."""
+    """How many workers have died while running this workflow."""
     return int((found.attributes or {}).get("deaths", 0))
 
 
@@ -115,12 +115,12 @@ class JobQueue:
             self.client.list_workflows(workflow_ids=[""], load_input=False, load_output=False)
 
     def add_events(self, events: Mapping[str, Event]) -> None:
-        """By delivery id. They are durable when this returns."""
+        """Store events, keyed by delivery id. They are durable when this returns."""
         self._last_delivery = time.monotonic()
         self._add(EVENTS, {f"event-{job_key(delivery)[:32]}": asdict(event) for delivery, event in events.items()})
 
     def await_lull(self) -> None:
-        """Let a burst of deliveries to this process go first, for a while: SQLite takes one writer at a time."""
+        """Wait briefly for a burst of deliveries to this process to end, since SQLite takes one writer at a time."""
         deadline = time.monotonic() + _MOST_SECONDS_FOR_A_LULL
         while time.monotonic() < min(self._last_delivery + _LULL_SECONDS, deadline):
             time.sleep(_LULL_SECONDS)
@@ -130,7 +130,7 @@ class JobQueue:
             self._add(JOBS, {task.id: asdict(task)})
 
     def jobs(self, ids: Sequence[str] | None = None, *, unfinished: bool = False) -> list[QueuedJob]:
-        """Oldest first."""
+        """The jobs with these ids, or else all jobs, oldest first."""
         groups = (
             [None] if ids is None else [list(ids[n : n + _IDS_PER_QUERY]) for n in range(0, len(ids), _IDS_PER_QUERY)]
         )
@@ -147,7 +147,7 @@ class JobQueue:
         ]
 
     def run_again(self, jobs: Iterable[QueuedJob], *, notify_again: bool = False) -> None:
-        """Unless `notify_again`, a job that fails as it did before is not announced a second time."""
+        """Queue jobs again. Unless `notify_again` is set, a job that fails as it did before sends no second notice."""
         reset = {"deaths": 0, "notice": ""} if notify_again else {"deaths": 0}
         for job in jobs:
             # DBOS refuses if somebody else has just queued it again, and that serves as well.
@@ -178,7 +178,7 @@ class JobQueue:
         return count
 
     def forget_old_events(self) -> None:
-        """A repeat of one would be refused as stale long before this."""
+        """Delete events that were handled over a day ago. A repeated delivery is refused as stale long before that."""
         before = (datetime.now(UTC) - _EVENTS_KEPT).isoformat()
         with self.database.errors("tidy"):
             while old := self.client.list_workflows(

@@ -60,7 +60,10 @@ def build_receiver(queue: JobQueue, secrets: Sequence[str], clock: Callable[[], 
 
 
 class _Inbox:
-    """Events that arrive during one commit share the next, so a burst does not queue up for the disk."""
+    """Stores events in batches, so that a burst needs few writes.
+
+    Those that arrive during one commit share the next.
+    """
 
     def __init__(self, write: Callable[[Mapping[str, Event]], None]) -> None:
         self._write = write
@@ -81,7 +84,7 @@ class _Inbox:
 
 
 async def _read_body(request: Request) -> bytes | None:
-    """None once it is known to be too large."""
+    """Read the request's body, or return None as soon as it is known to be too large."""
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         return None
     body = bytearray()

@@ -20,11 +20,11 @@ _POLL_SECONDS = 0.2
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     versions: int
-    """In the registry."""
+    """How many versions the registry has."""
     settled: int
-    """Pairs of a rule and a version that had been dealt with before."""
+    """How many pairs of a rule and a version had been dealt with before."""
     counts: dict[str, int]
-    """Of `jobs`, by state."""
+    """How many of `jobs` are in each state."""
     jobs: Sequence[JobInfo]
     warnings: Sequence[str]
 

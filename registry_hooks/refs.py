@@ -22,10 +22,13 @@ class Refs:
     rules: Rules
     rule: Rule
     version: Version
-    """The one that woke the rule."""
+    """The version that triggered the rule."""
 
     def locate(self, ref: str) -> tuple[Store, str | Version]:
-        """Each version gets a fence of its own, since whoever registered it chose where it points."""
+        """Resolve a rule's ref, and return it with the fenced store to read it through.
+
+        Each version gets a fence of its own, since whoever registered it chose where it points.
+        """
         parsed = self.version if ref == VERSION else parse_ref(ref)
         if isinstance(parsed, Version | VersionRef):
             version = parsed if isinstance(parsed, Version) else get_version(self.store, parsed)
@@ -33,7 +36,10 @@ class Refs:
         return self.store.within([*self.rules.allow_sources, *artifact_roots(self.store)]), self._path(ref) or ref
 
     def locate_example(self, ref: str) -> tuple[Store, str | Version]:
-        """For `fits`. No result holds anything of that checkpoint, so the rule's author may name any local file."""
+        """Like `locate`, for the `fits` checkpoint.
+
+        None of it ends up in a result, so the rule may name any local file.
+        """
         return (self.store, path) if ref != VERSION and (path := self._path(ref)) else self.locate(ref)
 
     def _path(self, ref: str) -> str | None:

@@ -23,7 +23,7 @@ from modelops.pipeline.for_hooks import (
 from registry_hooks.events import Event, Kind
 
 VERSION = "{version}"
-"""In the place of a ref, the version that woke the rule."""
+"""The placeholder that a rule writes instead of a ref to mean the version that triggered it."""
 _SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
 
@@ -48,18 +48,21 @@ class Rule:
     keep_classes: tuple[str, ...] = ()
     repack: Repack = field(default_factory=Repack)
     base: str | None = None
-    """What is transformed, if the version that woke the rule is only another parent."""
+    """The ref to transform, when the version that triggered the rule is only another parent."""
     into: str | None = None
     fits: str | None = None
     own_steps: OwnSteps = field(default_factory=OwnSteps)
     folder: Path = Path()
-    """The rules file's, from which its relative paths start."""
+    """The folder of the rules file, from which the rule's relative paths start."""
     destination: str = "{model}"
     alias: str | None = None
     validation: Validation = field(default_factory=Validation)
 
     def is_woken_by(self, event: Event) -> bool:
-        """A new version brings its tags along, with no event for each."""
+        """Whether the event can trigger this rule.
+
+        A new version counts as a tag event too, since MLflow sends none for the tags that it is created with.
+        """
         if event.kind == "tag":
             return self.event == "tag" or event.subject in self.tags
         return self.event == event.kind or (self.event, event.kind) == ("tag", "version")
@@ -68,7 +71,10 @@ class Rule:
         return fnmatchcase(name, self.model)
 
     def is_for(self, version: Version, aliases: Collection[str]) -> bool:
-        """As far as the registry can tell. The layout of a version that others made shows only in its file."""
+        """Whether the rule applies to a version, judging by the registry alone.
+
+        The layout of a version that modelops did not make shows only in its file, so it is checked later.
+        """
         known_layout = version.tags.get(LAYOUT)
         subjects = aliases if self.event == "alias" else [key for key in version.tags if not key.startswith(OWN_PREFIX)]
         return (
@@ -88,7 +94,10 @@ class Rule:
 
     @cached_property
     def work_key(self) -> str:
-        """Of what the rule makes. Stored outcomes carry both keys, so their inputs must never change."""
+        """A hash of the settings that decide what the rule makes.
+
+        Stored outcomes carry this and `key`, so the inputs of both must never change.
+        """
         if isinstance(self.action, ExportAction):
             return _key(self.action.kind, self.action.params, self.file)
         calls = [(call.step, call.params, *["optional"] * call.optional) for call in self.action.calls]
@@ -99,7 +108,7 @@ class Rule:
 
     @cached_property
     def key(self) -> str:
-        """Of everything that could make the rule end differently on a version that it has seen."""
+        """A hash of everything that could make the rule end differently on a version that it has already seen."""
         checks = self.validation
         # The manifest's folder is left out, because it differs between machines.
         gates: list[object] = [checks.evaluate and checks.evaluate.name, checks.part, checks.drift, checks.samples]
@@ -116,12 +125,15 @@ class Rules:
 
 
 def _is_value(found: str | None, wanted: str | bool) -> bool:
-    """YAML reads a bare `yes` as true and forgets how it was spelled, so any spelling matches."""
+    """Whether a tag has the wanted value.
+
+    YAML reads a bare `yes` as true, so a boolean matches any of its spellings.
+    """
     return found is not None and (found.lower() in _SPELLINGS[wanted] if isinstance(wanted, bool) else found == wanted)
 
 
 def _those_set(**settings: object) -> list[tuple[str, object]]:
-    """A rule that uses none of these keeps the key that it had before they existed."""
+    """The settings that are in use. Leaving out the others keeps a rule's key as it was before they existed."""
     return [(name, value) for name, value in settings.items() if value]
 
 

@@ -36,7 +36,7 @@ TRANSFORM_KEYS = (
 
 def with_transform(rule: Rule, entry: Reader) -> Rule:
     base, into, own_steps = entry.get("base", str), entry.get("into", str), _own_steps(entry)
-    # A rule's layout is that of the version that wakes it.
+    # A rule's `layout` describes the version that triggers it, so it says nothing about another base.
     layout = rule.layout if base is None else None
     recipe = Recipe() if own_steps is None else _recipe(entry, layout, own_steps.catalogue)
     rule = replace(

@@ -55,7 +55,7 @@ def sweeping(worker: Worker, seconds: float) -> Iterator[None]:
 
 
 def _sweep(worker: Worker) -> bool:
-    """False if it failed in a way that makes it worth repeating soon."""
+    """Run one sweep. Returns False if it failed in a way that makes it worth repeating soon."""
     try:
         versions = all_versions(worker.store) if worker.store.exists else []
         found = survey(worker.store, worker.queue, worker.rules.by_name.values(), versions, patient=True)

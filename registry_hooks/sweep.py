@@ -29,14 +29,17 @@ class Survey:
 
 
 def all_versions(store: Store) -> list[Version]:
-    """Oldest first, so that results are numbered in about their sources' order."""
+    """Every version, oldest first, so that results are numbered in roughly their sources' order."""
     return sorted(search_versions(store), key=lambda version: version.created)
 
 
 def survey(
     store: Store, queue: JobQueue | None, rules: Iterable[Rule], versions: Sequence[Version], *, patient: bool = False
 ) -> Survey:
-    """No file is opened. If `patient`, a job that keeps meeting passing faults is due ever more rarely."""
+    """Sort each matching rule and version into due, under way or settled, without opening any file.
+
+    If `patient`, a job that keeps meeting transient errors waits longer each time before it is due again.
+    """
     found, unsettled = Survey(), []
     for rule, version in _matches(store, list(rules), versions):
         # The version's own record comes first, because it outlasts the queue.

@@ -117,7 +117,7 @@ class Worker:
                 self.queue.client.resume_workflows(left)
 
     def _dispatch(self, event: Event) -> HookOutcome:
-        """Look the version up, and queue the jobs that it is due."""
+        """Look up the event's version, and queue the jobs that are due for it."""
         rules = [rule for rule in self.rules.by_name.values() if rule.is_woken_by(event)]
         try:
             if any(rule.is_for_model(event.name) for rule in rules):
@@ -160,7 +160,7 @@ def _with_retries(attempt: Callable[[], HookOutcome]) -> dict[str, Any]:
 
 
 def _wake_soon(queue_name: str) -> None:
-    # DBOS fills a free place only at its next poll. By the time that this fires, the workflow has left its place.
+    # DBOS fills a free slot only at its next poll. By the time this timer fires, the workflow has freed its slot.
     threading.Timer(0.02, _wake, [queue_name]).start()
 
 
