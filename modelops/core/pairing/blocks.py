@@ -11,7 +11,10 @@ _WHOLE = 0
 
 
 class Blocks:
-    """Two modules are one block if they hold the same links. Each block has a number, and the whole network's is 0."""
+    """Matches modules across the two sides: two are the same block if they hold the same links.
+
+    Each block has a number, and the whole network's is 0.
+    """
 
     def __init__(self, links: Sequence[Link]) -> None:
         old, new = _contents(link.old for link in links), _contents(link.new for link in links)

@@ -19,14 +19,18 @@ _MOST_COMPARISONS = 50_000
 """Beyond this many pairs of series, names are only looked up, since comparing their words takes quadratic time."""
 
 Grade: TypeAlias = Literal["same", "clear", "remaining", "guess"]
-"""The names are as good as equal; each is the other's best; it is so once better pairs are gone; only order speaks."""
+"""How strong the evidence for a match is.
+
+"same": the names are as good as equal. "clear": each name is the other's best match. "remaining": each is the other's
+best once the better matches are set aside. "guess": only their order suggests the match.
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class _Series:
     template: Path
     layers: Sequence[Layer]
-    """By their numbers."""
+    """The series' layers, sorted by the numbers in their names."""
 
     @cached_property
     def parts(self) -> Path:
@@ -34,13 +38,13 @@ class _Series:
 
     @cached_property
     def words(self) -> frozenset[str]:
-        # Every norm is one of these, so sharing a spelling of it must not set one apart.
+        # Treat all spellings of "norm" as one word, so that sharing a spelling does not favour one norm over another.
         words = (word for part in self.parts for word in words_of(part))
         return frozenset("norm" if word == "ln" or word.endswith("norm") else word for word in words)
 
     @cached_property
     def spelling(self) -> Path:
-        """The same for `attn.q_proj`, `attn_q_proj` and `attn.qProj`."""
+        """The name as a sequence of words, which is the same for `attn.q_proj`, `attn_q_proj` and `attn.qProj`."""
         return tuple(word for part in self.template for word in (*words_of(part), *"#" * part.count("#")))
 
     @cached_property
@@ -54,7 +58,7 @@ class _Series:
 
     @cached_property
     def storages(self) -> Hashable:
-        """Equal for two series whose tensors are all tied to each other's."""
+        """A key that is equal for two series if all their tensors are tied to each other's."""
         found = tuple(weight.storage for layer in self.layers for weight in layer.weights.values())
         return self if None in found else found
 
@@ -63,7 +67,7 @@ class _Series:
         return len(self.layers), self.layers[0].roles
 
     def found_in(self, other: "_Series") -> frozenset[tuple[str, str]]:
-        """All that the other's name has of this one's."""
+        """What the other series' name shares with this one's: its ending, whole parts, words and abbreviations."""
         shorter = min(len(self.parts), len(other.parts))
         return frozenset(
             [("whole", "")] * (shorter > 1 and self.parts[-shorter:] == other.parts[-shorter:])
@@ -81,7 +85,7 @@ class _Match:
 
     @property
     def is_spelt_out(self) -> bool:
-        """Whether one name ends in all the words that the other does, as `q_proj` has all of `query`."""
+        """Whether one name's last part has every word of the other's, as `q_proj` has `query` (abbreviated)."""
         ours, theirs = ("".join(side.parts[-1:]) for side in (self.old, self.new))
         short, long = sorted((words_of(ours), words_of(theirs)), key=len)
         has_words = all(any(abbreviates(word, other) for other in long) for word in short)
@@ -89,7 +93,10 @@ class _Match:
 
     @property
     def changes_its_one_number(self) -> bool:
-        """From `norm_in, norm2` to `norm1, norm_out`, it is chance that the two names with numbers look alike."""
+        """Whether each series has a single number in its layers' own names, and the two differ.
+
+        From `norm_in, norm2` to `norm1, norm_out`, it is only by chance that `norm2` and `norm1` look alike.
+        """
         ours, theirs = self.old.last_numbers, self.new.last_numbers
         return len(ours) == len(theirs) == 1 and ours != theirs and all((*ours, *theirs))
 
@@ -145,7 +152,7 @@ def _series(layers: Sequence[Layer], indexes_only: bool = False) -> list[_Series
 
 
 def _without_spare_ties(ours: list[_Series], theirs: list[_Series]) -> list[_Series]:
-    """Where we have more series than they do, leave out the worst names of those that hold the very same tensors."""
+    """If `ours` has more series than `theirs`, drop the surplus from among tied series, worst-matching names first."""
 
     def merit(series: _Series) -> tuple[bool, int, int]:
         is_kept = any(series.template == other.template for other in theirs)
@@ -191,7 +198,10 @@ def _propose(old: list[_Series], new: list[_Series]) -> list[_Match]:
 
 
 def _by_place_among_siblings(side: Sequence[_Series]) -> dict[tuple[frozenset[Path], Path], _Series]:
-    """Series by their own last name and their siblings', where no other has both. This finds a renamed ModuleDict."""
+    """Index series by their last name and their siblings' names, where that is unique.
+
+    This finds a renamed ModuleDict.
+    """
     places: dict[_Series, tuple[frozenset[Path], Path]] = {}
     for siblings in grouped(side, lambda series: series.template[:-1]).values():
         names = frozenset(series.template[-1:] for series in siblings)
@@ -208,7 +218,7 @@ def _mutual_favourites(
 
 
 def _favourite(series: _Series, others: Sequence[_Series]) -> _Series | None:
-    """The one whose name shares all that any other's shares with this series', and more."""
+    """The series in `others` whose name shares strictly more with this one's than each rival's does, or None."""
     shared = {other: series.found_in(other) for other in others}
     best = max(others, key=lambda other: len(shared[other]), default=None)
     if best is None or not shared[best]:
@@ -217,7 +227,7 @@ def _favourite(series: _Series, others: Sequence[_Series]) -> _Series | None:
 
 
 def _end_alike(ours: _Series, theirs: _Series, old: Sequence[_Series], new: Sequence[_Series]) -> bool:
-    """Whether two names differ only further up than what tells each from its rivals."""
+    """Whether two names agree in the trailing parts that tell each from its rivals, and differ only before those."""
     if ours.parts[-1] != theirs.parts[-1]:
         return False
     telling = max(_telling_length(ours, old), _telling_length(theirs, new))
@@ -229,7 +239,7 @@ def _end_alike(ours: _Series, theirs: _Series, old: Sequence[_Series], new: Sequ
 
 
 def _telling_length(series: _Series, side: Sequence[_Series]) -> int:
-    """How many of its last parts it takes to tell it from the rest of its side."""
+    """How many trailing parts of its name are needed to tell a series from the others on its side."""
     length = 1
     while length <= len(series.parts) and sum(item.parts[-length:] == series.parts[-length:] for item in side) > 1:
         length += 1
@@ -257,7 +267,7 @@ def _confirmed_by_order(matches: Sequence[_Match], is_even: bool) -> Iterator[_M
 
 
 def _crossing(matches: Sequence[_Match]) -> set[_Match]:
-    """Those that have changed places with some other."""
+    """The matches whose order relative to some other match differs between the two sides."""
     by_old = sorted(matches, key=lambda match: match.old.position)
     ranks = {match: rank for rank, match in enumerate(sorted(matches, key=lambda match: match.new.position))}
     found, highest = set(), -1
@@ -312,7 +322,11 @@ def _are_nested_alike(old: _Series, new: _Series) -> bool:
 
 
 def _nesting(series: _Series) -> tuple[list[int], list[str]]:
-    """Which number goes up from each layer to the next, and the name before each number that ever does."""
+    """Describe how a series' numbers nest.
+
+    Returns the index of the number that goes up from each layer to the next, and the name that comes before each number
+    that ever goes up.
+    """
     labels, label = [], ""
     for part in series.template:
         label = label if part == "#" else part

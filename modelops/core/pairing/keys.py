@@ -13,7 +13,7 @@ from modelops.core.pairing.weights import Weight
 
 @dataclass(frozen=True)
 class Pair:
-    """An old key, the new key that it is, and what shows it."""
+    """An old key, the new key that it corresponds to, and the evidence for that."""
 
     old: str
     new: str
@@ -40,7 +40,7 @@ class Pairing:
     is_ordered: bool = False
     """Whether both sides list their keys in the order that their code declares them."""
     unequal: Sequence[str] = ()
-    """In a copy, the new keys that were paired although their values differ."""
+    """If `is_copy`, the new keys that were paired although their values differ."""
 
 
 def pair_keys(old: Sequence[Weight], new: Sequence[Weight], may_be_ordered: bool = True) -> Pairing:
@@ -102,7 +102,7 @@ def _of_layers(links: Sequence[Link], shared_values: set[str | None]) -> Iterato
 
 
 def _by_values_alone(old: Sequence[Weight], new: Sequence[Weight], pairs: Mapping[str, Pair]) -> Iterator[Pair]:
-    """Tensors that have left their layer, or whose layer has become one of another kind."""
+    """Pair by equal values the tensors that have left their layer, or whose layer has become one of another kind."""
     counts, taken = Counter(weight.values for weight in (*old, *new)), {pair.new for pair in pairs.values()}
     targets = {weight.values: weight.key for weight in new if weight.is_distinctive and weight.key not in taken}
     for weight in old:
@@ -129,7 +129,10 @@ def _ambiguous(kind: Group) -> Doubt:
 
 
 def _namesakes(everything: Group, links: Sequence[Link]) -> Iterator[tuple[Weight, Weight]]:
-    """Tensors that have one name, unless their layers are known to be others' or numbers have changed."""
+    """Pairs of tensors with the same role in linked layers, or in unlinked layers of the same name.
+
+    Numbered layers are not matched by name if the numbering has changed.
+    """
     old_names, new_names = (
         {layer.name for layer in side if layer.numbers} for side in (everything.old, everything.new)
     )

@@ -15,7 +15,7 @@ Evidence: TypeAlias = Literal["values", "name", "similar name", "sequence", "tie
 COUNTER = "num_batches_tracked"
 _ROLES = ("weight", "running_mean", "running_var", "bias", COUNTER)
 _WEIGHT_AND_BIAS = (("gamma", "beta"), ("scale", "bias"), ("scale", "shift"), ("w", "b"), ("g", "b"))
-"""Other names for the two, known as such only when a module has both."""
+"""Other names for a weight and its bias. They are recognised only when a module has both of a pair."""
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -23,18 +23,21 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A module's usual tensors, or any other tensor by itself."""
+    """A module's weight, bias and running statistics taken together, or any other tensor by itself."""
 
     path: Path
     name: Path
     """Its path without wrappers, and without a prefix that the other side has in no name."""
     weights: Mapping[str, Weight]
-    """By role, the main one first."""
+    """The layer's tensors, keyed by role (such as `weight` or `bias`), with the main one first."""
     position: int
 
     @cached_property
     def kind(self) -> tuple[Shape, bool, bool]:
-        """Only layers of one kind can be paired."""
+        """The main tensor's shape, whether it is floating point, and whether the layer has running statistics.
+
+        Only layers of the same kind can be paired.
+        """
         main = next(iter(self.weights.values()))
         return main.shape, main.is_floating, "running_mean" in self.weights
 
@@ -67,7 +70,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Link:
-    """The claim that two layers are one."""
+    """A claim that an old layer and a new layer are the same layer."""
 
     old: Layer
     new: Layer

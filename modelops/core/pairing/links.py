@@ -60,7 +60,11 @@ def _by_values(kind: Group) -> list[Link]:
 
 
 def _contradicted_by_names(equal: Sequence[Link], kind: Group) -> list[Link]:
-    """A frozen layer equals whichever fresh layer took its turn at the same seed, so a few matches prove little."""
+    """The matches by value that the names contradict.
+
+    A frozen layer equals whichever fresh layer drew the same random numbers from the same seed, so a few equal values
+    prove little.
+    """
     named = link_by_name(kind, is_ordered=False) if equal else []
     return _at_odds(equal, named)
 

@@ -33,7 +33,7 @@ class Comparison:
 class Migration:
     comparisons: Sequence[Comparison]
     pairs: Mapping[str, Pair]
-    """By old key, over all the state dicts."""
+    """The pairs of all the state dicts, keyed by old key."""
     dropped: Sequence[str]
     doubts: Sequence[Doubt]
     untouched: Sequence[Place]
@@ -91,7 +91,10 @@ def find_migration(old: States, new: States, may_be_ordered: bool) -> Migration:
 
 
 def _corresponding(old: States, new: States) -> list[tuple[Place, Place]]:
-    """Namesakes first, and then those whose shapes agree best. Each side's main weights come first among equals."""
+    """Pair old state dicts with new ones: first by name, then by how well their shapes agree.
+
+    Among equally good pairs, each side's main weights come first.
+    """
     shapes = [{place: Counter(map(shape_of, state.values())) for place, state in side.items()} for side in (old, new)]
 
     def merit(places: tuple[Place, Place]) -> tuple[bool, float]:
@@ -120,14 +123,17 @@ def _is_same(state: State, other: State) -> bool:
 
 
 def _is_copy(state: State, original: State) -> bool:
-    """Whether it is the same network. An EMA may lack the buffers, add a counter, or have another wrapper."""
+    """Whether two state dicts are of one network.
+
+    An EMA may lack the buffers, add a counter, or have another wrapper.
+    """
     shapes = {_bare(key): shape_of(value) for key, value in original.items()}
     agreements = [shapes[_bare(key)] == shape_of(value) for key, value in state.items() if _bare(key) in shapes]
     return all(agreements) and 2 * len(agreements) > len(state)
 
 
 def _followed(state: State, fates: _Fates) -> _Fates:
-    """The fates of a state dict's keys, given those of the one that it is a copy of. It keeps a wrapper of its own."""
+    """Apply the `fates` of a state dict's keys to its copy `state`, whose keys keep their own wrapper prefix."""
     if fates.keys() <= state.keys():
         return dict(fates)
     by_bare, found = {_bare(key): fate for key, fate in fates.items()}, _Fates()

@@ -10,7 +10,7 @@ from modelops.core.pairing.names import Path
 
 
 def distrusted(links: Sequence[Link], everything: Group, is_ordered: bool) -> set[Link]:
-    """The links that something speaks against. Nothing speaks against equal values."""
+    """The links that other evidence contradicts. A link made by equal values is never distrusted."""
     left_over = everything.without(links)
     found = {
         *_in_reordered_series(links),
@@ -22,7 +22,7 @@ def distrusted(links: Sequence[Link], everything: Group, is_ordered: bool) -> se
 
 
 def _in_reordered_series(links: Sequence[Link]) -> Iterator[Link]:
-    """Where shapes or values show that numbered layers changed order, numbers say nothing of those that look alike."""
+    """Links that rest only on numbers, in a series whose other links show that the layers changed order."""
     for series in grouped(links, lambda link: (link.old.template, link.new.template)).values():
         series.sort(key=lambda link: link.old.numbers)
         if any(first.new.numbers > second.new.numbers for first, second in pairwise(series)):
@@ -30,7 +30,7 @@ def _in_reordered_series(links: Sequence[Link]) -> Iterator[Link]:
 
 
 def _in_exchanged_blocks(links: Sequence[Link], everything: Group) -> Iterator[Link]:
-    """A layer that does not follow its neighbour into a block, though the block fits and has a layer like it."""
+    """Links that send a layer elsewhere than its neighbour's new block, though that block fits and has such a layer."""
     old_kinds, new_kinds = _kinds_by_block(everything.old), _kinds_by_block(everything.new)
     leaving: dict[Path, list[Link]] = defaultdict(list)
     passing: dict[tuple[Path, Path], Counter[Hashable]] = defaultdict(Counter)
@@ -68,7 +68,10 @@ def _difference(first: Counter[Hashable], second: Counter[Hashable]) -> int:
 
 
 def _with_a_namesake_left_over(links: Sequence[Link], left_over: Group) -> Iterator[Link]:
-    """In a widened network, the old `fc2` can have the shape of the new `fc1`. The new `fc2` gives that away."""
+    """Links between different names, where an unpaired layer has one of those names.
+
+    In a widened network, the old `fc2` can have the shape of the new `fc1`. The unpaired new `fc2` gives that away.
+    """
 
     def short_name(layer: Layer) -> Hashable:
         return layer.last_name, layer.numbers, len(layer.kind[0] or ())
@@ -81,7 +84,11 @@ def _with_a_namesake_left_over(links: Sequence[Link], left_over: Group) -> Itera
 
 
 def _possibly_replaced(links: Sequence[Link], everything: Group, left_over: Group, is_ordered: bool) -> Iterator[Link]:
-    """One layer removed and another of its shape added look like a rename, so an unlike name needs more support."""
+    """Links that may be a replaced layer rather than a rename.
+
+    Removing a layer and adding another of its shape looks like a rename, so a link between unlike names needs more
+    support.
+    """
     blocks = Blocks([link for link in links if link.evidence != "shape"])
     named = Blocks([link for link in links if link.evidence in ("values", "name")])
     beside = _with_a_paired_neighbour(links, everything) if is_ordered else set()

@@ -42,11 +42,15 @@ def rewrites(targets: Mapping[str, str]) -> list[Rewrite]:
 
 
 class _Search:
-    """Takes the first key that is not there yet, and applies the broadest rule that helps it and harms no other."""
+    """A greedy search for rename rules.
+
+    It takes the first key that has not reached its target, and applies the broadest rule that helps that key and harms
+    no other.
+    """
 
     def __init__(self, targets: Mapping[str, str]) -> None:
         self._goals = dict(targets)
-        """By the name that each key has after the rules so far."""
+        """Each key's target, keyed by the name that the key has after the rules found so far."""
         self._keys = {key: [key] for key in targets}
         self._found: list[Rewrite] = []
         names = [*targets, *targets.values()]
@@ -61,7 +65,7 @@ class _Search:
         return self._found
 
     def _advance(self, name: str) -> None:
-        # A name must be given up before another key can take it, and in a circle one key must step aside first.
+        # A name must be freed before another key can take it. In a cycle, one key first moves to a temporary name.
         seen = set()
         while self._goals.get(goal := self._goals[name], goal) != goal and name not in seen:
             seen.add(name)

@@ -18,7 +18,10 @@ Shape: TypeAlias = tuple[int, ...] | None
 
 _COARSEST_FIRST = ("bfloat16", "float16", "float32", "float64")
 _ENOUGH_VALUES = 6
-"""Zeros, ones, masks and counters have fewer different values, and are often equal by coincidence."""
+"""How many different values make a tensor distinctive.
+
+Zeros, ones, masks and counters have fewer, and are often equal by coincidence.
+"""
 _SAMPLE = 256
 
 
@@ -29,7 +32,7 @@ class Weight:
     """None for a value that is not a tensor, such as a module's extra state."""
     is_floating: bool = True
     storage: Data | None = None
-    """The same object for tied weights."""
+    """The tensor's data, which is the same object for tied weights."""
     values: str | None = None
     """A hash of its shape and values. None if they are unknown, or no tensor on the other side has its shape."""
     is_distinctive: bool = False
