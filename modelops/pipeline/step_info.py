@@ -32,7 +32,7 @@ class StepInfo:
     summary: str
     description: str
     accepts: Sequence[str]
-    """The names of the layouts that the step can be applied to."""
+    """The layouts that the step can be applied to, as glob patterns."""
     to: str | None
     """The layout that the step converts to, or None."""
     params: Sequence[ParamInfo]
