@@ -39,4 +39,4 @@ def test_text_renders_as_itself_alone_and_in_a_table(text, style):
 def test_long_ancestry_is_shortened_and_is_valid_svg_whatever_the_names():
     ancestors = tuple(Ancestor(f"{text}@v1", "\x00<", version_id="x", made_by=text) for text in AWKWARD)
     picture = ElementTree.fromstring(ancestry_svg(Record("transform", "x", "job", ancestors, None, "digest")))
-    assert {"<BLANK>@v1", "9 more", "this version"} <= {element.text for element in picture.iter()}
+    assert {"<BLANK>@v1", "6 more", "this version"} <= {element.text for element in picture.iter()}

@@ -19,11 +19,15 @@ _MATCHES = "the weights match the config and its labels"
 
 
 def check_v1(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Note when the published config is assumed, since a v1 checkpoint can be run as it is.
+    """Count the parameters, and note when the published config is assumed, since a v1 checkpoint can be run as it is.
 
     Its structure is checked only when it is converted.
     """
-    if not config_files(checkpoint.sidecars) and published_config(_as_in_v2(checkpoint)) is not None:
+    state = _as_in_v2(checkpoint)
+    yield Metric(
+        "parameters", sum(item.numel for key, item in state.items() if is_parameter(key) and isinstance(item, Tensor))
+    )
+    if not config_files(checkpoint.sidecars) and published_config(state) is not None:
         yield Note(PUBLISHED_ASSUMED)
 
 

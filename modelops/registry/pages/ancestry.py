@@ -1,69 +1,58 @@
-"""A picture of a version's ancestry, as SVG: its chain of bases, and below each the other parents of its child."""
+"""A picture of a version's ancestry, as SVG: its chain of bases from top to bottom, with the other parents beside it."""
 
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
 from modelops.core.ancestry import Ancestry
+from modelops.core.checkpoint import UNKNOWN
 from modelops.core.record import Ancestor, Record
 
-_COLUMNS, _ROWS = 5, 4
-_WIDTH, _HEIGHT, _GAP, _ROW_GAP = 168, 50, 140, 10
-_ARROW = 'fill="none" stroke="#7b8a97"'
+_MOST_ROWS, _MOST_OTHERS = 8, 3
+_WIDTH, _OTHER_WIDTH, _HEIGHT, _GAP = 300, 200, 26, 26
+_ARROW_X, _FIRST_OTHER_X = 24, _WIDTH + 30
+_LINE = 'fill="none" stroke="#7b8a97"'
 
 
 def ancestry_svg(record: Record) -> bytes:
     own = Ancestor("this version", record.layout, made_by=record.made_by)
     ancestry, chain = Ancestry.of([own, *record.ancestors], record.lines), [*reversed(record.ancestors), own]
-    if len(chain) > _COLUMNS:
-        hidden = Ancestor(f"{len(chain) - _COLUMNS + 1} more", made_by=chain[1].made_by)
-        chain = [chain[0], hidden, *chain[2 - _COLUMNS :]]
-    parts, rows = list[str](), 1
-    for column, node in enumerate(chain):
-        x = 1 + column * (_WIDTH + _GAP)
-        if column:
-            others = _shown(ancestry.parents_of(node)[1:])
-            parts += _arrows(x, node.made_by or "", len(others))
-            for row, other in enumerate(others, 1):
-                parts += _box(x - _WIDTH - _GAP, _top(row), other, is_own=False)
-            rows = max(rows, 1 + len(others))
-        parts += _box(x, _top(0), node, is_own=node is own)
-    size = f'width="{len(chain) * (_WIDTH + _GAP) - _GAP + 2}" height="{_top(rows) - _ROW_GAP + 1}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" text-anchor="middle">'
+    if len(chain) > _MOST_ROWS:
+        chain = [chain[0], Ancestor(f"{len(chain) - _MOST_ROWS + 1} more"), *chain[2 - _MOST_ROWS :]]
+    parts: list[str] = []
+    for row, node in enumerate(chain):
+        y = 1 + row * (_HEIGHT + _GAP)
+        if row:
+            parts += _arrow(y, node.made_by or "")
+            parts += _other_parents(y, ancestry.parents_of(node)[1:])
+        parts += _box(1, y, _WIDTH, node, is_own=node is own)
+    width, height = _FIRST_OTHER_X + _MOST_OTHERS * (_OTHER_WIDTH + 8), len(chain) * (_HEIGHT + _GAP) - _GAP + 2
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif">'
     return "\n".join([head, *parts, "</svg>"]).encode()
 
 
-def _shown(others: Sequence[Ancestor]) -> Sequence[Ancestor]:
-    return others if len(others) < _ROWS else [*others[: _ROWS - 2], Ancestor(f"{len(others) - _ROWS + 2} more")]
+def _arrow(y: int, steps: str) -> Iterator[str]:
+    """Draw the arrow that ends on the box at `y`, with the names of the steps beside it."""
+    yield f'<path d="M{_ARROW_X} {y - _GAP + 2}V{y - 3}m-4 -6l4 6l4 -6" {_LINE}/>'
+    yield _label(_ARROW_X + 12, y - 9, steps, 130, 'font-size="12" fill="#5f7281"')
 
 
-def _top(row: int) -> int:
-    return 1 + row * (_HEIGHT + _ROW_GAP)
+def _other_parents(y: int, others: Sequence[Ancestor]) -> Iterator[str]:
+    if len(others) > _MOST_OTHERS:
+        others = [*others[: _MOST_OTHERS - 1], Ancestor(f"{len(others) - _MOST_OTHERS + 1} more")]
+    if others:
+        yield f'<path d="M{_FIRST_OTHER_X - 2} {y + _HEIGHT // 2}H{_WIDTH + 4}m6 -4l-6 4l6 4" {_LINE}/>'
+    for index, other in enumerate(others):
+        yield from _box(_FIRST_OTHER_X + index * (_OTHER_WIDTH + 8), y, _OTHER_WIDTH, other, is_own=False)
 
 
-def _arrows(x: int, made_by: str, others: int) -> Iterator[str]:
-    """To the box at `x`, from its base and from the `others` below that."""
-    start, middle = x - _GAP + 4, _top(0) + _HEIGHT // 2
-    yield f'<path d="M{start} {middle}H{x - 5}m-7 -4l7 4l-7 4" {_ARROW}/>'
-    for row in range(1, others + 1):
-        yield f'<path d="M{start} {_top(row) + _HEIGHT // 2}H{x - 16}V{middle}" {_ARROW}/>'
-    steps = made_by.split(", ")
-    lines = steps if len(steps) <= 2 else [steps[0], f"and {len(steps) - 1} more"]
-    for text, y in zip(lines, (middle - 8, middle + 16), strict=False):
-        yield _label(x - _GAP // 2 - 6, y, text, 26, 'font-size="10" fill="#7b8a97"')
-
-
-def _box(x: int, y: int, node: Ancestor, *, is_own: bool) -> Iterator[str]:
+def _box(x: int, y: int, width: int, node: Ancestor, *, is_own: bool) -> Iterator[str]:
     fill, stroke = ("#e3f0fb", "#2272b4") if is_own else ("#f6f7f9", "#9aa7b2")
-    yield f'<rect x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}" rx="6" fill="{fill}" stroke="{stroke}"/>'
+    yield f'<rect x="{x}" y="{y}" width="{width}" height="{_HEIGHT}" rx="6" fill="{fill}" stroke="{stroke}"/>'
+    layout = node.layout[:20] if node.layout and node.layout != UNKNOWN.name and width == _WIDTH else ""
     title = node.ref if node.version_id else node.ref.rpartition("/")[2]
-    yield _label(x + _WIDTH // 2, y + 21, title, 20, 'font-size="13" font-weight="bold" fill="#11171c"')
-    yield _label(
-        x + _WIDTH // 2,
-        y + 39,
-        "" if node.layout in (None, "unknown") else str(node.layout),
-        24,
-        'font-size="12" fill="#445461"',
-    )
+    room = (width - 20 - 7 * len(layout)) // 8
+    yield _label(x + 10, y + 17, title, room, 'font-size="12" font-weight="bold" fill="#11171c"')
+    yield _label(x + width - 10, y + 17, layout, 20, 'font-size="12" fill="#445461" text-anchor="end"')
 
 
 def _label(x: int, y: int, text: str, room: int, style: str) -> str:

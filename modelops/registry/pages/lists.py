@@ -68,7 +68,11 @@ def _child(child: Version) -> str:
 
 def _export(run: Run) -> str:
     link = md.link(f"{run.tags[tags.EXPORT]} export {run.id[:8]}", md.run_url(run.experiment_id, run.id))
-    settings = (f"{key} {value}" for key, value in sorted(run.params.items()) if key not in ("export", "model"))
+    settings = (
+        f"{key} {value}"
+        for key, value in sorted(run.params.items())
+        if key not in ("export", "model") and "." not in key
+    )
     return f"{link}, {_date(run)}: {md.text(some(settings, 8)[:_REASON_ROOM])}"
 
 

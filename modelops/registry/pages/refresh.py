@@ -42,7 +42,7 @@ def refresh_page(store: Store, version: Version) -> None:
 def _with_block(description: str, sections: Sequence[Section]) -> str:
     for shown in range(_MOST_ITEMS, -1, -1):
         texts = [section.text(shown) for section in sections if section.items]
-        block = "\n\n".join([_BEGIN, *texts, _END]) if texts else ""
+        block = "\n\n".join([_BEGIN, "&nbsp;", *texts, _END]) if texts else ""
         if found := _BLOCK.search(description):
             result = description[: found.start()] + block + description[found.end() :]
         else:
