@@ -85,6 +85,7 @@ def poses(
     file: File = None,
     force: Force = False,
     drop_unknown: options.DropUnknown = False,
+    keep_classes: options.KeepClasses = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Cut poses into chunk_N.npz windows, and measure them."""
@@ -105,6 +106,7 @@ def poses(
             file=file,
             force=force,
             drop_unknown=drop_unknown,
+            keep_classes=keep_classes or (),
             tracking_uri=tracking_uri,
         )
     )

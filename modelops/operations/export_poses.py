@@ -1,8 +1,10 @@
 """`modelops export poses`: cut generated and reference poses into windows for a Fréchet gesture distance."""
 
 import os
+from collections.abc import Iterable
 
 from modelops.core.arguments import checked_arguments
+from modelops.core.reading import class_patterns
 from modelops.exports.poses.chunks import Chunking
 from modelops.pipeline.export import Destination, Exported, run_pose_export
 from modelops.pipeline.resolve import RefLike
@@ -25,6 +27,7 @@ def export_poses(
     file: str | None = None,
     force: bool = False,
     drop_unknown: bool = False,
+    keep_classes: str | Iterable[str] = (),
     tracking_uri: str | None = None,
 ) -> Exported:
     """Cut pose sequences into `generated/` and `reference/` chunks with a manifest, in an MLflow run or a folder.
@@ -43,6 +46,7 @@ def export_poses(
         file: Which pose file to read, if `source` holds several.
         force: Make a new run even if an earlier one could be reused.
         drop_unknown: Leave out values of classes that modelops does not know.
+        keep_classes: Glob patterns for such classes to read as inert records instead.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
@@ -50,7 +54,9 @@ def export_poses(
         CheckError: The source is corrupt, or an earlier run of this export has lost files.
         StoreError: The registry or the storage failed.
     """
-    chunking = Chunking(chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown)
+    chunking = Chunking(
+        chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown, class_patterns(keep_classes)
+    )
     store = Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)
     return run_pose_export(store, source, file, chunking, destination, reference)

@@ -87,3 +87,11 @@ def test_network_loads_from_a_version_with_a_kept_class(store, jasper_v1):
     torch.save({**torch.load(jasper_v1), "stage": Stage.WARM_UP}, jasper_v1)
     modelops.import_checkpoint(jasper_v1, "jasper", sidecars=["jasper.toml"], keep_classes=STAGE)
     assert isinstance(modelops.load_network("jasper@v1"), torch.nn.Module)
+
+
+def test_pose_export_takes_the_flag_that_its_refusal_offers():
+    poses = [torch.rand(70, 4)]
+    torch.save({"outputs": poses, "reference": poses, "stage": Stage.WARM_UP}, "poses.pt")
+    export = ("export", "poses", "poses.pt", "--output", "out")
+    assert f"--keep-class {STAGE}" in fails(2, *export)
+    assert ok(*export, "--keep-class", STAGE)["metrics"]["chunks"] == 1

@@ -16,6 +16,7 @@ from modelops.core.dtypes import Array
 from modelops.core.errors import InputError
 from modelops.core.export_manifest import PREVIEW, Account, ExportInput
 from modelops.core.progress import track
+from modelops.core.reading import ClassPolicy, class_patterns
 from modelops.core.streams import ByteSource, read_chunks
 from modelops.core.text import counted, some
 from modelops.exports.export import require_count
@@ -39,6 +40,11 @@ class Chunking:
     preview: bool = True
     metrics: bool = True
     drop_unknown: bool = False
+    keep_classes: str | Sequence[str] = ()
+
+    @property
+    def policy(self) -> ClassPolicy:
+        return ClassPolicy(self.drop_unknown, class_patterns(self.keep_classes))
 
     def __post_init__(self) -> None:
         require_count("--chunk-frames", self.chunk_frames, 10_000_000)
@@ -73,7 +79,9 @@ class PoseExporter:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return asdict(self._chunking) | {"pck_threshold": float(self._chunking.pck_threshold)}
+        settings = asdict(self._chunking) | {"pck_threshold": float(self._chunking.pck_threshold)}
+        del settings["keep_classes"]  # it joins the export's key only where it is used
+        return settings | ({"keep_classes": sorted(kept)} if (kept := self._chunking.policy.keep) else {})
 
     def inputs(self) -> Sequence[ExportInput]:
         return self._inputs
@@ -88,7 +96,7 @@ class PoseExporter:
         with ExitStack() as copies, threadpool_limits(1, "blas"):
             file, other = copies.enter_context(_on_disk(self._source.file)), self._reference
             reference = None if other is None else (copies.enter_context(_on_disk(other.file)), other.name)
-            return self._write(Clips(file, self._source.name, self._chunking.drop_unknown, reference), files)
+            return self._write(Clips(file, self._source.name, self._chunking.policy, reference), files)
 
     def _write(self, clips: Clips, files: FileWriter) -> Account:
         chunking, length, width = self._chunking, self._chunking.chunk_frames, clips.all[0].width

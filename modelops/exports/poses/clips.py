@@ -12,10 +12,11 @@ from modelops.core import limits
 from modelops.core.dtypes import Array
 from modelops.core.errors import InputError, listed
 from modelops.core.findings import notes_in
+from modelops.core.reading import ClassPolicy
 from modelops.core.streams import ByteSource
 from modelops.core.tensor import Tensor
 from modelops.exports.poses.pairing import Name, Side, pair_across, pair_within
-from modelops.formats.detection import read_checkpoint
+from modelops.formats.detection import read_file
 
 _NUMBERS = (int, float, np.integer, np.floating)
 
@@ -52,15 +53,15 @@ class Clips:
     """
 
     def __init__(
-        self, file: ByteSource, name: str, drop_unknown: bool, reference: tuple[ByteSource, str] | None = None
+        self, file: ByteSource, name: str, policy: ClassPolicy, reference: tuple[ByteSource, str] | None = None
     ) -> None:
         self.name = name if reference is None else f"{name} and {reference[1]}"
         self.warnings: list[str] = []
-        tree = self._read(file, drop_unknown)
+        tree = self._read(file, policy)
         if reference is None:
             pairs = pair_within(tree, name)
         else:
-            pairs = pair_across(tree, name, self._read(reference[0], drop_unknown), reference[1])
+            pairs = pair_across(tree, name, self._read(reference[0], policy), reference[1])
         self.warnings += pairs.warnings
         self.unused_references = pairs.unused_references
         self._sides = sides = (pairs.generated, pairs.reference)
@@ -82,8 +83,8 @@ class Clips:
         for clip, generated, reference in zip(self.all, *arrays, strict=True):
             yield clip, generated.reshape(-1, clip.width), reference.reshape(-1, clip.width)
 
-    def _read(self, file: ByteSource, drop_unknown: bool) -> Any:
-        checkpoint = read_checkpoint(file, drop_unknown=drop_unknown)[0].without_unknown()
+    def _read(self, file: ByteSource, policy: ClassPolicy) -> Any:
+        checkpoint = read_file(file, (), policy)[0].without_unknown()
         self.warnings += notes_in(checkpoint.findings, warnings=True)
         return checkpoint.tree
 

@@ -1,4 +1,4 @@
-"""A picture of a version's ancestry, as SVG: its chain of bases from top to bottom, with the other parents beside it."""
+"""A picture of a version's ancestry, as SVG: its bases from top to bottom, with the other parents beside them."""
 
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
