@@ -5,7 +5,12 @@ from typing import Any
 
 
 class ModelopsError(Exception):
-    """A failure whose message names the cause, with a hint at what to do next."""
+    """The base class of modelops's errors.
+
+    Args:
+        message: What failed, and why.
+        hint: What the user can do about it, if anything.
+    """
 
     exit_code = 1
     retryable = False
@@ -28,7 +33,7 @@ class CheckError(ModelopsError):
 
     exit_code = 3
     checks: Sequence[Any] = ()
-    """Each `Check` of the job, the failed ones among them, if it came as far as making any."""
+    """All of the job's `Check`s, passed and failed. Empty if the job stopped before any check ran."""
     run_id: str | None = None
     """The MLflow run that has the report, if there is one."""
 
@@ -41,13 +46,13 @@ class StoreError(ModelopsError):
 
 
 class PermanentError(StoreError):
-    """The registry or the storage refused, as for want of a right, and will refuse again."""
+    """The registry or the storage refused the request, for example for lack of permission. Retrying will not help."""
 
     retryable = False
 
 
 class IdleStepError(ModelopsError):
-    """A step has nothing to work on, so that a recipe's optional step is skipped."""
+    """A step has nothing to work on. If a recipe marks the step as optional, it is skipped instead of failing."""
 
 
 class NothingToDoError(CheckError, IdleStepError):
@@ -55,11 +60,11 @@ class NothingToDoError(CheckError, IdleStepError):
 
 
 class NoMatchError(InputError, IdleStepError):
-    """The checkpoint lacks what the step or its parameters are about."""
+    """The checkpoint has nothing that matches the step or its parameters."""
 
 
 class UnsupportedError(InputError):
-    """The file may well be sound, but it is of a kind that modelops does not read."""
+    """The file may be valid, but it is of a kind that modelops does not read."""
 
 
 class MissingError(InputError):

@@ -1,4 +1,4 @@
-"""Keeping a job to certain places, for when others choose what it reads."""
+"""Restricting the paths and URIs that a job may read, for jobs whose sources someone else chooses."""
 
 import os
 import re
@@ -13,14 +13,16 @@ from modelops.core.text import without_credentials
 @dataclass(frozen=True)
 class Fence:
     prefixes: Sequence[str] | None
-    """Paths and URIs. None allows every place."""
+    """The paths and URIs below which reading is allowed. None allows everything."""
+
+    def allows(self, place: str) -> bool:
+        if self.prefixes is None:
+            return True
+        parts, allowed = _parts(place), filter(None, map(_parts, self.prefixes))
+        return parts is not None and any(parts[: len(prefix)] == prefix for prefix in allowed)
 
     def require_inside(self, place: str) -> None:
-        if self.prefixes is None:
-            return
-        parts = _parts(place)
-        allowed = filter(None, map(_parts, self.prefixes))
-        if parts is None or not any(parts[: len(prefix)] == prefix for prefix in allowed):
+        if not self.allows(place):
             raise InputError(
                 f"{without_credentials(place)} is outside the places that this job may read.",
                 "if it is to be trusted, add it to allow_sources in the rules file.",
@@ -31,7 +33,7 @@ NO_FENCE = Fence(None)
 
 
 def _parts(place: str) -> tuple[str, ...] | None:
-    """The scheme, the host and each segment of the path. None where a server might read it as another place."""
+    """Split a path or URI into scheme, host and path segments. Returns None if a server might resolve it elsewhere."""
     try:
         if not re.match(r"[A-Za-z][\w+.\-]+:", place):
             return ("file", "", *filter(None, os.path.realpath(os.path.expanduser(place)).split("/")))
