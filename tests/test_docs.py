@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from modelops.registry import tags
 from tests.support.cases import ROOT
 from tests.support.command_line import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.M | re.S)
 COMMAND = re.compile(r"^.*<<'(\w+)'\n(?s:.*?)^\1$|^(?:.*\\\n)*.+$", re.M)
 """A line, with its here-document or its continuations. Commands share no shell, so `cd` and `export` do not last."""
@@ -52,10 +54,11 @@ def run_shell_command(command, monkeypatch):
         run("bash", "-e", "-o", "pipefail", "-c", command)
 
 
-def test_demo_converts_a_checkpoint_and_says_where_to_look():
+def test_demo_prints_what_the_readme_shows():
     output = run("sh", ROOT / "examples" / "demo.sh", "demo")
-    assert "created: jasper@v1 (jasper:v1) -> jasper@v2 (jasper:v2)" in output
-    assert "/#/models/jasper/versions/2" in output
+    shown = re.search(r"^```console\n(.*?)^```$", README.read_text(), re.M | re.S)[1]
+    assert "created: jasper@v1 (jasper:v1) -> jasper@v2 (jasper:v2)" in shown
+    assert shown in output
 
 
 @pytest.mark.server
@@ -71,7 +74,17 @@ def test_links_lead_to_pages_and_headings_that_exist():
             if not path.exists() or (anchor and anchor not in anchors(path)):
                 broken.append(f"{page.name}: {target}#{anchor}")
     assert broken == []
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_readme_table_lists_every_page():
+    table = README.read_text().partition("\n## Manual\n")[2]
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in table] == []
+
+
+def test_every_tag_is_described():
+    described = (ROOT / "docs" / "formats.md").read_text()
+    names = [value for name, value in vars(tags).items() if name.isupper() and value.startswith("modelops.")]
+    assert names and [name for name in names if f"`{name}{'' if name.endswith('.') else '`'}" not in described] == []
 
 
 def anchors(page):
