@@ -18,7 +18,7 @@ n_downsample: 2
 
 
 def write(folder, utterances=10, frames=60, columns=81):
-    """Utterances are within a third of `frames` long. Returns the path of the config; `folder` is its root."""
+    """Write a recipe with `folder` as its root, and return its config's path. Lengths vary by a third of `frames`."""
     folder, random = Path(folder), np.random.default_rng(0)
     for part in ("conf", "data/dev"):
         (folder / part).mkdir(parents=True, exist_ok=True)

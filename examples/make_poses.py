@@ -8,7 +8,7 @@ import torch
 
 
 def write(folder, clips=4, frames=100, joints=12):
-    """References are within a third of `frames` long. Returns the path of the file."""
+    """Write the pose file and return its path. The references' lengths vary by up to a third of `frames`."""
     random = np.random.default_rng(0)
     angles = np.linspace(0, 2 * np.pi, joints, endpoint=False)
     rest = 0.5 + 0.3 * np.stack([np.cos(angles), np.sin(angles)], axis=1)

@@ -12,7 +12,7 @@ SPEAKERS = ("alto", "bass", "mezzo", "tenor", "treble")
 
 
 def network(hidden_size: int = 32) -> nn.Module:
-    """An outline of the acoustic model. Its table of languages has the shape of its table of speakers."""
+    """A cut-down acoustic model, whose language table has the same shape as its speaker table."""
     encoder = {
         "txt_embed": nn.Embedding(40, hidden_size),
         "lang_embed": nn.Embedding(len(SPEAKERS), hidden_size),

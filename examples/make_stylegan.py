@@ -13,7 +13,7 @@ CONFIG_F = {"resolution": 1024, "fmap_base": 16384, "fmap_max": 512, "latent": 5
 
 
 class Network:
-    """Pickles under the name of NVIDIA's class, whose state is its attributes."""
+    """A stand-in that is pickled under the name of NVIDIA's class, with its attributes as its state."""
 
     __module__ = "dnnlib.tflib.network"
 
