@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelops.core.errors import InputError
+from modelops.core.reading import STRICT
 from modelops.core.streams import MemorySource
 from modelops.exports.poses.clips import Clips
 from tests.exports.trees import manifest, tree
@@ -112,5 +113,5 @@ def test_any_tree_gives_matching_pairs_or_our_error(side, ids, nested):
     side = [side] if nested else side
     file = MemorySource("outputs.pkl", pickle.dumps({"outputs": side, "reference": side, "ids": ids}))
     with suppress(InputError):
-        for clip, generated, reference in Clips(file, file.name, False):
+        for clip, generated, reference in Clips(file, file.name, STRICT):
             assert generated.shape == reference.shape == (clip.paired_frames, clip.width)
