@@ -113,7 +113,8 @@ class Rule:
         # The manifest's folder is left out, because it differs between machines.
         gates: list[object] = [checks.evaluate and checks.evaluate.name, checks.part, checks.drift, checks.samples]
         gates += map(str, checks.requirements)
-        function = checks.function and (checks.function.name, checks.function.script and checks.function.script.text)
+        script = checks.function.script if checks.function else None
+        function = checks.function and script and (checks.function.name, script.text, script.neighbour_hashes)
         gates += _those_set(function=function, fits=self.fits)
         return _key(self.work_key, self.layout, self.drop_unknown, self.alias, gates)
 

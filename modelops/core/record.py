@@ -53,6 +53,8 @@ class Code:
     """The hash of the file and of the neighbouring modules that it imports. None for code given as an object."""
     text: str
     steps: tuple[str, ...] = ()
+    neighbours: Mapping[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file beside it that it imports, by path."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Record:
     """The id of each parent's run, by the parent's `version_id`."""
     headline: str = ""
     """What was done, in a few words. Empty in a record of release 1."""
+    evaluated: tuple[str, ...] = ()
+    """The names of the metrics that came from running the network, as opposed to its structure."""
     metrics_shown_as: Mapping[str, str] = field(default_factory=dict)
 
     @property

@@ -53,7 +53,9 @@ class Requirement:
         return cls(found["metric"], found["comparison"], bound, reference, found["sign"])
 
     def __str__(self) -> str:
-        number = f"{self.bound:g}" if self.sign or not self.reference else ""
+        short = f"{self.bound:g}"
+        number = short if float(short) == self.bound else f"{self.bound:.15g}"
+        number = number if self.sign or not self.reference else ""
         return f"{self.metric}{self.comparison}{self.reference or ''}{self.sign or ''}{number}"
 
     def check(self, metrics: Mapping[str, float]) -> Check:

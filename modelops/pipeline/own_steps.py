@@ -13,6 +13,7 @@ from modelops.core.errors import InputError
 from modelops.core.file_formats import Reader, Writer
 from modelops.core.record import Code
 from modelops.core.step import Step
+from modelops.core.text import some
 from modelops.pipeline.plugins import catalogue, fault_in, members
 from modelops.pipeline.scripts import Script
 
@@ -81,6 +82,12 @@ class OwnSteps:
                     f"{label} was made with the plug-in {code.name} (SHA-256 {code.sha256}), {problem}.",
                     f"add --plugin with that file. Its run has a copy to read, in plugins/{code.name}.",
                 )
+            now = found[0].code.neighbours if code.sha256 else {}
+            if changed := [path for path in {**code.neighbours, **now} if code.neighbours.get(path) != now.get(path)]:
+                raise InputError(
+                    f"{code.name} imports {some(changed)}, which changed after {label} was made.",
+                    "replay it with those files as they were.",
+                )
 
 
 def _of_file(path: str | os.PathLike[str]) -> Plugin:
@@ -95,8 +102,14 @@ def _of_file(path: str | os.PathLike[str]) -> Plugin:
         )
     if not steps:
         raise InputError(f"{path} has no steps.", "make one with the @modelops.step decorator.")
-    code = Code(script.path.name, script.sha256, script.text, tuple(step.name for step in steps.values()))
-    return Plugin(code, tuple(steps.values()), [script.text, script.neighbour_hashes()])
+    code = Code(
+        script.path.name,
+        script.sha256,
+        script.text,
+        tuple(step.name for step in steps.values()),
+        script.neighbour_hashes,
+    )
+    return Plugin(code, tuple(steps.values()), [script.text, script.neighbour_hashes])
 
 
 def _of_object(step: Step) -> Plugin:

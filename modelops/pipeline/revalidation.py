@@ -15,13 +15,14 @@ from modelops.core.findings import (
     require_passed,
     warning,
 )
+from modelops.core.requirements import PARENT
 from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
 from modelops.pipeline.evaluation import evaluate_stored
 from modelops.pipeline.results import Result
 from modelops.pipeline.source import Source
 from modelops.registry.attempts import refresh_pages
 from modelops.registry.evaluations import later_metrics, log_evaluation
-from modelops.registry.runs import Run
+from modelops.registry.runs import Run, safe_key
 from modelops.registry.store import Store
 
 
@@ -30,25 +31,24 @@ def revalidate(
 ) -> Result:
     """Measure what `validation` asks for on a stored, verified checkpoint, log the results, and enforce the gates."""
     version = stored.origin.version
-    recorded = {**result.metrics, **(run.metrics if run else {})}
-    if version is not None and run is not None and validation.requirements:
-        recorded |= later_metrics(store, version)
-    # What is asked for is measured again, since a recorded figure may be of other data or of another part.
-    known, findings = validation.standing(recorded), _measure(stored, parent, validation)
+    known, findings = _earlier_metrics(store, result, run, stored, validation), _measure(stored, parent, validation)
     measured = metrics_in(findings)
     findings += validation.gates(known | measured, lambda: (parent or stored).checkpoint)
     hint, report = "it stays as it is, and no alias was moved.", None
     if version is not None and (measured or pictures_in(findings) or failures_in(findings)):
         base = parent.origin.version if parent else None
         try:
-            report = log_evaluation(store, version, validation.describe(), findings, base).id
+            report = log_evaluation(
+                store, version, validation.describe(), findings, base, is_own_parent=parent is None
+            ).id
             findings.append(Note(where := f"The report is in run {report}."))
             hint = f"{hint} {where}"
         except PermanentError as error:
             findings.append(warning(f"What was measured could not be logged: {error.message}"))
-        if run is not None and measured and measured.keys().isdisjoint(run.metrics):
+        own = {name: value for name, value in measured.items() if parent or not name.startswith(PARENT)}
+        if run is not None and own and run.metrics.keys().isdisjoint(map(safe_key, own)):
             with suppress(PermanentError):  # a first measurement overwrites nothing, and lets MLflow compare versions
-                run.log(measured, model_id=version.model_id)
+                run.log(own, model_id=version.model_id)
         refresh_pages(store, [version, base if failures_in(findings) else None])
     checks, notes = checks_in(findings), notes_in(findings, warnings=False)
     require_passed(checks, f"{stored.label} did not pass", hint, report)
@@ -60,6 +60,27 @@ def revalidate(
         notes=list(dict.fromkeys([*result.notes, *notes])),
         warnings=list(dict.fromkeys([*result.warnings, *notes_in(findings, warnings=True)])),
     )
+
+
+def _earlier_metrics(
+    store: Store, result: Result, run: Run | None, stored: Source, validation: Validation
+) -> dict[str, float]:
+    """The figures that a gate may use if this command does not measure them."""
+    version, record = stored.origin.version, stored.origin.stored.record if run and stored.origin.stored else None
+    known = {**result.metrics, **(record.metrics if record else {})}
+    if validation.function is not None:
+        # A figure that the function no longer returns must not pass its gate on an old value.
+        return validation.standing({name: known[name] for name in known if not record or name not in record.evaluated})
+    logged = [run.metrics] if run else []
+    if run is not None and version is not None and validation.requirements:
+        logged += later_metrics(store, version)
+    gated = (name for gate in validation.requirements for name in (gate.metric, gate.reference) if name)
+    spellings = {safe_key(name): name for name in (*gated, *known)}  # a run has `acc_1` for `acc@1`
+    for figures in logged:
+        named = {spellings.get(key, key): value for key, value in figures.items()}
+        # A parent's figure is comparable only with the one that was measured along with it.
+        known = {name: value for name, value in known.items() if name.removeprefix(PARENT) not in named} | named
+    return validation.standing(known)
 
 
 def _measure(stored: Source, parent: Source | None, validation: Validation) -> list[Finding]:

@@ -1,5 +1,6 @@
 """Running a Python file that the user named, as `--plugin` and `--eval` do."""
 
+import ast
 import hashlib
 import os
 import sys
@@ -8,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -67,19 +69,34 @@ class Script:
                     if name.partition(".")[0] not in known and self._file_beside(name, module):
                         self._neighbours[name] = sys.modules.pop(name)
 
+    @cached_property
     def neighbour_hashes(self) -> dict[str, str]:
-        """The SHA-256 of each module imported from the script's folder, since the script may depend on them."""
-        modules = {**sys.modules, **self._neighbours}
-        files = {name: self._file_beside(name, module) for name, module in modules.items()}
-        return {
-            name: hashlib.sha256(file.read_bytes()).hexdigest()
-            for name, file in sorted(files.items())
-            if file and file.is_file() and name.partition(".")[0] not in ("modelops", "registry_hooks")
-        }
+        """The SHA-256 of each file in the script's folder that it imports, directly or through another, by path."""
+        folder, found, sources = self.path.parent, dict[str, str](), [self.text]
+        for source in sources:
+            for name in _imported_names(source) - {"modelops", "registry_hooks"}:
+                for file in (*folder.glob(f"{name}.py"), *folder.glob(f"{name}/**/*.py")):
+                    if (path := file.relative_to(folder).as_posix()) not in found and file.is_file():
+                        raw = LocalLocation(file).read_bytes(MAX_SIDECAR_BYTES)
+                        found[path] = hashlib.sha256(raw).hexdigest()
+                        with suppress(SyntaxError, UnicodeError):
+                            sources.append(decode_source(raw))
+        return dict(sorted(found.items()))
 
     def _file_beside(self, name: str, module: object) -> Path | None:
         top, file = self.path.parent / name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
         return Path(file) if isinstance(file, str) and file.startswith((f"{top}.py", f"{top}{os.sep}")) else None
+
+
+def _imported_names(source: str) -> set[str]:
+    """The top-level modules that the source's import statements name, also within functions."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+    return {name.partition(".")[0] for name in names}
 
 
 def failure_text(error: BaseException) -> str:

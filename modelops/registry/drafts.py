@@ -112,7 +112,9 @@ class Draft:
         """
         job, run, pictures = self.job, self.run, pictures_in(written.findings)
         notes = [] if self._staged is self._target or failures_in(written.findings) else [_UPLOADED]
-        record = self.record = self.record.with_findings([*written.findings, *notes])
+        record = self.record = replace(
+            self.record.with_findings([*written.findings, *notes]), evaluated=tuple(written.evaluated)
+        )
         if record.failures:
             _fill_run(run, job, record, written.ledger, pictures)
             with suppress(ModelopsError):

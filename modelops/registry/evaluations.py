@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from modelops.core.findings import Finding, checks_in, failures_in, metrics_in, pictures_in
+from modelops.core.requirements import PARENT
 from modelops.core.text import number_text, some
 from modelops.registry import tags
 from modelops.registry.pages import report
@@ -13,7 +14,13 @@ from modelops.registry.versions import Version
 
 
 def log_evaluation(
-    store: Store, version: Version, what: str, findings: Sequence[Finding], parent: Version | None
+    store: Store,
+    version: Version,
+    what: str,
+    findings: Sequence[Finding],
+    parent: Version | None,
+    *,
+    is_own_parent: bool,
 ) -> Run:
     """Log an evaluation of `version` as a new run.
 
@@ -25,6 +32,7 @@ def log_evaluation(
     summary = "; ".join(filter(None, [report.failure_text(failures), figures])) or "passed"
     run_tags = {tags.EVALUATED: version.id, tags.PARENT: version.ref, tags.SUMMARY: summary[:2000]}
     run_tags |= {tags.PICTURE: pictures[0].file_name} if pictures else {}
+    run_tags |= {tags.OWN_PARENT: "true"} if is_own_parent else {}
     pages = {version.id: tags.AN_EVALUATION if metrics or not failures else tags.A_FAILURE}
     pages |= {parent.id: tags.A_FAILURE} if parent and failures else {}
     run = Run.start(store, f"{version.ref}: {what}", provenance(), run_tags)
@@ -41,7 +49,16 @@ def log_evaluation(
     return run
 
 
-def later_metrics(store: Store, version: Version) -> dict[str, float]:
-    """The latest value of each metric that evaluations of this version have logged in our experiment."""
-    runs = search_runs(store, f"tags.`{tags.EVALUATED}` = '{version.id}'")
-    return {name: value for run in runs for name, value in run.metrics.items()}
+def later_metrics(store: Store, version: Version) -> list[dict[str, float]]:
+    """The figures of each evaluation of this version, oldest first.
+
+    Only our own experiment is searched, since anyone who can create another could otherwise make a gate pass.
+    """
+    return [
+        {
+            key: value
+            for key, value in run.metrics.items()
+            if not (key.startswith(PARENT) and tags.OWN_PARENT in run.tags)
+        }
+        for run in search_runs(store, f"tags.`{tags.EVALUATED}` = '{version.id}'")
+    ]

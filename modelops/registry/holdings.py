@@ -17,6 +17,7 @@ from modelops.registry.artifacts import artifact_location
 from modelops.registry.attempts import DAY_MS, was_made_here
 from modelops.registry.owners import is_alive
 from modelops.registry.runs import Run, search_runs
+from modelops.registry.servers import is_http
 from modelops.registry.store import Store
 from modelops.registry.versions import paged
 from modelops.storage.local import LocalLocation, os_errors
@@ -138,7 +139,7 @@ def why_not_here(holding: Holding, registries: Sequence[Store]) -> str | None:
         return f"it was registered in {registry}; set MLFLOW_REGISTRY_URI to that."
     if (database := run.tags.get(tags.DATABASE)) and not was_made_here(run):
         return f"it was made in {database}; run gc straight on that."
-    if holding.uri.startswith("mlflow-artifacts:/") and not store.tracking_uri.startswith(("http://", "https://")):
+    if holding.uri.startswith("mlflow-artifacts:/") and not is_http(store.tracking_uri):
         return "its files are behind the server's proxy; run gc through that server."
     if not was_made_here(run):
         return "it does not record its database, and this may be a copy; run gc through a server on the original."

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from modelops.registry.artifacts import version_uri
 from modelops.registry.failures import DeniedError
+from modelops.registry.servers import is_http
 from modelops.registry.store import NotFoundError, Store
 from modelops.registry.versions import Version
 from modelops.storage.fence import Fence
@@ -47,7 +48,7 @@ def artifact_roots(store: Store) -> list[str]:
         roots.append(root)
     if database := store.database:
         roots.append(str(database.parent / "mlruns"))
-    if store.tracking_uri.startswith(("http://", "https://")):
+    if is_http(store.tracking_uri):
         roots += ["mlflow-artifacts:/", f"{store.tracking_uri.rstrip('/')}/api/2.0/mlflow-artifacts/artifacts"]
     return roots
 

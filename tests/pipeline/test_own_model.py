@@ -154,6 +154,7 @@ def test_plugin_and_what_it_imports_are_in_the_job_key_and_in_no_later_command(n
     assert ok(*HALVE)["status"] == "reused" and ok("verify", "net@v2", "--replay", "--plugin", "steps.py")["ok"]
     Path("factor.py").write_text("FACTOR = 0.125")
     assert ok(*HALVE)["version"] == 3
+    assert "imports factor.py, which changed" in fails(2, "verify", "net@v2", "--replay", "--plugin", "steps.py")
     Path("steps.py").write_text(SCALE.replace("* FACTOR", "/ FACTOR"))
     assert ok(*HALVE)["version"] == 4
     assert "is not that file" in fails(2, "verify", "net@v2", "--replay", "--plugin", "steps.py")
@@ -161,6 +162,25 @@ def test_plugin_and_what_it_imports_are_in_the_job_key_and_in_no_later_command(n
     assert ok("steps", "scale", "--plugin", "steps.py")["steps"][0]["revision"] == 1
     assert "no step named" in fails(2, "steps", "scale")
     assert sys.path == path and "factor" not in sys.modules
+
+
+def test_gate_on_an_existing_version_never_passes_on_stale_or_mismatched_figures(net):
+    def job(gate, scores=None, model="net@v1"):
+        """The function gives the `scores` in turn: the child's, and then the parent's."""
+        steps = {"apply": "cast", "params": {"dtype": "float16"}} if model == "net@v1" else {}
+        evaluate = scores and (lambda _, left=iter(scores): next(left))
+        try:
+            return bool(modelops.transform(model, **steps, evaluate=evaluate, require=gate, drop_unknown=True))
+        except CheckError:
+            return False
+
+    no_worse = "acc@1>=parent.acc@1"
+    assert job("acc@1>0.4", [{"acc@1": 0.5}, {"acc@1": 0.9}]) and not job(no_worse)
+    assert job(no_worse, [{"acc@1": 0.5}], "net@v2") and not job(no_worse)  # it was its own parent
+    assert job(no_worse, [{"acc@1": 0.9}, {"acc@1": 0.8}]) and job(no_worse)
+    assert job("acc@1>0.9", [{"acc@1": 0.95}]) and not job(no_worse)  # the parent's evaluation raised
+    assert not job("acc@1>0.4", [{"loss": 1}, {"loss": 1}])
+    assert not job("acc@1>0.4", [{"acc@1": 0.1}, {"acc@1": 0.1}]) and not job("acc@1>0.4")
 
 
 def test_step_object_is_reused_only_for_the_same_result(net):

@@ -2,11 +2,12 @@
 
 from modelops.core.text import without_credentials
 from modelops.registry.pages.markdown import version_url
+from modelops.registry.servers import is_http
 from modelops.registry.store import Store
 
 
 def version_link(store: Store, name: str, number: int) -> str | None:
     """The address of the version's page, where its hooks' outcomes are shown. Only a server has one."""
-    if not store.registry_uri.startswith(("http://", "https://")):
+    if not is_http(store.registry_uri):
         return None
     return f"{without_credentials(store.registry_uri).rstrip('/')}/{version_url(name, number)}"
