@@ -168,7 +168,7 @@ def test_gate_on_an_existing_version_never_passes_on_stale_or_mismatched_figures
     def job(gate, scores=None, model="net@v1"):
         """The function gives the `scores` in turn: the child's, and then the parent's."""
         steps = {"apply": "cast", "params": {"dtype": "float16"}} if model == "net@v1" else {}
-        evaluate = scores and (lambda _, left=iter(scores): next(left))
+        evaluate = (lambda _: scores.pop(0)) if scores else None
         try:
             return bool(modelops.transform(model, **steps, evaluate=evaluate, require=gate, drop_unknown=True))
         except CheckError:
