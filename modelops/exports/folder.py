@@ -93,7 +93,8 @@ def _entries(folder: Path) -> list[str]:
 def _changed_files(target: Path, manifest: ExportManifest) -> list[str]:
     found = {}
     for name in _entries(target):
-        if name not in (MANIFEST, ".DS_Store") and (target / name).is_file():
-            with (target / name).open("rb") as file:
+        path = target / name
+        if name != MANIFEST and path.name != ".DS_Store" and path.is_file():
+            with path.open("rb") as file:
                 found[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return [name for name in {**manifest.files, **found} if manifest.files.get(name) != found.get(name)]

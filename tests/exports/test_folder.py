@@ -61,6 +61,13 @@ def test_a_rerun_is_reused_until_the_folder_is_changed(export):
     assert "changed since (preview.png)" in fails(2, *export, *OUT)
 
 
+def test_browsing_an_export_in_finder_does_not_stop_its_reuse(poses):
+    first = ok(*poses, *OUT)
+    for folder in ("out", "out/generated"):
+        Path(folder, ".DS_Store").write_bytes(b"Bud1")
+    assert ok(*poses, *OUT) == first | {"status": "reused"}
+
+
 @pytest.mark.parametrize("path", ["data/units", "data/dev/phn_text", "data/dev/fbank.ark"])
 def test_a_changed_input_is_not_reused(features, path):
     ok(*features, *OUT)
