@@ -48,8 +48,7 @@ def _read(source: ByteSource, drop_unknown: bool) -> Checkpoint | None:
     else:
         return None
     reader = Interpreter(source, _vocabulary(names), mentions, drop_unknown=drop_unknown)
-    checkpoint = arrange(reader.tree(graph), source.name)
-    return replace(checkpoint, has_unknown=reader.has_unknown).with_findings(*reader.findings)
+    return reader.with_account(arrange(reader.tree(graph), source.name))
 
 
 STYLEGAN_PICKLE = Reader("StyleGAN pickle", _read)

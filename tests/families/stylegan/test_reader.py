@@ -17,6 +17,7 @@ from modelops.core.errors import CheckError, InputError
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from modelops.core.plan import make_plan
+from modelops.core.reading import Reading
 from modelops.core.runner import apply_plan
 from modelops.core.streams import MemorySource
 from modelops.pipeline.plugins import catalogue
@@ -109,6 +110,22 @@ def test_drop_unknown_leaves_a_forbidden_value_out_and_says_so():
     reply, found = convert("input.pkl", "--drop-unknown")
     assert "callback" not in found and not Path("sentinel").exists()
     assert "posix.mkdir" in reply["warnings"][0]
+
+
+@pytest.mark.parametrize("hide", [as_tf_source, as_attribute])
+def test_a_value_that_was_left_out_is_in_the_ledger_once_and_is_not_compared(hide):
+    def count_dropped(value):
+        reply, _ = convert(save(hide(value)), "--drop-unknown")
+        return sum(row["count"] for row in reply["ledger"] if row["action"] == "dropped")
+
+    assert count_dropped("known") + 1 == count_dropped(Call(named_class("made_up", "Hook")))
+    assert ok("diff", "input.pkl", "input.pkl")["not_compared"] == ["made_up.Hook"]
+    assert "may differ" in fails(3, "diff", "input.pkl", "input.pkl", "--check")
+
+
+@pytest.mark.parametrize("name", ["tf_ada_options", "pt_ada", "pt_encoder"])
+def test_an_ordinary_pickle_reports_nothing_that_would_change_a_jobs_key_or_stop_its_reuse(name):
+    assert read((case("stylegan", name) / "input.pkl").read_bytes()).reading == Reading()
 
 
 def test_a_forks_package_names_make_no_difference():
