@@ -21,10 +21,7 @@ if TYPE_CHECKING:
 def diff(
     before: options.Ref,
     after: options.Ref,
-    files: Annotated[
-        list[str] | None,
-        typer.Option("--file", metavar="NAME", help="The checkpoint in the first folder; again for the second."),
-    ] = None,
+    files: options.TwoFiles = None,
     everything: Annotated[bool, typer.Option("--all", help="List every tensor, instead of patterns.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Exit with 3 if they differ.")] = False,
     tracking_uri: options.TrackingUri = None,
@@ -33,9 +30,7 @@ def diff(
     from modelops.core.ledger import Entry, Ledger
     from modelops.operations.diff import diff
 
-    if len(files := files or []) > 2:
-        raise typer.BadParameter("give it at most twice.", param_hint="--file")
-    file, after_file = [*files, None, None][:2]
+    file, after_file = options.two_files(files)
     found = diff(before, after, file=file, after_file=after_file, tracking_uri=tracking_uri)
     if found.identical and check and found.not_compared:
         message = f"{found.before} and {found.after} may differ in their values of {some(found.not_compared)}."

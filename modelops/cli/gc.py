@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from modelops.cli import options
-from modelops.cli.replies import Reply, columns, jsonable, printable, say, sections
+from modelops.cli.replies import Reply, columns, jsonable, say_error, sections
 from modelops.core.text import counted, size_text
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def gc(
     if error is None:
         return Reply(found, "\n".join(lines))
     # The listing is still useful after an error, so the error is added to the reply instead of raised.
-    say(printable(f"error: {error.message}" + (f"\nhint: {error.hint}" if error.hint else "")), sys.stderr)
+    say_error(error.message, error.hint)
     failure = {"error": error.message, "hint": error.hint, "retryable": error.retryable}
     return Reply(jsonable(found) | failure, "\n".join(lines), error.exit_code)
 

@@ -13,6 +13,10 @@ TrackingUri = Annotated[
     typer.Option("--tracking-uri", metavar="URI", help="The MLflow store. Else MLFLOW_TRACKING_URI, else ./mlflow.db."),
 ]
 File = Annotated[str | None, typer.Option("--file", metavar="NAME", help="Which of a folder's checkpoints to use.")]
+TwoFiles = Annotated[
+    list[str] | None,
+    typer.Option("--file", metavar="NAME", help="The checkpoint in the first folder; again for the second."),
+]
 Sidecars = Annotated[
     list[str] | None, typer.Option("--with", metavar="FILE", help="A sidecar, such as a config. Repeatable.")
 ]
@@ -32,6 +36,14 @@ KeepClasses = Annotated[
     list[str] | None,
     typer.Option("--keep-class", metavar="NAME", help="Carry values of this class through, unrun. A glob. Repeatable."),
 ]
+
+
+def two_files(given: list[str] | None) -> tuple[str | None, str | None]:
+    """Split the values of a `TwoFiles` option into the first folder's file and the second's."""
+    if len(files := given or []) > 2:
+        raise typer.BadParameter("give it at most twice.", param_hint="--file")
+    first, second = [*files, None, None][:2]
+    return first, second
 
 
 def command_group(summary: str) -> typer.Typer:

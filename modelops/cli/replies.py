@@ -43,7 +43,7 @@ class Terminal:
         data = self._warned({"error": message, "hint": hint, "retryable": retryable})
         if self.as_json:
             say(json.dumps(data, indent=2), self.stdout)
-        say(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), sys.stderr)
+        say_error(message, hint)
 
     def _warned(self, data: dict[str, Any]) -> dict[str, Any]:
         """Print the warnings in `data` and those about the command line, and return `data` with both."""
@@ -62,6 +62,10 @@ def say(text: str, stream: TextIO) -> None:
     """Print a line. A closed pipe is ignored, so that it changes neither the work nor the exit code."""
     with suppress(BrokenPipeError):
         print(text, file=stream, flush=True)
+
+
+def say_error(message: str, hint: str | None) -> None:
+    say(printable(f"error: {message}" + (f"\nhint: {hint}" if hint else "")), sys.stderr)
 
 
 def announce(reply: Reply) -> None:

@@ -17,19 +17,14 @@ def suggest(
         str | None, typer.Option("--output", metavar="RECIPE", help="Write the recipe here, instead of printing it.")
     ] = None,
     overwrite: options.Overwrite = False,
-    files: Annotated[
-        list[str] | None,
-        typer.Option("--file", metavar="NAME", help="The checkpoint in the first folder; again for the second."),
-    ] = None,
+    files: options.TwoFiles = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Write the recipe that gives OLD the keys of NEW. Exits 3 if any key is in doubt."""
     from modelops.operations.suggest import suggest
     from modelops.pipeline.suggested_recipe import doubt_lines
 
-    if len(files := files or []) > 2:
-        raise typer.BadParameter("give it at most twice.", param_hint="--file")
-    file, new_file = [*files, None, None][:2]
+    file, new_file = options.two_files(files)
     found = suggest(
         old, new, output=output, overwrite=overwrite, file=file, new_file=new_file, tracking_uri=tracking_uri
     )
