@@ -11,7 +11,7 @@ import numpy as np
 
 from modelops.core.dtypes import Array
 from modelops.core.limits import CHUNK_BYTES
-from modelops.core.streams import ahead
+from modelops.core.streams import ahead, recut
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import scan
 
@@ -121,15 +121,7 @@ def _largest_gap(before: Array, after: Array, differs: Array) -> float:
 
 def _blocks(tensor: Tensor) -> Generator[Array, None, None]:
     """Yield a tensor's bytes in blocks of a fixed number of elements, whatever its type and its file's chunks."""
-    size, pending = _BLOCK_ELEMENTS * tensor.dtype.size, np.empty(0, "u1")
     chunks = (chunk for chunk in tensor.data.produce())
     with closing(ahead(chunks) if tensor.nbytes > CHUNK_BYTES else chunks) as arriving:
-        for chunk in arriving:
-            pending = (
-                np.concatenate([pending, np.frombuffer(chunk, "u1")]) if pending.size else np.frombuffer(chunk, "u1")
-            )
-            while pending.size >= size:
-                yield pending[:size]
-                pending = pending[size:]
-    if pending.size:
-        yield pending
+        for block in recut(arriving, _BLOCK_ELEMENTS * tensor.dtype.size):
+            yield np.frombuffer(block, "u1")

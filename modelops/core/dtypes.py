@@ -122,6 +122,8 @@ DTYPES = {
         *(DType(f"{kind}{bits}", 1) for kind in ("int", "uint") for bits in range(1, 8)),
     )
 }
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+"""The real floating-point types that steps can compute with and convert between."""
 BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype.numpy}
 
 

@@ -1,5 +1,8 @@
 """Bounds on what a file may claim, checked before anything is allocated. See docs/limits.md."""
 
+import math
+from collections.abc import Iterable
+
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
@@ -12,6 +15,16 @@ MAX_NODES = 20_000_000
 MAX_DIMENSIONS = 32
 MAX_STRUCTURE_BYTES = 1 * GIB
 MAX_SIDECAR_BYTES = 16 * MIB
+
+
+def is_count(number: int) -> bool:
+    """Whether `number` can be a length, a stride or an offset, with room to spare in a signed 64-bit integer."""
+    return 0 <= number < 1 << 62
+
+
+def is_possible_shape(shape: Iterable[int], element_size: int) -> bool:
+    """Whether an array can have this shape. Axes of length 0 are skipped, since the others must still fit."""
+    return is_count(math.prod(filter(None, shape)) * element_size)
 
 
 def expanded_bytes(file_size: int) -> int:

@@ -1,4 +1,4 @@
-"""Byte sources and sinks, and reading ahead on a background thread."""
+"""Byte sources and sinks, cutting a stream of chunks anew, and reading ahead on a background thread."""
 
 import queue
 import threading
@@ -6,7 +6,9 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from modelops.core.dtypes import Chunk
+import numpy as np
+
+from modelops.core.dtypes import Array, Chunk
 from modelops.core.errors import InputError
 from modelops.core.limits import CHUNK_BYTES
 
@@ -65,6 +67,51 @@ def read_chunks(source: ByteSource, offset: int = 0, length: int | None = None) 
     stop = source.size if length is None else offset + length
     for start in range(offset, stop, CHUNK_BYTES):
         yield source.read(start, min(CHUNK_BYTES, stop - start))
+
+
+def recut(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    """Yield the same bytes in pieces of `size`. The last may be shorter.
+
+    A full piece that lies within one chunk is not copied.
+    """
+    pending = bytearray()
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while len(pending) + len(rest) >= size:
+            piece, rest = rest[: size - len(pending)], rest[size - len(pending) :]
+            yield b"".join((pending, piece)) if pending else piece
+            pending.clear()
+        pending += rest
+    if pending:
+        yield bytes(pending)
+
+
+class Cursor:
+    """Hands out `chunks`, which hold `size` bytes in all, up to chosen positions."""
+
+    def __init__(self, chunks: Iterator[Chunk], size: int) -> None:
+        self._chunks, self._size = chunks, size
+        self._held, self._at = memoryview(b""), 0
+
+    def until(self, stop: int) -> Iterator[Chunk]:
+        """Yield the bytes from the current position to `stop`, without copying them."""
+        while self._at < stop:
+            held = self._held or memoryview(next(self._chunks))
+            piece, self._held = held[: stop - self._at], held[stop - self._at :]
+            self._at += len(piece)
+            yield piece
+        if self._at == self._size:
+            self._held = memoryview(b"")  # even an empty slice keeps its whole chunk in memory
+            for _ in self._chunks:  # a block checks its CRC only when it is asked for more
+                pass
+
+    def take(self, count: int) -> Array:
+        """Return the next `count` bytes as a new array."""
+        taken, filled = np.empty(count, "u1"), 0
+        for piece in self.until(self._at + count):
+            taken.data[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return taken
 
 
 def ahead(items: Iterable[T], depth: int = 4) -> Generator[T, None, None]:

@@ -26,8 +26,8 @@ def starts_a_checkpoint(head: bytes) -> bool:
 def end_to_end(source: ByteSource) -> UnsupportedError:
     return UnsupportedError(
         f"{source.name} is not one checkpoint, but several archives or pickles end to end.",
-        "save their contents as one dict. If it is a .distcp file of a distributed checkpoint, join its folder with "
-        "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`.",
+        "save their contents as one dict. If it is a .distcp file of a distributed checkpoint, give modelops the "
+        "folder that holds the .metadata and every rank's .distcp files, under their original names.",
     )
 
 
@@ -104,15 +104,20 @@ class View(Data):
         self.has_crc = block.crc is not None
         block.views.append(self)
 
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements follow one another in C order. The stride of an axis of length 1 does not matter."""
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(length == 1 or stride == dense for length, stride, dense in axes)
+
     def produce(self) -> Iterator[Chunk]:
         if not self.size:
             return
-        size = self.dtype.size
-        axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
-        shape, strides = tuple(axis[0] for axis in axes), tuple(axis[1] for axis in axes)
-        if strides == dense_strides(shape):
-            yield from self.block.chunks(self.offset * size, self.size)
+        if self.is_contiguous:
+            yield from self.block.chunks(self.offset * self.dtype.size, self.size)
         else:
+            axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
+            shape, strides = tuple(axis[0] for axis in axes), tuple(axis[1] for axis in axes)
             yield from self._gather(self.offset, shape, strides)
 
     def _gather(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Iterator[Chunk]:
@@ -156,7 +161,7 @@ class Views:
         if len(shape) != len(strides):
             raise damaged(self._source, "a tensor's shape and strides disagree")
         if 0 in shape:
-            if math.prod(filter(None, shape)) * dtype.size >= 1 << 62:
+            if not limits.is_possible_shape(shape, dtype.size):
                 raise damaged(self._source, f"an empty tensor has the impossible shape {list(shape)}")
         elif (offset + _span(shape, strides)) * dtype.size > block.size:
             raise damaged(self._source, f"a tensor of shape {list(shape)} reaches past the end of its storage")
@@ -172,7 +177,7 @@ class Views:
         return Tensor(shape, self._made[key], form)
 
     def _counts(self, values: object) -> tuple[int, ...]:
-        if not isinstance(values, tuple | list) or not all(type(n) is int and 0 <= n < 1 << 62 for n in values):
+        if not isinstance(values, tuple | list) or not all(type(n) is int and limits.is_count(n) for n in values):
             raise damaged(self._source, "a tensor has an impossible shape, stride or offset")
         if len(values) > limits.MAX_DIMENSIONS:
             raise UnsupportedError(

@@ -60,9 +60,8 @@ def _read_zip(source: ByteSource, policy: ClassPolicy) -> tuple[Checkpoint, str]
 
 
 def _read_saved(source: ByteSource, entries: Mapping[str, Block], policy: ClassPolicy) -> Checkpoint:
-    roots = [name.removesuffix("data.pkl") for name in entries if name.endswith("/data.pkl") and name.count("/") == 1]
-    if len(roots) == 1:
-        return torch_read.read_zip(source, entries, roots[0], policy)
+    if (root := torch_read.zip_root(entries)) is not None:
+        return torch_read.read_zip(source, entries, root, policy)
     raise UnsupportedError(
         f"{source.name} is a zip file, but not one that torch saved: it holds {some(entries, 3) or 'nothing'}.",
         "if the checkpoint is inside it, unpack it first.",

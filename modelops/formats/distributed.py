@@ -1,7 +1,6 @@
 """A torch distributed checkpoint (DCP): a folder of data files, and the `.metadata` that says what is where."""
 
 import itertools
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -172,7 +171,7 @@ def _entry(source: ByteSource, name: str, entry: Any, records: _Records, starts:
     if not isinstance(kind, Global) or kind.module != "torch" or kind.name not in DTYPES:
         raise ValueError(f"{name!r} has no proper type")
     dtype, shape, boxes = DTYPES[kind.name], _size(state["size"]), []
-    if math.prod(filter(None, shape)) * dtype.size >= 1 << 62:
+    if not limits.is_possible_shape(shape, dtype.size):
         raise ValueError(f"{name!r} has the impossible shape {list(shape)}")
     for raw in _of_type(state["chunks"], list):
         chunk = _state(raw, "ChunkStorageMetadata")
@@ -261,6 +260,6 @@ def _size(value: Any) -> tuple[int, ...]:
 
 
 def _counts(values: Collection[Any]) -> tuple[int, ...]:
-    if len(values) > limits.MAX_DIMENSIONS or not all(0 <= _of_type(value, int) < 1 << 62 for value in values):
+    if len(values) > limits.MAX_DIMENSIONS or not all(limits.is_count(_of_type(value, int)) for value in values):
         raise ValueError(f"it has the impossible size or offset {short_text(values)}")
     return tuple(values)

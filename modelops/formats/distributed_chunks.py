@@ -18,12 +18,12 @@ from modelops.core.dtypes import Chunk, DType
 from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.limits import CHUNK_BYTES, KIB
 from modelops.core.reading import STRICT, ClassPolicy
-from modelops.core.streams import MemorySource, require_range
+from modelops.core.streams import Cursor, MemorySource, require_range
 from modelops.core.tensor import Tensor
 from modelops.formats.archive import read_archive
-from modelops.formats.blocks import Block, View, damaged, dense_strides
+from modelops.formats.blocks import Block, View, damaged
 from modelops.formats.pickles.parse import Mentions, parse
-from modelops.formats.torch_read import read_zip
+from modelops.formats.torch_read import read_zip, zip_root
 from modelops.storage.files import Files
 from modelops.storage.local import os_errors
 
@@ -57,12 +57,11 @@ class Record:
                 "copy the file again; if it was saved with another serialization_format, save it with the default.",
             )
         entries = read_archive(self)
-        found = [name for name in entries if name.endswith("/data.pkl") and name.count("/") == 1]
-        if len(found) != 1:
+        if (root := zip_root(entries)) is None:
             raise damaged(self, "its zip does not hold exactly one data.pkl")
         if keys:
-            entries[found[0]] = self._placed(entries[found[0]].content(), keys)
-        checkpoint = read_zip(self, entries, found[0].removesuffix("data.pkl"), policy)
+            entries[f"{root}data.pkl"] = self._placed(entries[f"{root}data.pkl"].content(), keys)
+        checkpoint = read_zip(self, entries, root, policy)
         for key in keys:
             if not isinstance(checkpoint.tree, dict) or list(checkpoint.tree) != [key]:
                 raise damaged(self, "its pickle does not give exactly one value")
@@ -143,7 +142,7 @@ class Assembled(Data):
         with ExitStack() as stack:
             spill = _Spill(stack) if self.size > _BUFFER_BYTES else None
             cursors = [
-                _Cursor(self._read(box, piece, spill), math.prod(box.shape) * self.dtype.size) for box in self._boxes
+                Cursor(self._read(box, piece, spill), math.prod(box.shape) * self.dtype.size) for box in self._boxes
             ]
             for slab in _slabs(self._shape, self.dtype.size):
                 first, last = np.array([(axis.start, axis.stop) for axis in slab]).T
@@ -151,22 +150,22 @@ class Assembled(Data):
                 lows, highs = np.maximum(starts, first) - first, np.minimum(stops, last) - first
                 for index in np.flatnonzero((lows < highs).all(axis=1)):
                     part = values[tuple(map(slice, lows[index], highs[index]))]
-                    part[...] = np.frombuffer(cursors[index].take(part.nbytes), element).reshape(part.shape)
+                    part[...] = cursors[index].take(part.nbytes).view(element).reshape(part.shape)
                 yield values.reshape(-1).view("u1").data
 
     def _read(self, box: Box, piece: int, spill: "_Spill | None") -> Iterator[Chunk]:
         """Yield a box's bytes in C order. Its CRC has been checked by the time the iterator ends."""
-        block, offset, strides = self._open(box)
-        self.has_crc &= block.crc is not None
-        if all(n == 1 or a == b for n, a, b in zip(box.shape, strides, dense_strides(box.shape), strict=True)):
-            block = block if piece == CHUNK_BYTES else _InPieces(block, piece)
-            yield from block.chunks(offset * self.dtype.size, math.prod(box.shape) * self.dtype.size)
+        view = self._open(box)
+        self.has_crc &= view.has_crc
+        if view.is_contiguous:
+            block = view.block if piece == CHUNK_BYTES else _InPieces(view.block, piece)
+            yield from block.chunks(view.offset * self.dtype.size, view.size)
         else:
-            pieces = _reordered(block, offset, box.shape, strides, self.dtype.size)
+            pieces = _reordered(view.block, view.offset, box.shape, view.strides, self.dtype.size)
             yield from pieces if spill is None else spill.through(pieces, piece)
 
-    def _open(self, box: Box) -> tuple[Block, int, tuple[int, ...]]:
-        """A box's storage, and its offset and strides there, in elements."""
+    def _open(self, box: Box) -> View:
+        """Load a box's record, and return its tensor's view of the storage there."""
         tensor = box.record.load().tree
         if not (isinstance(tensor, Tensor) and isinstance(view := tensor.data, View)):
             raise UnsupportedError(
@@ -178,7 +177,7 @@ class Assembled(Data):
                 f"{box.record.name} is {tensor!r}, but .metadata says that it is {self.dtype}{list(box.shape)}.",
                 "the files may come from different saves; copy the whole folder again.",
             )
-        return view.block, view.offset, view.strides
+        return view
 
 
 def _most_abreast(boxes: Sequence[Box]) -> int:
@@ -199,31 +198,11 @@ def _slabs(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
 
 def _reordered(block: Block, offset: int, shape: tuple[int, ...], strides: Sequence[int], size: int) -> Iterator[Chunk]:
     """Yield a transposed chunk's bytes in C order. Every row spans the storage, so all of it is loaded, once."""
-    raw = _Cursor(block.chunks(0, block.size), block.size).take(block.size)
+    raw = Cursor(block.chunks(0, block.size), block.size).take(block.size)
     steps = [stride * size if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
-    values = np.ndarray(shape, f"V{size}", raw, offset * size, steps)
+    values = np.ndarray(shape, f"V{size}", raw.data, offset * size, steps)
     for slab in _slabs(shape, size):
         yield values[slab].tobytes()
-
-
-class _Cursor:
-    """Takes any number of bytes at a time from `pieces`, which hold `size` in all."""
-
-    def __init__(self, pieces: Iterator[Chunk], size: int) -> None:
-        self._pieces, self._left, self._held = pieces, size, memoryview(b"")
-
-    def take(self, count: int) -> bytearray:
-        taken, filled = bytearray(count), 0
-        while filled < count:
-            self._held = self._held or memoryview(next(self._pieces))
-            part, self._held = self._held[: count - filled], self._held[count - filled :]
-            taken[filled : filled + len(part)] = part
-            filled += len(part)
-        self._left -= count
-        if not self._left:
-            self._held = memoryview(b"")
-            next(self._pieces, None)  # a block checks its CRC only when it is asked for more
-        return taken
 
 
 class _InPieces(Block):

@@ -14,14 +14,13 @@ from modelops.core.dtypes import Array, Chunk
 from modelops.core.errors import InputError
 from modelops.core.limits import CHUNK_BYTES
 from modelops.core.progress import Advance, track
-from modelops.core.streams import ByteSource, Sink
+from modelops.core.streams import ByteSource, Cursor, Sink
 from modelops.core.tensor import Tensor
 from modelops.formats.archive import read_archive
-from modelops.formats.blocks import Block, View, dense_strides
-from modelops.formats.pt2 import is_pt2
+from modelops.formats.blocks import Block, View
+from modelops.formats.pt2 import NESTED_WEIGHTS, is_pt2
 from modelops.formats.zip_write import ALIGNMENT, MAX_ALIGNMENT, AlignedZip
 
-_NESTED_WEIGHTS = re.compile(r"[^/]+/data/weights/[^/]+\.pt|serialized_state_dict\.pt")
 _COMPILED = re.compile(r"[^/]+/(data/(?!weights/|constants/|sample_inputs/)|xl_model_weights).*")
 _CONSTANT = re.compile(r"[^/]+/data/constants/tensor_\d+")
 _OVERLAP_WORK = 100_000
@@ -148,7 +147,7 @@ def _pt2_constants(entries: Mapping[str, Block]) -> set[tuple[int, int | None]]:
     only sign of that.
     """
     for name in entries:
-        if _NESTED_WEIGHTS.fullmatch(name):
+        if NESTED_WEIGHTS.fullmatch(name):
             raise _NotPatchableError("the archive is from before torch 2.9, and has its weights in a nested file")
         if _COMPILED.fullmatch(name):
             raise _NotPatchableError(f"the archive also holds {name}, which may have its own copy of the weights")
@@ -181,11 +180,6 @@ def _require_no_overlap(block: Block, changes: Mapping[View, Tensor], names: Map
 def _axes(view: View) -> list[tuple[int, int]]:
     """The stride and length of each axis that has more than one element."""
     return [(stride, length) for stride, length in zip(view.strides, view.shape, strict=True) if length != 1]
-
-
-def _is_contiguous(view: View) -> bool:
-    axes = _axes(view)
-    return tuple(stride for stride, _ in axes) == dense_strides([length for _, length in axes])
 
 
 def _extent(view: View) -> tuple[int, int]:
@@ -223,7 +217,7 @@ def _overlap(first: View, second: View) -> bool:
     region, *others = _regions((first, second))
     if others:
         return False
-    if _is_contiguous(first) and _is_contiguous(second):
+    if first.is_contiguous and second.is_contiguous:
         return True
     try:
         # NumPy works from the addresses alone, so this memory is never touched.
@@ -245,29 +239,24 @@ def _laid_over(memory: Array, start: int, view: View) -> Array:
 def _patched(views: Sequence[View], changes: Mapping[View, Tensor]) -> Iterator[Chunk]:
     """The bytes of the storage that `views` are in, with their new values."""
     block = views[0].block
-    if views[0].size == block.size and _is_contiguous(views[0]):
+    if views[0].size == block.size and views[0].is_contiguous:
         yield from changes[views[0]].chunks()
         block.verify()  # costs nothing if the new values were computed from the old
         return
-    old = _Cursor(block.chunks(0, block.size))
+    old = Cursor(block.chunks(0, block.size), block.size)
     for region in _regions(views):
         yield from old.until(region.start)
-        if len(region.views) == 1 and _is_contiguous(region.views[0]):
+        if len(region.views) == 1 and region.views[0].is_contiguous:
             yield from changes[region.views[0]].chunks()
             for _ in old.until(region.stop):
                 pass
         else:
-            yield from _scattered(region, old.until(region.stop), changes)
+            yield from _scattered(region, old.take(region.stop - region.start), changes)
     yield from old.until(block.size)
-    old.finish()
 
 
-def _scattered(region: _Region, old: Iterable[Chunk], changes: Mapping[View, Tensor]) -> Iterator[Chunk]:
-    """A region's `old` bytes, with the new values of its views at their strides."""
-    memory, filled = np.empty(region.stop - region.start, "u1"), 0
-    for chunk in old:
-        memory[filled : filled + len(chunk)] = np.frombuffer(chunk, "u1")
-        filled += len(chunk)
+def _scattered(region: _Region, memory: Array, changes: Mapping[View, Tensor]) -> Iterator[Chunk]:
+    """Write the new values of a region's views over its old bytes in `memory`, and yield the result."""
     for view in region.views:
         target, filled = _laid_over(memory, region.start, view), 0
         for chunk in changes[view].chunks():
@@ -276,25 +265,6 @@ def _scattered(region: _Region, old: Iterable[Chunk], changes: Mapping[View, Ten
             filled += len(values)
     for start in range(0, len(memory), CHUNK_BYTES):
         yield memory[start : start + CHUNK_BYTES].tobytes()
-
-
-class _Cursor:
-    """Hands out a stream of chunks up to chosen positions."""
-
-    def __init__(self, chunks: Iterator[Chunk]) -> None:
-        self._chunks, self._left, self._at = chunks, memoryview(b""), 0
-
-    def until(self, stop: int) -> Iterator[Chunk]:
-        while self._at < stop:
-            left = self._left or memoryview(next(self._chunks))
-            piece, self._left = left[: stop - self._at], left[stop - self._at :]
-            self._at += len(piece)
-            yield piece
-
-    def finish(self) -> None:
-        """Let the stream end, which is when a block checks its CRC."""
-        for _ in self._chunks:
-            pass
 
 
 def _reporting(chunks: Iterable[Chunk], advance: Advance) -> Iterator[Chunk]:

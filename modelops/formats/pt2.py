@@ -40,7 +40,7 @@ _SCALAR_TYPES = {
 }
 _STRIDED = 7
 _CONFIG = re.compile(r"[^/]+/data/weights/[^/]+_weights_config\.json")
-_SAVED_WHOLE = re.compile(r"[^/]+/data/weights/[^/]+\.pt|serialized_state_dict\.pt")
+NESTED_WEIGHTS = re.compile(r"[^/]+/data/weights/[^/]+\.pt|serialized_state_dict\.pt")
 """Before torch 2.9 the state dict was one `torch.save` file within the archive."""
 _RESAVE = "load it with torch.export.load, and save its state_dict with torch.save."
 
@@ -53,7 +53,7 @@ def read_pt2(
     source: ByteSource, entries: Mapping[str, Block], read_nested: Callable[[ByteSource], Checkpoint]
 ) -> Checkpoint:
     """The program's state dict. Its graph, constants and sample inputs are not read."""
-    found = [name for name in entries if _CONFIG.fullmatch(name) or _SAVED_WHOLE.fullmatch(name)]
+    found = [name for name in entries if _CONFIG.fullmatch(name) or NESTED_WEIGHTS.fullmatch(name)]
     if len(found) != 1:
         held = f"the weights of {len(found)} programs" if found else "no exported program's weights"
         raise UnsupportedError(
@@ -63,7 +63,7 @@ def read_pt2(
     byte_order = entries.get(f"{name.partition('/')[0]}/byteorder")
     if byte_order is not None and byte_order.content() != b"little":
         raise UnsupportedError(f"{source.name} is not marked as little-endian.", _RESAVE)
-    if _SAVED_WHOLE.fullmatch(name):
+    if NESTED_WEIGHTS.fullmatch(name):
         entries[name].verify()
         checkpoint = read_nested(_Inner(f"{name} in {source.name}", entries[name]))
         checkpoint = checkpoint.map_tensors(lambda path, tensor: replace(tensor, form=PLAIN))

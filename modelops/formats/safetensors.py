@@ -12,8 +12,8 @@ from modelops.core.errors import InputError, UnsupportedError, listed
 from modelops.core.file_table import StoredFile, TallyingSink
 from modelops.core.streams import ByteSource, Sink
 from modelops.core.tensor import Tensor
-from modelops.core.tensor_stream import stream_tensors
-from modelops.core.text import some
+from modelops.core.tensor_stream import distinct, stream_tensors
+from modelops.core.text import counted, some
 from modelops.formats.blocks import Views, block_at, damaged
 
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
@@ -98,6 +98,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a name is repeated")
     return found
+
+
+def tie_warnings(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Return the warning that a safetensors file repeats the tied ones among `tensors`, if there are any."""
+    if repeats := len(tensors) - len(distinct(tensors.values())):
+        return [
+            f"safetensors cannot tie weights, so {counted(repeats, 'tied tensor')} had to be written again as copies."
+        ]
+    return []
 
 
 def write_safetensors(

@@ -29,6 +29,12 @@ def is_legacy(head: bytes) -> bool:
     return head.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in head[:24]
 
 
+def zip_root(entries: Mapping[str, Block]) -> str | None:
+    """Return the top-level folder that holds `data.pkl`, with its slash, or None unless there is exactly one."""
+    roots = [name.removesuffix("data.pkl") for name in entries if name.endswith("/data.pkl") and name.count("/") == 1]
+    return roots[0] if len(roots) == 1 else None
+
+
 def read_zip(source: ByteSource, entries: Mapping[str, Block], root: str, policy: ClassPolicy) -> Checkpoint:
     if f"{root}byteorder" in entries and entries[f"{root}byteorder"].content() != b"little":
         raise _big_endian(source)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
+from modelops.core.dtypes import FLOATS
 from modelops.core.errors import CheckError, InputError
 from modelops.core.findings import Check, Finding, Headline, Note, warning
 from modelops.core.fitting import main_weights, misfits, shapes_of
@@ -18,7 +19,6 @@ from modelops.core.weights import State
 from modelops.formats.folders.configs import is_training_file, with_dtype
 
 _USUALLY_TIED = re.compile(r"(.*\.)?(lm_head|proj_out|output\w*|decoder|shared|\w*embed\w*|wte)\.(weight|bias)")
-_CONFIG_TYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,6 @@ def _with_state(target: Checkpoint, filling: _Filling) -> Checkpoint:
     )
     values: Counter[str] = Counter()
     for item in filling.state.values():
-        if isinstance(item, Tensor) and item.dtype.name in _CONFIG_TYPES:
+        if isinstance(item, Tensor) and item.dtype.name in FLOATS:
             values[item.dtype.name] += item.numel
     return with_dtype(target, values.most_common(1)[0][0], {path_of(*filling.place)}) if values else target

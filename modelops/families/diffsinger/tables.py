@@ -8,13 +8,12 @@ import numpy as np
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Computed
-from modelops.core.dtypes import Array, DType
+from modelops.core.dtypes import FLOATS, Array, DType
 from modelops.core.errors import InputError
 from modelops.core.tensor import Tensor
 from modelops.core.text import some
 
 TABLE_KEYS = {"acoustic": "model.fs2.spk_embed.weight", "variance": "model.spk_embed.weight"}
-FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,13 @@ import numpy as np
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
-from modelops.core.dtypes import DTYPES, Array, Chunk, DType
+from modelops.core.dtypes import DTYPES, FLOATS, Array, Chunk, DType
 from modelops.core.findings import Check, Finding, StreamCheck
 from modelops.core.inert import Object
 from modelops.core.tensor import Tensor
 from modelops.core.text import counted, size_text
 from modelops.core.tree import leaves
-from modelops.families.diffsinger.tables import FLOATS, Table
+from modelops.families.diffsinger.tables import Table
 
 _IN_TENSORS = "no dropped row survives in any tensor"
 _ELSEWHERE = "no dropped row survives in other values or sidecars"

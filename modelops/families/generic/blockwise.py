@@ -7,25 +7,16 @@ from dataclasses import replace
 from modelops.core.data import Computed
 from modelops.core.dtypes import Array, Chunk
 from modelops.core.limits import CHUNK_BYTES
+from modelops.core.streams import recut
 from modelops.core.tensor import Tensor
 
-COMPUTABLE = ("float64", "float32", "float16", "bfloat16")
 BLOCK_VALUES = 1 << 17
 """Few enough for a block and its temporaries to stay in the processor's cache."""
 
 
 def blocks(tensor: Tensor, length: int) -> Iterator[Array]:
     """Yield the tensor's values in flat, read-only arrays of `length`, whatever its chunks. The last may be shorter."""
-    size, pending = length * tensor.dtype.size, bytearray()
-    for chunk in tensor.chunks():
-        rest = memoryview(chunk)
-        while len(pending) + len(rest) >= size:
-            piece, rest = rest[: size - len(pending)], rest[size - len(pending) :]
-            yield tensor.dtype.decode(b"".join((pending, piece)) if pending else piece)
-            pending.clear()
-        pending += rest
-    if pending:
-        yield tensor.dtype.decode(bytes(pending))
+    return map(tensor.dtype.decode, recut(tensor.chunks(), length * tensor.dtype.size))
 
 
 def row_blocks(tensor: Tensor) -> Iterator[tuple[slice, Array]]:

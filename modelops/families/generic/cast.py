@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from modelops.core.checkpoint import Checkpoint
+from modelops.core.dtypes import FLOATS
 from modelops.core.errors import InputError, NothingToDoError
 from modelops.core.findings import Headline, Metric
 from modelops.core.places import patterns_for, tensors_in, updated
@@ -21,7 +22,6 @@ from modelops.families.generic.reach import optimizer_warnings, require_weights,
 from modelops.families.generic.rounding import Rounding, underflow_check
 from modelops.formats.folders.configs import is_quantised, typed_sidecars, with_dtype
 
-_CASTABLE = ("float64", "float32", "float16", "bfloat16")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
@@ -65,7 +65,7 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     other = {
         path: tensor for path, _, tensor in floats if tensor.data not in spared and tensor.dtype.name != params.dtype
     }
-    chosen = {path: tensor for path, tensor in other.items() if tensor.dtype.name in _CASTABLE}
+    chosen = {path: tensor for path, tensor in other.items() if tensor.dtype.name in FLOATS}
     if not chosen:
         raise NothingToDoError(f"it matched nothing: no floating-point weight is left to convert to {params.dtype}.")
     if params.dtype == "bfloat16" and (arrays := [path for path, item in chosen.items() if item.form.kind == "array"]):

@@ -10,12 +10,11 @@ from modelops.core.findings import warning
 from modelops.core.places import Place, children, is_within, keys_of, name_of, opened
 from modelops.core.streams import Sink
 from modelops.core.tensor import Tensor
-from modelops.core.tensor_stream import distinct
-from modelops.core.text import counted, some
+from modelops.core.text import some
 from modelops.core.tree import holds_tensor, leaves, path_of
 from modelops.core.weights import State, is_array, is_named_average, is_training_state, is_weight, named_weights
 from modelops.families.generic.reach import require_weights
-from modelops.formats.safetensors import write_safetensors
+from modelops.formats.safetensors import tie_warnings, write_safetensors
 
 
 def _arrange(checkpoint: Checkpoint) -> Checkpoint:
@@ -96,8 +95,7 @@ def _warnings(
         yield f"The safetensors file holds only the tensors of {held}. Left out: {some(left_out, 30)}."
     if len(chosen) > 1:
         yield f"The weights of {held} share one safetensors file, so each key starts with its entry's name."
-    if repeats := len(tensors) - len(distinct(tensors.values())):
-        yield f"safetensors cannot tie weights, so {counted(repeats, 'tied tensor')} had to be written again as copies."
+    yield from tie_warnings(tensors)
 
 
 def _left_out(place: Place, node: Any, chosen: Mapping[Place, State], written: set[str]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
-from modelops.core.dtypes import Chunk
+from modelops.core.dtypes import FLOATS, Chunk
 from modelops.core.errors import InputError, NothingToDoError, listed
 from modelops.core.findings import Finding, Headline, Metric, Note, warning
 from modelops.core.parents import Parent
@@ -24,14 +24,14 @@ from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some
 from modelops.core.tree import like, path_of
 from modelops.core.weights import State, find_weights, is_named_average, is_weight, outside_training_state
-from modelops.families.generic.blockwise import BLOCK_VALUES, COMPUTABLE, blocks, recomputed
+from modelops.families.generic.blockwise import BLOCK_VALUES, blocks, recomputed
 from modelops.families.generic.reach import optimizer_warnings, require_weights
 from modelops.families.generic.ties import Config, find_vocabulary, tied_groups
 from modelops.formats.folders.configs import configs_named, is_quantised, is_training_file, model_config
 from modelops.formats.folders.mlmodel import MLMODEL
 from modelops.formats.folders.networks import parse_json
 
-_AVERAGED = (*COMPUTABLE, "complex64", "complex128")
+_AVERAGED = (*FLOATS, "complex64", "complex128")
 _OF_ONE_SAVE = re.compile(r"_.*|(torch_)?dtype|.*_version|use_cache|transformers_weights")
 """Config keys that describe one save and not what the weights mean, so differences in them are ignored."""
 

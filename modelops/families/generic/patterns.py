@@ -10,6 +10,9 @@ from modelops.core.errors import InputError, NoMatchError
 from modelops.core.plan import raise_all
 from modelops.core.text import some
 
+Rule = tuple[re.Pattern[str], str]
+"""A pattern and its replacement."""
+
 
 def texts(value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else [value]
@@ -29,6 +32,16 @@ def compiled(pattern: str) -> re.Pattern[str]:
 
 def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:
     return InputError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
+
+
+def apply_rules(flag: str, rules: Iterable[Rule], keys: list[str]) -> tuple[list[str], list[InputError]]:
+    """Apply each rule to the result of the one before. Returns the new names, and an error for each unmatched rule."""
+    names, problems = keys, []
+    for pattern, replacement in rules:
+        if not any(map(pattern.search, names)):
+            problems.append(matches_nothing(flag, pattern.pattern, names))
+        names = [pattern.sub(replacement, name) for name in names]
+    return names, problems
 
 
 def require_matches(heading: str, problems: Sequence[InputError], *, has_any: bool) -> None:

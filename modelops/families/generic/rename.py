@@ -15,13 +15,13 @@ from modelops.core.step import Effects, Params, step
 from modelops.core.tensor import Tensor
 from modelops.core.text import counted
 from modelops.core.weights import find_weights, optimizers_in
-from modelops.families.generic.patterns import compiled, matches_nothing, require_matches, texts
+from modelops.families.generic.patterns import Rule, apply_rules, compiled, require_matches, texts
 from modelops.families.generic.reach import optimizer_note, require_weights, skipped_warnings
 
 _ARROW = "->"
 
 
-def parse_rule(rule: str) -> tuple[re.Pattern[str], str]:
+def parse_rule(rule: str) -> Rule:
     parts = [part.strip() for part in rule.split(_ARROW)]
     if len(parts) != 2 or not parts[0]:
         raise ValueError(rf"write a rule as 'PATTERN {_ARROW} REPLACEMENT', such as '^module\. {_ARROW}'")
@@ -69,12 +69,8 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
             key = pattern.sub(replacement, key)
         return key
 
-    keys, problems = [key for state in weights.values() for key in state], []
-    names = keys
-    for pattern, replacement in rules:
-        if not any(map(pattern.search, names)):
-            problems.append(matches_nothing("--rule", pattern.pattern, names))
-        names = [pattern.sub(replacement, name) for name in names]
+    keys = [key for state in weights.values() for key in state]
+    names, problems = apply_rules("--rule", rules, keys)
     if emptied := [key for key, name in zip(keys, names, strict=True) if key and not name]:
         problems.append(InputError(f"the rules leave '{emptied[0]}' without a name.", "to remove it, use drop-keys."))
     require_matches("the rules do not fit the checkpoint", problems, has_any=names != keys)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from modelops.core.dtypes import Array
+from modelops.core.dtypes import FLOATS, Array
 from modelops.core.tensor import Tensor
 from modelops.families.stylegan.settings import (
     USUAL_TAPS,
@@ -47,7 +47,7 @@ def misfits(found: Mapping[str, Any], wanted: Mapping[str, Shape]) -> list[str]:
     for key, tensor in found.items():
         if key not in wanted:
             problems.append(f"{key} has no place in the network")
-        elif not isinstance(tensor, Tensor) or tensor.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
+        elif not isinstance(tensor, Tensor) or tensor.dtype.name not in FLOATS:
             problems.append(f"{key} is not a floating-point tensor")
         elif tensor.shape != wanted[key]:
             problems.append(f"{key} has shape {list(tensor.shape)}, not {list(wanted[key])}")

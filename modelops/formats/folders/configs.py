@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from modelops.core.checkpoint import Checkpoint
@@ -50,9 +51,15 @@ def model_class(checkpoint: Checkpoint) -> Any:
 def stated_sizes(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """Return the vocabulary size and the number of labels that the model's config states."""
     config = model_config(checkpoint, "model")[1]
-    text, labels = config.get("text_config"), config.get("id2label")
+    text = config.get("text_config")
     tokens = config.get("vocab_size", text.get("vocab_size") if isinstance(text, dict) else None)
-    return tokens, len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
+    return tokens, label_count(config)
+
+
+def label_count(config: Mapping[str, Any]) -> Any:
+    """Return the number of labels that transformers takes from a model's config."""
+    labels = config.get("id2label")
+    return len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
 
 
 def typed_sidecars(checkpoint: Checkpoint) -> list[str]:

@@ -18,7 +18,7 @@ from modelops.core.reading import ClassPolicy
 from modelops.core.streams import ByteSource, read_chunks
 from modelops.core.tensor import Tensor
 from modelops.core.tensor_stream import Observer, distinct, scan
-from modelops.core.text import counted, some
+from modelops.core.text import some
 from modelops.core.tree import like as like_dict
 from modelops.formats.assembly import side_by_side
 from modelops.formats.containers import Packed, Packing, tensor_bytes
@@ -30,7 +30,7 @@ from modelops.formats.folders.mlmodel import MLMODEL, as_sidecar, read_mlmodel
 from modelops.formats.folders.networks import Network, parse_json, read_network
 from modelops.formats.folders.sharding import Repack, plan_network
 from modelops.formats.patching import write_patched
-from modelops.formats.safetensors import write_safetensors
+from modelops.formats.safetensors import tie_warnings, write_safetensors
 from modelops.formats.torch_write import write_torch
 from modelops.storage.files import Files
 from modelops.storage.location import Location
@@ -152,11 +152,7 @@ class Folder:
             if not (network.naming.is_safetensors if network.naming else network.format == "safetensors"):
                 return write_torch(state, sink, (), part.reading.numpy_core)
             stored = write_safetensors(state, sink, network.metadata.get(path, {}))
-        repeats = len(state) - len(distinct(state.values()))
-        tied = (
-            f"safetensors cannot tie weights, so {counted(repeats, 'tied tensor')} had to be written again as copies."
-        )
-        return stored, [tied] if repeats else []
+        return stored, tie_warnings(state)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,19 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelops.core.checkpoint import Checkpoint
+from modelops.core.dtypes import FLOATS
 from modelops.core.errors import InputError
 from modelops.core.parents import Parent
 from modelops.core.plan import raise_all
 from modelops.core.tensor import Tensor
 from modelops.core.text import some
-from modelops.families.generic.blockwise import COMPUTABLE
 from modelops.families.generic.lora.settings import Settings, parse_settings
-from modelops.families.generic.patterns import matches_nothing
+from modelops.families.generic.patterns import Rule, apply_rules
 from modelops.formats.folders.configs import configs_named
 from modelops.formats.folders.networks import parse_json
 
 CONFIG = "adapter_config.json"
-Rule = tuple[re.Pattern[str], str]
 
 _PEFT_PREFIX = re.compile(r"(?<![^./])base_model\.model\.")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
@@ -105,7 +104,7 @@ def read_adapter(parent: Parent, rules: Sequence[Rule]) -> Adapter:
             if not (adapter.copies if is_copy else adapter.originals).setdefault(new, state[key]).equals(state[key]):
                 adapter.problems.append(f"{key} is a second value for {new}.")
     for module, own in parts.items():
-        if unfit := [f"{part} is {item.dtype}" for part, item in own.items() if item.dtype.name not in COMPUTABLE]:
+        if unfit := [f"{part} is {item.dtype}" for part, item in own.items() if item.dtype.name not in FLOATS]:
             adapter.problems.append(f"{module} cannot be computed with: {some(unfit)}.")
             continue
         if (values := own.pop("trainable_tokens_delta", None)) is not None:
@@ -136,11 +135,7 @@ def _choose_config(checkpoint: Checkpoint, ref: str) -> tuple[str, str | None]:
 
 
 def _renamed(keys: list[str], rules: Sequence[Rule]) -> dict[str, str]:
-    names, problems = keys, []
-    for pattern, replacement in rules:
-        if not any(map(pattern.search, names)):
-            problems.append(matches_nothing("--adapter-rule", pattern.pattern, names))
-        names = [pattern.sub(replacement, name) for name in names]
+    names, problems = apply_rules("--adapter-rule", rules, keys)
     raise_all("the rules do not fit the adapter", problems)
     return dict(zip(keys, names, strict=True))
 

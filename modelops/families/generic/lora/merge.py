@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from modelops.core.dtypes import FLOATS
 from modelops.core.findings import Finding, Note, warning
 from modelops.core.tensor import Tensor
 from modelops.core.text import some
-from modelops.families.generic.blockwise import COMPUTABLE
 from modelops.families.generic.lora.adapter import CONFIG, Adapter, Layer, Rows
 from modelops.families.generic.lora.arithmetic import Merged, with_bias, with_rows
 from modelops.families.generic.lora.orientation import is_transposed, orientations
@@ -93,7 +93,7 @@ class Merge:
         if (parameter := self._model.get(key)) is None:
             is_there = key in self.placement.state
             self.problems.append(f"{key} is {'quantised or sparse' if is_there else 'not'} in the base.")
-        elif parameter.tensor.dtype.name not in COMPUTABLE:
+        elif parameter.tensor.dtype.name not in FLOATS:
             self.problems.append(f"{key} is {parameter.tensor.dtype} in the base, so it is quantised.")
         else:
             return parameter
@@ -140,13 +140,13 @@ class Merge:
         if key in self._model:
             old = self._model[key].tensor
             dtype, first = old.dtype.name, 1 if may_resize and old.shape and tensor.shape else 0
-            is_alike = dtype == tensor.dtype.name or {dtype, tensor.dtype.name} <= set(COMPUTABLE)
+            is_alike = dtype == tensor.dtype.name or {dtype, tensor.dtype.name} <= set(FLOATS)
             if old.shape[first:] != tensor.shape[first:] or not is_alike:
                 self.problems.append(f"{key} is {tensor!r} in the adapter, but {old!r} in the base.")
                 return old
         else:
-            types = Counter(item.dtype.name for item in self.before.values() if item.dtype.name in COMPUTABLE)
-            dtype = types.most_common(1)[0][0] if types and tensor.dtype.name in COMPUTABLE else tensor.dtype.name
+            types = Counter(item.dtype.name for item in self.before.values() if item.dtype.name in FLOATS)
+            dtype = types.most_common(1)[0][0] if types and tensor.dtype.name in FLOATS else tensor.dtype.name
         return tensor if dtype == tensor.dtype.name else tensor.map_elements(lambda values: values, dtype)
 
     def _set_rows(self, changes: Mapping[str, Rows]) -> None:

@@ -12,6 +12,7 @@ from modelops.core.text import some
 from modelops.families.generic.lora.merge import Merge
 from modelops.families.generic.lora.settings import Settings
 from modelops.families.generic.ties import SCALED_IF_TIED, TIE_FLAG, Config, is_head, setting
+from modelops.formats.folders.configs import label_count
 
 _CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -91,9 +92,7 @@ class Model:
             self.findings.append(Note(f"{text} {TIE_FLAG} is now false."))
 
     def _relabel(self, keys: list[str]) -> None:
-        labels = self.config.get("id2label")
-        old = len(labels) if isinstance(labels, dict) else self.config.get("num_labels", 2)
-        if not keys or not (shape := self.tensors[keys[0]].shape) or shape[0] == old:
+        if not keys or not (shape := self.tensors[keys[0]].shape) or shape[0] == label_count(self.config):
             return
         names = [f"LABEL_{number}" for number in range(shape[0])]
         self.config |= {key: len(names) for key in ("num_labels", "_num_labels") if key in self.config}
