@@ -100,11 +100,13 @@ class S3Location(Location):
             _abort(self.uri, upload)
 
     def upload_sizes(self) -> list[int]:
-        with s3_errors("list the uploads of", self.uri):
-            return [
-                sum(part["Size"] for page in _pages("list_parts", **upload) for part in page.get("Parts", ()))
-                for upload in self._uploads()
-            ]
+        return [self._size_of(upload) for upload in self._uploads()]
+
+    def _size_of(self, upload: dict[str, Any]) -> int:
+        # Listing parts is a right of its own, and an upload can be cancelled without it.
+        with suppress(DeniedError), s3_errors("list the uploads of", self.uri):
+            return sum(part["Size"] for page in _pages("list_parts", **upload) for part in page.get("Parts", ()))
+        return 0
 
     def _uploads(self) -> list[dict[str, Any]]:
         """The arguments that name each unfinished upload below this folder."""
