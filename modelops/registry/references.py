@@ -14,10 +14,10 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from modelops.core.errors import InputError, PermanentError, StoreError
+from modelops.core.errors import PermanentError, StoreError
 from modelops.core.text import some
 from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import Version, search_versions
+from modelops.registry.versions import Version, download_uri, search_versions
 
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 _PROXY = re.compile(r"(?:mlflow-artifacts:(?://[^/]*)?|https?://.*?/mlflow-artifacts/artifacts)(/.*)?", re.I)
@@ -105,16 +105,12 @@ def _key(registry: Store, version: Version) -> Hashable:
 
 def _behind(registry: Store, version: Version) -> list[str]:
     """The URIs that a `models:` or `runs:` source leads to."""
-    uri, action = version.source.strip(), f"find the files of {version.ref}"
-    if found := re.fullmatch(r"models:/(m-\w+)", uri):
-        with suppress(InputError), registry.client(action) as client:
-            return [client.get_logged_model(found[1]).artifact_location]
+    uri = version.source.strip()
     if uri.lower().startswith("models:"):
-        # The registry kept the place when the copy was made, so its original may have been deleted or renamed since.
-        with registry.client(action) as client:
-            uri = client.get_model_version_download_uri(version.name, str(version.number))
+        # The registry noted the place when it made the version, so it outlasts a copy's original and that one's name.
+        uri = download_uri(registry, version)
     if found := re.fullmatch(r"runs:(?://[^/]*)?/+([0-9a-f]{32})(/.*)?", uri, re.I):
-        with suppress(NotFoundError), registry.client(action) as client:
+        with suppress(NotFoundError), registry.client(f"find the files of {version.ref}") as client:
             run = client.get_run(found[1].lower())
             # runs:/RUN/NAME can also mean a model that the run has as an output.
             outputs = [output.model_id for output in run.outputs.model_outputs] if run.outputs else []

@@ -43,7 +43,7 @@ SOURCES = {
     "folder above": lambda net: net.path.parents[1],
     "folder far above": lambda net: net.path.parents[3].as_uri(),
     "link": lambda net: link(net.path),
-    "link to a folder above": lambda net: link(net.path.parents[2]),
+    "link to a folder above": lambda net: link(net.path.parents[2], "above"),
     "folder with a link": lambda net: link(net.path / "data" / "tiny.pt", "mine/deep/best.pt").parents[1],
     "run": lambda net: f"runs:/{net.run_id}/net",
     "run, inside": lambda net: f"runs:///{net.run_id}/net/data",
@@ -67,12 +67,18 @@ def assert_kept_only_by(net, name, number=1):
     assert collect()["bytes"] == sum(files.values()) and net.files() == {}
 
 
-@pytest.mark.parametrize("spelling", SOURCES)
-def test_a_source_in_any_spelling(net, spelling):
+def test_a_source_in_any_spelling(net):
     with as_the_global_store():
-        register(net.client, SOURCES[spelling](net))
+        for spelling, source in SOURCES.items():
+            register(net.client, source(net), spelling)
     net.delete_version()
-    assert_kept_only_by(net, "other")
+
+    found = references.References([Store.at()], is_partial=False)
+    found.read()
+    assert {version.name for version in found.to(net.uri, [net.run_id, net.model_id])} == set(SOURCES)
+    for spelling in SOURCES.keys() - {"folder with a link"}:
+        net.client.delete_registered_model(spelling)
+    assert_kept_only_by(net, "folder with a link")
 
 
 @pytest.mark.parametrize("spelling", ["s3://{}", "s3://{}/artifacts/models/", "S3A://{}//artifacts/./"])
