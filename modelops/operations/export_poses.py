@@ -1,8 +1,10 @@
-"""`modelops export poses`: generated and reference pose sequences to windows for a Fréchet gesture distance."""
+"""`modelops export poses`: cut generated and reference poses into windows for a Fréchet gesture distance."""
 
 import os
+from collections.abc import Iterable
 
 from modelops.core.arguments import checked_arguments
+from modelops.core.reading import class_patterns
 from modelops.exports.poses.chunks import Chunking
 from modelops.pipeline.export import Destination, Exported, run_pose_export
 from modelops.pipeline.resolve import RefLike
@@ -25,14 +27,36 @@ def export_poses(
     file: str | None = None,
     force: bool = False,
     drop_unknown: bool = False,
+    keep_classes: str | Iterable[str] = (),
     tracking_uri: str | None = None,
 ) -> Exported:
-    """Write `generated/` and `reference/` chunks and a manifest, as the artifacts of a run or to the folder `output`.
+    """Cut pose sequences into `generated/` and `reference/` chunks with a manifest, in an MLflow run or a folder.
 
-    `source` is the file that `torch.save` wrote, or a folder or version from which `file` picks it.
-    `reference` is a second file that holds the true sequences, keyed by clip id. It may be any ref.
+    Args:
+        source: The file of sequences that `torch.save` wrote, or a folder or version that holds it.
+        reference: A second file with the true sequences, keyed by clip id. It may be any ref.
+        chunk_frames: How many frames go in each chunk.
+        pck_threshold: For the `pck` metric, a joint is correct if it is nearer than this to its reference.
+        coords: The number of coordinates per joint, for frames that have no joint axis.
+        model: The registry version that the export is for. By default, the version that the input is read from.
+        output: A local folder to write instead of a run.
+        overwrite: Replace the export that is in `output`.
+        preview: Also write `preview.png`.
+        metrics: Also measure the generated poses against the references.
+        file: Which pose file to read, if `source` holds several.
+        force: Make a new run even if an earlier one could be reused.
+        drop_unknown: Leave out values of classes that modelops does not know.
+        keep_classes: Glob patterns for such classes to read as inert records instead.
+        tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
+
+    Raises:
+        InputError: An argument or a pose file is invalid, or `output` holds something else.
+        CheckError: The source is corrupt, or an earlier run of this export has lost files.
+        StoreError: The registry or the storage failed.
     """
-    chunking = Chunking(chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown)
+    chunking = Chunking(
+        chunk_frames, pck_threshold, coords, preview, metrics, drop_unknown, class_patterns(keep_classes)
+    )
     store = Store.at(tracking_uri)
     destination = Destination.of(store, model, output, overwrite, force)
     return run_pose_export(store, source, file, chunking, destination, reference)

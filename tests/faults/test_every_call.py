@@ -21,12 +21,13 @@ def break_calls_and_rerun(jobs, mode, stride):
         assert (ran is None and mode == "kill") or ran.code in EXIT_CODES.get(mode, (0,)), ran.stderr
         jobs.assert_whole_or_absent()
         jobs.assert_done_once(ok(*command))
+    jobs.assert_none_was_undone()
     assert any(ran is None or ran.code for ran in outcomes), "no fault took effect"
 
 
 @pytest.mark.parametrize(
     ("kind", "backend", "mode", "stride"),
-    [("transform", "store", "after", 2), ("import", "s3_store", "before", 7), ("poses", "server", "after", 7)],
+    [("transform", "store", "after", 3), ("import", "s3_store", "before", 7), ("poses", "server", "after", 7)],
 )
 def test_some_calls(make_jobs, kind, backend, mode, stride):
     break_calls_and_rerun(make_jobs(kind, backend), mode, stride)

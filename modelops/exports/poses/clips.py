@@ -12,10 +12,11 @@ from modelops.core import limits
 from modelops.core.dtypes import Array
 from modelops.core.errors import InputError, listed
 from modelops.core.findings import notes_in
+from modelops.core.reading import ClassPolicy
 from modelops.core.streams import ByteSource
 from modelops.core.tensor import Tensor
 from modelops.exports.poses.pairing import Name, Side, pair_across, pair_within
-from modelops.formats.detection import read_checkpoint
+from modelops.formats.detection import read_file
 
 _NUMBERS = (int, float, np.integer, np.floating)
 
@@ -37,7 +38,7 @@ class Clip:
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
-        """`[joints, coords]` if either side says so, and otherwise `[width]`."""
+        """The shape of one frame: `[joints, coords]` if either side has a joint axis, and otherwise `[width]`."""
         return max(self.generated_shape[1:], self.reference_shape[1:], key=len)
 
     @property
@@ -46,21 +47,21 @@ class Clip:
 
 
 class Clips:
-    """Every shape is checked when this is made, and values are read one pair at a time.
+    """The clips of a pose file. All shapes are checked up front, and values are read one pair at a time.
 
     `reference` is a second file, with its name, that the references are taken from.
     """
 
     def __init__(
-        self, file: ByteSource, name: str, drop_unknown: bool, reference: tuple[ByteSource, str] | None = None
+        self, file: ByteSource, name: str, policy: ClassPolicy, reference: tuple[ByteSource, str] | None = None
     ) -> None:
         self.name = name if reference is None else f"{name} and {reference[1]}"
         self.warnings: list[str] = []
-        tree = self._read(file, drop_unknown)
+        tree = self._read(file, policy)
         if reference is None:
             pairs = pair_within(tree, name)
         else:
-            pairs = pair_across(tree, name, self._read(reference[0], drop_unknown), reference[1])
+            pairs = pair_across(tree, name, self._read(reference[0], policy), reference[1])
         self.warnings += pairs.warnings
         self.unused_references = pairs.unused_references
         self._sides = sides = (pairs.generated, pairs.reference)
@@ -71,7 +72,7 @@ class Clips:
         places = [side.label if reference is None else side.file for side in sides]
         if problems := [problem for clip in self.all if (problem := _mismatch(clip, self.all[0], places))]:
             raise InputError(listed(f"the shapes in {self.name} do not fit", problems))
-        # One tensor can stand at any number of places in a list.
+        # A list can refer to one tensor any number of times, so a small file could expand without limit.
         size = file.size + (0 if reference is None else reference[0].size)
         if 4 * sum(map(math.prod, chain(*shapes))) > limits.expanded_bytes(size):
             raise InputError(f"the sequences in {self.name} expand past the limit for a file of its size.")
@@ -82,8 +83,8 @@ class Clips:
         for clip, generated, reference in zip(self.all, *arrays, strict=True):
             yield clip, generated.reshape(-1, clip.width), reference.reshape(-1, clip.width)
 
-    def _read(self, file: ByteSource, drop_unknown: bool) -> Any:
-        checkpoint = read_checkpoint(file, drop_unknown=drop_unknown)[0].without_unknown()
+    def _read(self, file: ByteSource, policy: ClassPolicy) -> Any:
+        checkpoint = read_file(file, (), policy)[0].without_unknown()
         self.warnings += notes_in(checkpoint.findings, warnings=True)
         return checkpoint.tree
 
@@ -118,7 +119,7 @@ def _mismatch(clip: Clip, first: Clip, places: Sequence[str]) -> str | None:
 
 
 def _agree(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Whether two frames' shapes are the same, or one is the other laid flat."""
+    """Whether two frame shapes are equal, or one is the other flattened."""
     return one == other or (1 in (len(one), len(other)) and math.prod(one) == math.prod(other))
 
 
