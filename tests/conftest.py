@@ -1,5 +1,6 @@
 """Stores and servers. Every test runs in a folder of its own, and talks only to loopback."""
 
+import re
 import shutil
 import sqlite3
 import uuid
@@ -36,8 +37,9 @@ class Registry:
         return MlflowClient(self.uri, self.uri)
 
     def versions(self, name=None):
-        found = self.client.search_model_versions()
-        return sorted(int(version.version) for version in found if version.name == (name or self.name))
+        name = name or self.name
+        found = self.client.search_model_versions(f"name = '{name}'" if re.fullmatch(r"[\w-]+", name) else "")
+        return sorted(int(version.version) for version in found if version.name == name)
 
     def runs(self):
         """Oldest first."""
