@@ -45,6 +45,8 @@ def keep_picture(page, name):
 @pytest.mark.parametrize("name", ["jasper", "__init__ <b>it's *a* [x](y) @ana #1 | 100%?"], ids=["plain", "awkward"])
 def test_reviewer_clicks_from_child_to_parent_to_child_to_run_to_report(server, page, jasper_v1, name):
     label = "plain" if name == "jasper" else "awkward"
+    if label == "plain":  # with plain files, as `modelops ui` serves them. The other tests go through the proxy.
+        server.client.create_experiment(server.name, Path("mlruns").resolve().as_uri())
     ok("import", jasper_v1, "--name", name, "--with", "jasper.toml")
     server.client.update_model_version(name, "1", "Trained on **tones** by the speech team.")
     ok("transform", "--model", f"{name}@v1", "--to", "v2", "--alias", "candidate")
