@@ -69,6 +69,17 @@ def test_the_ledger_gives_each_tensors_tensorflow_name(store):
     assert "changed" in row and "Gs/synthesis/8x8/Conv0_up/mod_bias" in row
 
 
+def test_samples_that_are_rendered_later_are_shown_on_the_page(store):
+    modelops.transform(save(tiny()), name="ffhq", samples=0)
+    modelops.transform("ffhq@v1", samples=2)
+    later, run = (
+        store.client.get_model_version("ffhq", "1").description.partition("Later evaluations")[2],
+        store.runs()[-1],
+    )
+    assert "[2 samples]" in later and f"path=samples.png&run_uuid={run.info.run_id}" in later
+    assert store.artifact(run.info.run_id, "samples.png").startswith(b"\x89PNG")
+
+
 def test_images_that_are_not_finite_make_no_version(store):
     networks = tiny()
     dict(networks[2].components["synthesis"].variables)["4x4/ToRGB/bias"][0] = np.nan
