@@ -151,19 +151,29 @@ def test_what_is_missing_is_named(team, source, reader, monkeypatch):
     assert "not-the-password" not in wrong
 
 
+def just_before_the_commit(monkeypatch, happen):
+    """Once, after the files are stored and the job has seen that it has no version yet."""
+    register = drafts.Draft._register
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(drafts.Draft, "_register", register)
+        happen()
+        return register(*arguments)
+
+    monkeypatch.setattr(drafts.Draft, "_register", interrupted)
+
+
 def test_a_refusal_at_the_commit_leaves_no_files(team, source, reader, jasper_v1, monkeypatch):
     with team.logged_in(source.owner):
         team.client.create_registered_model(shared := fresh("shared"))
     team.grant(reader, "EDIT", model=shared)
-    create_model = drafts.create_model
 
-    def revoke_the_right(store, name):
-        create_model(store, name)
+    def revoke_the_right():
         assert stored_files(team, *runs_of(team, f"modelops-{reader}"))
-        grant = {"username": reader, "resource_type": "registered_model", "resource_id": name}
+        grant = {"username": reader, "resource_type": "registered_model", "resource_id": shared}
         team.as_admin("3.0/mlflow/users/permissions/revoke", **grant)
 
-    monkeypatch.setattr(drafts, "create_model", revoke_the_right)
+    just_before_the_commit(monkeypatch, revoke_the_right)
 
     assert f"EDIT on the model {shared}" in refusal("import", jasper_v1, "--name", shared)
     [run] = runs_of(team, f"modelops-{reader}")
@@ -175,13 +185,8 @@ def test_a_duplicate_that_its_maker_may_not_delete_keeps_its_files(team, source,
     with team.logged_in(source.owner):
         team.client.create_registered_model(shared := fresh("shared"))
     team.grant(reader, "EDIT", model=shared)
-    command, create_model = ("import", jasper_v1, "--name", shared), drafts.create_model
-
-    def lose_the_race(store, name):
-        monkeypatch.setattr(drafts, "create_model", create_model)
-        ok(*command)
-
-    monkeypatch.setattr(drafts, "create_model", lose_the_race)
+    command = ("import", jasper_v1, "--name", shared)
+    just_before_the_commit(monkeypatch, lambda: ok(*command))
 
     assert ok(*command)["version"] == 1
     assert ok("verify", f"{shared}@v2")["ok"]
