@@ -50,11 +50,10 @@ class AlignedZip:
         info = zipfile.ZipInfo(name)
         zip64 = size > zipfile.ZIP64_LIMIT // 2
         info.extra = self._padding(name, _ZIP64_FIELD_BYTES * zip64)
-        span = self._output.tensor_data() if is_tensor else nullcontext()
-        with self._archive.open(info, "w", force_zip64=zip64) as entry, span:
-            for chunk in chunks:
-                entry.write(chunk)
+        info.header_offset, info.flag_bits, info.external_attr = self._output.size, _HAS_DESCRIPTOR, 0o600 << 16
+        self._output.write(info.FileHeader(zip64))
         info.extra = b""  # the directory needs no padding
+        self._write_data(info, size, chunks, is_tensor, zip64)
 
     def add_as_torch(self, name: str, size: int, chunks: Iterable[Chunk]) -> None:
         """Write an entry whose header and trailer are exactly as long as torch's would be.
@@ -63,8 +62,7 @@ class AlignedZip:
         up. zipfile frames empty and large entries differently, so torch would then load the wrong bytes, silently.
         """
         info = zipfile.ZipInfo(name)
-        info.header_offset, info.file_size, info.compress_size = self._output.size, size, size
-        info.flag_bits, info.CRC = _UTF8_NAME | (_HAS_DESCRIPTOR if size else 0), 0
+        info.header_offset, info.flag_bits = self._output.size, _UTF8_NAME | (_HAS_DESCRIPTOR if size else 0)
         large = [number for number in (size, size, info.header_offset) if number >= _UINT32_MAX]
         extra = struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large) if large else b""
         extra += self._padding(name, len(extra))
@@ -72,12 +70,19 @@ class AlignedZip:
         fields = (version, info.flag_bits, zipfile.ZIP_STORED, 0, _FIRST_DATE, 0, 0, 0, len(encoded), len(extra))
         self._output.write(_LOCAL_HEADER.pack(b"PK\x03\x04", *fields) + encoded + extra)
         # The file-table entry of a copied file is not used, so mark these bytes as tensor data to skip hashing them.
-        with self._output.tensor_data():
+        self._write_data(info, size, chunks, is_tensor=True, zip64=bool(large))
+
+    def _write_data(
+        self, info: zipfile.ZipInfo, size: int, chunks: Iterable[Chunk], is_tensor: bool, zip64: bool
+    ) -> None:
+        """Write what follows an entry's header. zipfile's own entry writer is not used, as its CRC is much slower."""
+        info.file_size, info.compress_size, info.CRC = size, size, 0
+        with self._output.tensor_data() if is_tensor else nullcontext():
             for chunk in chunks:
                 info.CRC = zlib_ng.crc32(chunk, info.CRC)
                 self._output.write(chunk)
-        if size:
-            self._output.write(struct.pack("<4sI2Q" if large else "<4s3I", b"PK\x07\x08", info.CRC, size, size))
+        if info.flag_bits & _HAS_DESCRIPTOR:
+            self._output.write(struct.pack("<4sI2Q" if zip64 else "<4s3I", b"PK\x07\x08", info.CRC, size, size))
         self._archive.filelist.append(info)
         self._archive.start_dir = self._output.size
 

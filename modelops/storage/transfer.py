@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+from modelops.core.dtypes import Chunk
 from modelops.core.errors import MissingError, StoreError, listed
 from modelops.core.file_table import size_problems
 from modelops.core.limits import MIB
@@ -22,11 +23,17 @@ _SMALL_BYTES = 8 * MIB
 def copy_file(file: ByteSource, sink: Sink | None, label: str) -> str:
     """Pass a file's bytes to `sink`, and return their SHA-256."""
     sha256 = hashlib.sha256()
-    with track(label, file.size) as advance, closing(ahead(read_chunks(file))) as chunks:
-        for chunk in chunks:
+
+    def hashed() -> Iterator[Chunk]:
+        for chunk in read_chunks(file):
             sha256.update(chunk)
-            if sink is not None:
-                sink.write(chunk)
+            yield chunk
+
+    # Two threads share the work. When there is writing to do, the one that reads also hashes.
+    source, consume = (read_chunks(file), sha256.update) if sink is None else (hashed(), sink.write)
+    with track(label, file.size) as advance, closing(ahead(source)) as chunks:
+        for chunk in chunks:
+            consume(chunk)
             advance(len(chunk))
     return sha256.hexdigest()
 
