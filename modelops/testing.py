@@ -13,7 +13,7 @@ from typing import Any
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import Checkpoint, Layout
 from modelops.core.errors import CheckError, listed
-from modelops.core.findings import Finding, StreamCheck, failures_in, metrics_in, notes_in
+from modelops.core.findings import Finding, failures_in, metrics_in, notes_in, observers_of, start_watchers
 from modelops.core.ledger import Contents
 from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, parse_params
@@ -135,9 +135,8 @@ def _run(known: Catalogue, step: Step, source: Checkpoint, params: Params, may_r
             with _noting_side_effects(problems, may_read):
                 for tensor in distinct(outcome.after.tensors.values()):
                     tensor.data.facts()
-            tensors = dict(outcome.after.tensors)
-            watchers = [finding.start(tensors) for finding in findings if isinstance(finding, StreamCheck)]
-            write_torch(outcome.result.tree, output, [watcher.see for watcher in watchers])
+            watchers = start_watchers(findings, outcome.after.tensors)
+            write_torch(outcome.result.tree, output, observers_of(watchers))
             findings += [*(watcher.verdict() for watcher in watchers), *measure(outcome)]
             manifest = Manifest.of(outcome.after)
     except CheckError as error:

@@ -1,12 +1,12 @@
 """Findings: the checks, metrics, notes and pictures that a job collects for its report."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
-from modelops.core.dtypes import Chunk
 from modelops.core.errors import CheckError, listed
 from modelops.core.tensor import Tensor
+from modelops.core.tensor_stream import Observer
 from modelops.core.text import ended, some
 
 
@@ -65,11 +65,15 @@ class Picture:
     caption: str
 
 
-class Watcher(Protocol):
-    def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
-        """Called for each chunk of each distinct output tensor, one tensor after another."""
+@dataclass(frozen=True)
+class Watcher:
+    verdict: Callable[[], Check | Note | Metric]
+    """Called once every output tensor has been read."""
+    see: Observer | None = None
+    """Called for each chunk of each distinct output tensor, one tensor after another.
 
-    def verdict(self) -> Check | Note | Metric: ...
+    In any format but torch's, that takes a second pass over the tensors.
+    """
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,14 @@ class StreamCheck:
 
 
 Finding: TypeAlias = Check | Headline | Metric | Note | Picture | StreamCheck
+
+
+def start_watchers(findings: Iterable[Finding], tensors: Mapping[str, Tensor]) -> list[Watcher]:
+    return [finding.start(dict(tensors)) for finding in findings if isinstance(finding, StreamCheck)]
+
+
+def observers_of(watchers: Iterable[Watcher]) -> list[Observer]:
+    return [watcher.see for watcher in watchers if watcher.see is not None]
 
 
 def warning(text: str) -> Note:

@@ -3,11 +3,13 @@
 import os
 import posixpath
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 
 from modelops.core.arguments import checked_arguments
 from modelops.core.keys import job_key
 from modelops.core.ledger import sidecar_hashes
+from modelops.core.progress import meanwhile
 from modelops.pipeline.register import Registration
 from modelops.pipeline.request import Request
 from modelops.pipeline.resolve import RefLike
@@ -59,10 +61,12 @@ def import_checkpoint(
     request, store = Request(given=read_given(sidecars), name=name, alias=alias, force=force), Store.at(tracking_uri)
     with open_source(store, source, file, drop_unknown, keep_classes, "import") as opened:
         checkpoint = opened.checkpoint.with_sidecars(request.given)
-        require_registrable(store, name)  # before the whole file is read for its hash
         hashes, kept = sidecar_hashes(checkpoint.sidecars), checkpoint.reading.kept_classes
         etag = None if opened.model else opened.files.open(opened.entry).identity
         origin = None if etag is None else job_key(opened.origin.ref, opened.file, etag, hashes, name, *kept)
+        # Without an ETag the hash is sure to be needed, and opening the store takes as long as hashing 3 GB.
+        with nullcontext() if origin else meanwhile(lambda: opened.file_sha256):
+            require_registrable(store, name)
         work = _earlier_work(store, origin) or job_key("import", opened.file_sha256, hashes, name, *kept)
         registration = Registration(store, opened, request, name, work)
         if reused := registration.reuse():

@@ -9,7 +9,16 @@ from dataclasses import replace
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, StoreError
 from modelops.core.file_table import StoredFile
-from modelops.core.findings import Check, Finding, Note, StreamCheck, failures_in, metrics_in, warning
+from modelops.core.findings import (
+    Check,
+    Finding,
+    Note,
+    failures_in,
+    metrics_in,
+    observers_of,
+    start_watchers,
+    warning,
+)
 from modelops.core.ledger import Contents, sidecar_hashes
 from modelops.core.left_out import with_left_out
 from modelops.core.limits import MAX_SIDECAR_BYTES
@@ -44,9 +53,9 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
     # A step that builds a new checkpoint loses how its source was read.
     reading = replace(source.checkpoint.reading, kept_classes=kept_classes([source, *package.other_parents]))
     result = replace(outcome.traced, reading=reading)
-    watchers = [finding.start(dict(outcome.after.tensors)) for finding in findings if isinstance(finding, StreamCheck)]
+    watchers = start_watchers(findings, outcome.after.tensors)
     log.info("writing the result of %s to %s", source.label, folder)
-    packed = package.container.write(result, package.like, folder, [watcher.see for watcher in watchers])
+    packed = package.container.write(result, package.like, folder, observers_of(watchers))
     findings += map(warning, packed.warnings)
     findings += [*(watcher.verdict() for watcher in watchers), check_source(source, outcome.before)]
     others = [(other, Contents.of(other.checkpoint)) for other in package.other_parents]
@@ -114,7 +123,7 @@ def copy_checked(source: Source, given: Mapping[str, bytes], folder: Location) -
     for name, content in given.items() if is_folder else ():
         folder.child(name).write_bytes(content)
         table[name] = StoredFile.of(content)
-    with closing(Files(folder)) as files:
+    with closing(Files(folder, is_read_once=True)) as files:
         stored = read_written(files, entry, is_folder, source.checkpoint.with_sidecars(given), source.policy)
         contents, original = Contents.of(stored), source.checkpoint
         as_found = replace(

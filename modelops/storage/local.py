@@ -122,6 +122,9 @@ class LocalLocation(Location):
     def open(self) -> "LocalFile":
         return LocalFile(self.path)
 
+    def open_once(self) -> "LocalFile":
+        return _PassingFile(self.path)
+
     @contextmanager
     def create(self, size: int = 0) -> Iterator[Sink]:
         with os_errors("write", self.path):
@@ -130,9 +133,7 @@ class LocalLocation(Location):
         try:
             sink = _LocalSink(descriptor, self.path)
             yield sink
-            sink.flush()
-            with os_errors("write", self.path):
-                os.fsync(descriptor)
+            sink.finish()
         except BaseException:
             self.path.unlink(missing_ok=True)
             raise
@@ -197,6 +198,24 @@ class LocalFile:
         return status.st_size, status.st_mtime_ns
 
 
+class _PassingFile(LocalFile):
+    def read(self, offset: int, length: int) -> Chunk:
+        content = super().read(offset, length)
+        if length >= MIB:
+            _release(self._file.fileno(), offset + length)
+        return content
+
+
+def _release(descriptor: int, size: int) -> None:
+    """Drop the first `size` bytes of a file from the page cache. Linux starts writing those not yet on the disk.
+
+    The same few pages then serve a file of any size, so that it pushes nothing else out of the cache.
+    """
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):  # it is only advice
+            os.posix_fadvise(descriptor, 0, size, os.POSIX_FADV_DONTNEED)
+
+
 class _LocalSink:
     def __init__(self, descriptor: int, path: Path) -> None:
         self._descriptor, self._path = descriptor, path
@@ -207,10 +226,17 @@ class _LocalSink:
         if len(self._small) + len(chunk) < MIB:
             self._small += chunk
         else:
-            self.flush()
+            self._flush()
             self._write(chunk)
 
-    def flush(self) -> None:
+    def finish(self) -> None:
+        self._flush()
+        with os_errors("write", self._path):
+            os.fsync(self._descriptor)
+        if self._written_back:
+            _release(self._descriptor, self._written)
+
+    def _flush(self) -> None:
         pending, self._small = self._small, bytearray()
         self._write(memoryview(pending))
 
@@ -220,7 +246,6 @@ class _LocalSink:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
         self._written += len(chunk)
-        if self._written - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # On Linux this starts writing those pages to disk, so that the final fsync has little left to wait for.
-            os.posix_fadvise(self._descriptor, self._written_back, 0, os.POSIX_FADV_DONTNEED)
+        if self._written - self._written_back >= _WRITE_BACK_BYTES:
+            _release(self._descriptor, self._written)  # which also leaves the final fsync little to wait for
             self._written_back = self._written

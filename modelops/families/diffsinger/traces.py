@@ -9,7 +9,7 @@ import numpy as np
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.data import Data
 from modelops.core.dtypes import DTYPES, FLOATS, Array, Chunk, DType
-from modelops.core.findings import Check, Finding, StreamCheck
+from modelops.core.findings import Check, Finding, StreamCheck, Watcher
 from modelops.core.inert import Object
 from modelops.core.tensor import Tensor
 from modelops.core.text import counted, size_text
@@ -85,7 +85,7 @@ class _Wanted:
         return {number for other, content in searches for number in self.rows[other].found_in(content)}
 
 
-class _Watcher:
+class _Search:
     def __init__(self, wanted: _Wanted, tensors: Mapping[str, Tensor]) -> None:
         self._wanted = wanted
         self._paths = {tensor.data: path for path, tensor in reversed(list(tensors.items()))}
@@ -93,8 +93,9 @@ class _Watcher:
         self._tail = b""
         self._searched = 0
         self._found: dict[str, set[int]] = {}
+        self.watcher = Watcher(self._verdict, self._see)
 
-    def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
+    def _see(self, tensor: Tensor, chunk: Chunk, /) -> None:
         # A row may straddle two chunks.
         raw = (self._tail if tensor.data is self._current else b"") + chunk
         self._current, self._tail = tensor.data, raw[-16 * self._wanted.longest :]
@@ -102,7 +103,7 @@ class _Watcher:
         if rows := self._wanted.found_in(raw, tensor.dtype):
             self._found.setdefault(self._paths.get(tensor.data, "a tensor's attribute"), set()).update(rows)
 
-    def verdict(self) -> Check:
+    def _verdict(self) -> Check:
         rows = {number for dtype in self._wanted.table_dtypes for number in self._wanted.rows[dtype].numbers.values()}
         if not rows and not self._found:
             return Check(_IN_TENSORS, "not run", "every dropped row is zero, or equals a row that stays")
@@ -119,7 +120,7 @@ def trace_checks(result: Checkpoint, removals: Sequence[Removal]) -> list[Findin
         found += [(path, wanted.found_in(raw, dtype)) for raw, dtype in _unstreamed(leaf, turned)]
     return [
         _outcome(_ELSEWHERE, found, "searched lists of numbers, byte strings, transposed tables and sidecars"),
-        StreamCheck(_IN_TENSORS, lambda tensors: _Watcher(wanted, tensors)),
+        StreamCheck(_IN_TENSORS, lambda tensors: _Search(wanted, tensors).watcher),
     ]
 
 

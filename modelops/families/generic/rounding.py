@@ -3,12 +3,11 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from modelops.core.dtypes import Array, Chunk
-from modelops.core.findings import Check, Note, StreamCheck, warning
+from modelops.core.dtypes import Array
+from modelops.core.findings import Check, Note, StreamCheck, Watcher, warning
 from modelops.core.tensor import Tensor
 
 _NO_UNDERFLOW = "no weight underflows to all zeros"
@@ -36,15 +35,11 @@ class Rounding:
         return narrow
 
 
-@dataclass(frozen=True)
-class _Underflows:
-    weights: Sequence[tuple[str, str, Rounding]]
+def underflow_check(weights: Sequence[tuple[str, str, Rounding]]) -> StreamCheck:
+    """Warns of each of the `weights`, given by path and key, that had values and is written as zeros."""
 
-    def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
-        """Ignore the written bytes. Only each `Rounding` can tell an underflow from a tensor that was already zero."""
-
-    def verdict(self) -> Check | Note:
-        lost = {path: key for path, key, rounding in self.weights if rounding.has_underflowed}
+    def verdict() -> Check | Note:
+        lost = {path: key for path, key, rounding in weights if rounding.has_underflowed}
         if not lost:
             return Check(_NO_UNDERFLOW, "passed")
         pattern = f"^({'|'.join(map(re.escape, dict.fromkeys(lost.values())))})$"
@@ -53,7 +48,4 @@ class _Underflows:
             f"To leave them as they were, add --keep {shlex.quote(pattern)}."
         )
 
-
-def underflow_check(weights: Sequence[tuple[str, str, Rounding]]) -> StreamCheck:
-    """Warns of each of the `weights`, given by path and key, that had values and is written as zeros."""
-    return StreamCheck(_NO_UNDERFLOW, lambda _: _Underflows(weights))
+    return StreamCheck(_NO_UNDERFLOW, lambda _: Watcher(verdict))

@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from modelops.core.dtypes import Array, Chunk
-from modelops.core.findings import Metric, Note, StreamCheck
+from modelops.core.findings import Metric, Note, StreamCheck, Watcher
 from modelops.core.tensor import Tensor
 from modelops.families.generic.blockwise import recomputed, row_blocks
 from modelops.families.generic.lora.adapter import Layer
@@ -110,20 +109,13 @@ def with_rows(weight: Tensor, indices: Sequence[int], values: Tensor) -> Tensor:
     return recomputed(weight, make, [values])
 
 
-@dataclass(frozen=True)
-class _Change:
-    weights: Sequence[Merged]
+def change_measure(weights: Sequence[Merged]) -> StreamCheck:
+    """Logs the norm of the change to all the `weights`, divided by their norm before it."""
 
-    def see(self, tensor: Tensor, chunk: Chunk, /) -> None:
-        """Ignore the written bytes. They do not show the old values, so each `Merged` measures its own change."""
-
-    def verdict(self) -> Metric | Note:
-        change, size = map(sum, zip(*(weight.squares() for weight in self.weights), strict=True))
+    def verdict() -> Metric | Note:
+        change, size = map(sum, zip(*(weight.squares() for weight in weights), strict=True))
         if not (size and math.isfinite(change + size)):
             return Note("The adapter's change has no relative size, since the weights are zero or not finite.")
         return Metric("adapter.relative_change", math.sqrt(change / size))
 
-
-def change_measure(weights: Sequence[Merged]) -> StreamCheck:
-    """Logs the norm of the change to all the `weights`, divided by their norm before it."""
-    return StreamCheck("the size of the adapter's change", lambda _: _Change(weights))
+    return StreamCheck("the size of the adapter's change", lambda _: Watcher(verdict))
