@@ -78,7 +78,7 @@ def _work_through(worker: Worker, found: Survey, concurrency: int | None) -> lis
         with worker.running(concurrency, takes_events=False), track("Reconciling", len(left), "items") as advance:
             first = {job.task.id for job in left}
             while left:
-                time.sleep(_POLL_SECONDS + len(left) / 2000)  # listing a long queue is work, too
+                time.sleep(_POLL_SECONDS + len(left) / 250)  # listing a long queue is work, too
                 left = _unfinished(queue, names)
                 ended = first - {job.task.id for job in left}
                 advance(len(ended))

@@ -116,9 +116,9 @@ class Worker:
             with suppress(StoreError), self.queue.database.errors("write to"):
                 self.queue.client.resume_workflows(left)
 
-    def _dispatch(self, event: Event) -> HookOutcome:
-        """Look up the event's version, and queue the jobs that are due for it."""
-        rules = [rule for rule in self.rules.by_name.values() if rule.is_woken_by(event)]
+    def _dispatch(self, event: Event, maker: str | None = None) -> HookOutcome:
+        """Look up the event's version, and queue the jobs that are due for it. The rule that made it has none."""
+        rules = [rule for rule in self.rules.by_name.values() if rule.is_woken_by(event) and rule.name != maker]
         try:
             if any(rule.is_for_model(event.name) for rule in rules):
                 version = find_version(self.store, event.name, event.number)
@@ -144,8 +144,9 @@ class Worker:
         if outcome.result is not None:
             # A chain goes on without waiting for an event, which an embedded store would never send.
             name, _, number = outcome.result.rpartition("@v")
-            self._dispatch(Event("version", name, int(number)))
-            self._dispatch(Event("alias", name, int(number)))
+            maker = task.rule if outcome.status == "created" else None
+            self._dispatch(Event("version", name, int(number)), maker)
+            self._dispatch(Event("alias", name, int(number)), maker)
         return outcome
 
 

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from modelops.core.checkpoint import Checkpoint
@@ -97,7 +98,12 @@ class Ledger:
                 found.append(f"{entry.action} {old}")
         return found
 
-    def groups(self, limit: int | None = 24) -> list[Group]:
+    @cached_property
+    def overview(self) -> list[Group]:
+        """The groups that a report and a result show."""
+        return self.groups(24)
+
+    def groups(self, limit: int | None) -> list[Group]:
         """Group the entries by path pattern, as finely as fits in `limit` rows. Kept entries come last."""
         order = ("changed", "renamed", "added", "dropped", "kept")
         by_action = {action: [entry for entry in self.entries if entry.action == action] for action in order}

@@ -138,7 +138,7 @@ def _as_run(store: Store, export: Export, model: Version | None, force: bool) ->
                 run, is_new = publish_export(store, scratch / "export", manifest, job, model)
     if not is_new:
         manifest = _stored_manifest(store, run.id, run.artifact_uri)
-    chores = tidy_up(store, "The export", manifest.key, run.tags[tags.JOB], [model])
+    chores = tidy_up(store, None, manifest.key, run.tags[tags.JOB], [model])
     return _result("created" if is_new else "reused", manifest, run_id=run.id, chores=chores)
 
 

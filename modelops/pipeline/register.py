@@ -147,7 +147,7 @@ class Registration:
         run = draft.run if is_own else Run.find(self.store, version.run_id)
         result = replace(
             self._result("created" if is_own else "reused", version, run, draft.record),
-            ledger=ledger.groups() if ledger else (),
+            ledger=ledger.overview if ledger else (),
         )
         try:
             return with_alias(self.store, version, result, self.request, is_just_written=is_own)
@@ -195,7 +195,7 @@ class Registration:
             if run is not None and run.status != "FINISHED":
                 with chore(version.ref, "finish its run", warnings):
                     finish_run(version, run)
-            warnings += tidy_up(self.store, version.ref, self.work, version.tags[tags.JOB], self._parents)
+            warnings += tidy_up(self.store, version, self.work, version.tags[tags.JOB], self._parents)
         return Result(
             status=status,
             name=version.name,

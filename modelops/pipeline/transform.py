@@ -149,7 +149,7 @@ class _Transformation:
         findings += self.source.warnings()
         result = self._result("unchanged" if self.changes_nothing else "planned", outcome, findings)
         ledger = self._planned_ledger(outcome)
-        return replace(result, name=self.name, metrics={**ledger.counts(), **result.metrics}, ledger=ledger.groups())
+        return replace(result, name=self.name, metrics={**ledger.counts(), **result.metrics}, ledger=ledger.overview)
 
     def write(self, output: Output) -> Result:
         packaged, write = self._package(), output.write_file if self.writes_one_file else output.write_folder
@@ -159,7 +159,7 @@ class _Transformation:
         return replace(
             result,
             digest=written.manifest.digest,
-            ledger=written.ledger.groups(),
+            ledger=written.ledger.overview,
             output=output.path,
             asked_for=written.evaluated,
         )

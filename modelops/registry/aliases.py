@@ -15,7 +15,7 @@ from modelops.core.refs import VersionRef
 from modelops.core.stored import read_record, stored_json
 from modelops.registry import tags
 from modelops.registry.provenance import now, user
-from modelops.registry.store import Store
+from modelops.registry.store import Store, registry_of
 from modelops.registry.versions import Version, edit_on, find_version, get_model, get_version, tag_model, tag_version
 
 _KEPT_MOVES = 20
@@ -145,7 +145,7 @@ class Alias:
         model, name, number = self.model, self.name, str(version.number)
         self.store.upsert(
             f"set the alias {name}",
-            lambda client: client.set_registered_model_alias(model, name, number),
+            lambda client: registry_of(client).set_registered_model_alias(model, name, number),
             edit_on(model),
         )
 

@@ -57,12 +57,12 @@ def attempt(store: Store, name: str, provenance: Mapping[str, str], run_tags: Ma
             raise
 
 
-def tidy_up(store: Store, result: str, work: str, job: str, parents: Iterable[Version | None]) -> list[str]:
+def tidy_up(store: Store, made: Version | None, work: str, job: str, parents: Iterable[Version | None]) -> list[str]:
     """After a commit, clean up abandoned attempts and refresh the parents' pages.
 
-    It is safe to repeat, so a rerun finishes it. Returns warnings about `result`.
+    It is safe to repeat, so a rerun finishes it. `made` is the job's version, or None for an export. Returns warnings.
     """
-    warnings: list[str] = []
+    result, warnings = made.ref if made else "The export", list[str]()
     sweep_scratch()
     with chore(result, "look up its experiment", warnings):
         warnings += filter(None, [store.experiment.remark])
@@ -72,7 +72,7 @@ def tidy_up(store: Store, result: str, work: str, job: str, parents: Iterable[Ve
         _end_abandoned_runs(store, work, job)
     for parent in filter(None, parents):
         with chore(result, f"list it on the page of {parent.ref}", warnings):
-            refresh_page(store, parent)
+            refresh_page(store, parent, made)
     return warnings
 
 

@@ -7,6 +7,7 @@ import shlex
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +15,12 @@ from modelops.core.text import without_credentials
 
 
 def provenance() -> dict[str, str]:
-    found = {"user": user(), "command": _command(), "time": now(), "python": platform.python_version()}
+    return {"user": user(), "command": _command(), "time": now(), **_versions()}
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
     for library in ("modelops", "mlflow", "numpy", "torch"):
         with suppress(metadata.PackageNotFoundError):
             found[library] = metadata.version(library)

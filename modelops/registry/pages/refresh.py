@@ -25,18 +25,29 @@ _DESCRIPTION_LIMIT = 4990
 _MOST_ITEMS = 20
 
 
-def refresh_page(store: Store, version: Version) -> None:
-    """Rebuild our block of the description from a search, and mend links to parents that have been renamed."""
-    ref = VersionRef(version.name, version.number)
+def refresh_page(store: Store, version: Version, child: Version | None = None) -> None:
+    """Rebuild our block of the description from a search, and mend links to parents that have been renamed.
+
+    On a page that lists nothing yet, a new `child` is written first, so that one search is enough to confirm the page.
+    """
+    if child is not None and _BEGIN not in version.description:
+        _update(store, version, Relatives([child], []))
     # Descriptions have no compare-and-swap, so look again after writing, in case another writer got in between.
     for _ in range(3):
-        relatives = Relatives.of(store, version)
-        current = get_version(store, ref)  # read last, so that an edit by its owner is least likely to be overwritten
-        wanted = _with_block(_with_parents_found(store, current), relatives.sections(current))
-        if wanted == current.description or current.id != version.id:
+        if not _update(store, version, Relatives.of(store, version)):
             return
-        with store.registry(f"update the page of {version.ref}", edit_on(version.name)) as registry:
-            registry.update_model_version(version.name, str(version.number), wanted)
+
+
+def _update(store: Store, version: Version, relatives: Relatives) -> bool:
+    """Make the page list these relatives. Returns whether it had to be written."""
+    # Read last, so that an edit by its owner is least likely to be overwritten.
+    current = get_version(store, VersionRef(version.name, version.number))
+    wanted = _with_block(_with_parents_found(store, current), relatives.sections(current))
+    if wanted == current.description or current.id != version.id:
+        return False
+    with store.registry(f"update the page of {version.ref}", edit_on(version.name)) as registry:
+        registry.update_model_version(version.name, str(version.number), wanted)
+    return True
 
 
 def _with_block(description: str, sections: Sequence[Section]) -> str:

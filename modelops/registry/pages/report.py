@@ -92,7 +92,7 @@ def report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[P
                 + (group.origin and f" from {md.code(group.origin)}"),
                 md.code(group.path),
             )
-            for group in ledger.groups()
+            for group in ledger.overview
         )
         # A link to another file of the same run does nothing in the UI, so this one downloads it.
         full = md.link("ledger.json", md.download_url(run.id, "ledger.json"))
