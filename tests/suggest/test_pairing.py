@@ -58,6 +58,7 @@ DOUBTFUL = {
     "a name that may have passed on": ("proj out", "out final", "proj out"),
     "a layer fewer": ("z.0 z.1 z.2", "m.0 m.1", "z.0 z.1 z.2"),
     "a layer more": ("z.0 z.1", "z.0 z.1 z.2", "z.0 z.1"),
+    "a name that may have been qualified": ("pooler head", "classifier aux_head", "pooler head"),
     "one of two heads": ("head aux.fc", "fc", "head aux.fc"),
     "numbers that changed roles": (
         "heads.0.layers.0 heads.0.layers.1 heads.1.layers.0 heads.1.layers.1",

@@ -6,7 +6,7 @@ and then their members by their numbers. Order never decides by itself: it only 
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from operator import attrgetter
@@ -84,6 +84,10 @@ class _Match:
     grade: Grade
 
     @property
+    def has_like_name(self) -> bool:
+        return self.grade == "same" or are_alike(self.old.layers[0].last_name, self.new.layers[0].last_name)
+
+    @property
     def is_spelt_out(self) -> bool:
         """Whether one name's last part has every word of the other's, as `q_proj` has `query` (abbreviated)."""
         ours, theirs = ("".join(side.parts[-1:]) for side in (self.old, self.new))
@@ -131,8 +135,7 @@ def _link_series(old: list[_Series], new: list[_Series], is_ordered: bool) -> li
     if len(old) == len(new) == 1:
         # Without rivals, any shared word makes a favourite, so it takes more than that to count as a like name.
         (only,) = matches
-        has_like_name = only.grade == "same" or are_alike(old[0].layers[0].last_name, new[0].layers[0].last_name)
-        accepted = [_Match(old[0], new[0], "same" if only.grade == "same" else "clear" if has_like_name else "guess")]
+        accepted = [only if only.grade == "same" else replace(only, grade="clear" if only.has_like_name else "guess")]
     elif is_ordered:
         accepted = list(_confirmed_by_order(matches, is_even))
     else:
@@ -254,6 +257,8 @@ def _confirmed_by_order(matches: Sequence[_Match], is_even: bool) -> Iterator[_M
     weak = [match for match in matches if match.grade in ("remaining", "guess")]
     guesses = [match for match in matches if match.grade == "guess"]
     sizes = Counter(series.size for match in guesses for series in (match.old, match.new))
+    if len(matches) == 2 and len(guesses) == 1 and not any(match.has_like_name for match in matches):
+        return  # from `pooler, head` to `classifier, aux_head`, one shared word and an order of two prove nothing
     crossing = _crossing(matches)
     for match in matches:
         if match.grade == "same":
