@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row
+from benchmarks.harness import MODELOPS, Contender, Row, evict, interleave, ratio_row
 from benchmarks.jasper_file import write_full_jasper
 
 
@@ -19,6 +20,9 @@ def run(folder: Path) -> Iterator[Row]:
     def transform(name: str, *steps: str) -> Contender:
         return writing(*MODELOPS, "transform", "--model", folder / name, *steps, "--output", output)
 
+    def from_disk(name: str) -> Contender:
+        return replace(transform(name), before=lambda: (output.unlink(missing_ok=True), evict(folder / name)))
+
     write_full_jasper(folder / "one.pt")
     copy = (sys.executable, Path(__file__).with_name("checked_copy.py"), folder / "one.pt", output)
     ours, plain, durable = interleave(transform("one.pt"), writing(*copy), writing(*copy, "--fsync"))
@@ -27,7 +31,7 @@ def run(folder: Path) -> Iterator[Row]:
 
     for packed, shape in ((True, "about as many tensors"), (False, "ten times the tensors")):
         write_full_jasper(folder / "ten.pt", times=10, packed=packed)
-        ten, one = interleave(transform("ten.pt"), transform("one.pt"), rounds=1)
+        ten, one = interleave(from_disk("ten.pt"), from_disk("one.pt"), rounds=1)
         # Peaks differ by a tenth from run to run.
         yield ratio_row(
             f"13.3 GB (zip64) in {shape}, against 1.33 GB ({one.peak_mib:.0f} MiB)", ten, one, 11, one.peak_mib * 1.1

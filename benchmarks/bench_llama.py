@@ -4,10 +4,10 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row
+from benchmarks.harness import MODELOPS, Contender, Row, evict, interleave, ratio_row
 from benchmarks.llama_files import LAYERS, write_adapter, write_distributed, write_llama
 
 _DISK_FOR_TEN_TIMES = 65e9
@@ -84,11 +84,15 @@ def _race(job: _Job, folder: Path) -> Iterator[Row]:
     prepare(1)
     one, theirs = interleave(ours, rival)
     yield ratio_row(f"{job.name} ({theirs.peak_mib:,.0f} MiB)", one, theirs, job.limit, job.memory_mib)
+    # The larger source cannot stay in the page cache, so for this comparison the smaller may not either.
+    from_disk = replace(ours, before=lambda: (_remove(output), evict(model)))
+    (one,) = interleave(from_disk)
     _remove(model, adapter, output)
     if shutil.disk_usage(folder).free > _DISK_FOR_TEN_TIMES:
         prepare(10)
-        (ten,) = interleave(ours, rounds=1)
-        yield ratio_row("The same at ten times the size, against one time", ten, one, 11, one.peak_mib * 1.1)
+        (ten,) = interleave(from_disk, rounds=1)
+        name = f"At ten times the size, against one time ({one.peak_mib:.0f} MiB), both read from the disk"
+        yield ratio_row(name, ten, one, 11, one.peak_mib * 1.1)
         _remove(model, adapter, output)
 
 

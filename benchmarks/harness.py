@@ -77,6 +77,14 @@ def interleave(*contenders: Contender, rounds: int = ROUNDS) -> list[Timing]:
     ]
 
 
+def evict(path: Path) -> None:
+    """Drop a file, or a folder's files, from the page cache."""
+    os.sync()
+    for each in path.iterdir() if path.is_dir() else [path]:
+        with each.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def ratio_row(job: str, ours: Timing, theirs: Timing, limit: float, memory_mib: float | None = None) -> Row:
     ratio = ours.wall / theirs.wall
     measured = f"{ratio:.2f} ({ours.wall:.2f} s against {theirs.wall:.2f} s), {ours.peak_mib:.0f} MiB"
