@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import requests
 
 from modelops.core.errors import StoreError
-from modelops.pipeline.for_hooks import HookOutcome, Store, version_link
+from modelops.pipeline.for_hooks import HookOutcome, Store, version_address
 from registry_hooks.limits import NOTICE_SECONDS
 from registry_hooks.queue import JobQueue, Task
 
@@ -48,7 +48,7 @@ def warn_of_a_bad_url() -> None:
 
 def notice(store: Store, task: Task, outcome: HookOutcome) -> dict[str, Any]:
     """The JSON body. `text` is for people, and the other fields hold the same facts unescaped."""
-    link = version_link(store, task.name, task.number)
+    link = version_address(store, task.name, task.number)
     lines = [
         f"modelops: the rule {_quoted(task.rule)} failed on {_quoted(task.source)}.",
         _quoted(outcome.reason or "no reason was recorded."),

@@ -39,17 +39,15 @@ def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
 
 
 def _link(result: Result, tracking_uri: str | None) -> str | None:
+    from modelops.registry.pages.addresses import version_address
     from modelops.registry.pages.markdown import version_url
     from modelops.registry.store import Store
 
     if result.name is None or result.version is None:
         return None
-    store, page = Store.at(tracking_uri), version_url(result.name, result.version)
-    return (
-        f"{store!r}".rstrip("/") + f"/{page}"
-        if store.is_server
-        else f"http://127.0.0.1:5000/{page} (after `modelops ui`)"
-    )
+    if (store := Store.at(tracking_uri)).is_server:
+        return version_address(store, result.name, result.version)
+    return f"http://127.0.0.1:5000/{version_url(result.name, result.version)} (after `modelops ui`)"
 
 
 def _in_full(result: Result, link: str | None) -> str:

@@ -82,6 +82,11 @@ class Validation:
     def refers_to_parent(self) -> bool:
         return any(requirement.reference for requirement in self.requirements)
 
+    @property
+    def gated_metrics(self) -> list[str]:
+        """The names of the metrics that the requirements mention."""
+        return [name for gate in self.requirements for name in (gate.metric, gate.reference) if name]
+
     def describe(self) -> str:
         """What is measured, and on which data, in a few words."""
         data = self.evaluate and f"{self.evaluate.name} (SHA-256 {_short_hash(self.evaluate)})"

@@ -37,7 +37,7 @@ from modelops.registry.hook_tags import (
 )
 from modelops.registry.local_server import listen, url_of
 from modelops.registry.own_places import artifact_roots, fenced_to_source, widened_to_results
-from modelops.registry.pages.addresses import version_link
+from modelops.registry.pages.addresses import version_address
 from modelops.registry.runs import Run
 from modelops.registry.store import NotFoundError, Store, import_mlflow
 from modelops.registry.tags import LAYOUT

@@ -74,8 +74,7 @@ def _earlier_metrics(
     logged = [run.metrics] if run else []
     if run is not None and version is not None and validation.requirements:
         logged += later_metrics(store, version)
-    gated = (name for gate in validation.requirements for name in (gate.metric, gate.reference) if name)
-    spellings = {safe_key(name): name for name in (*gated, *known)}  # a run has `acc_1` for `acc@1`
+    spellings = {safe_key(name): name for name in (*validation.gated_metrics, *known)}  # a run has `acc_1` for `acc@1`
     for figures in logged:
         named = {spellings.get(key, key): value for key, value in figures.items()}
         # A parent's figure is comparable only with the one that was measured along with it.

@@ -69,8 +69,8 @@ def run_request(store: Store, source: Source, request: Request, opener: Opener |
             result = transformation.register()
     problems = (text[0].upper() + text[1:] for text in catalogue().problems)
     notes = dict.fromkeys([*(note.text for note in skipped), *result.notes])
-    gated = (name for gate in request.validation.requirements for name in (gate.metric, gate.reference))
-    asked_for = [name for name in dict.fromkeys([*gated, *result.asked_for]) if name and name in result.metrics]
+    named = dict.fromkeys([*request.validation.gated_metrics, *result.asked_for])
+    asked_for = [name for name in named if name in result.metrics]
     return replace(result, warnings=[*result.warnings, *problems], notes=list(notes), asked_for=asked_for)
 
 

@@ -19,7 +19,7 @@ _STATUS_OF_CODE = {
 _STATUS_IN_TEXT = re.compile(r"failed with error code ([0-9]{3}) !=|\b(4[0-9]{2}) Client Error: ")
 _PASSING_STATUSES = (408, 409, 423, 425, 429, 499)
 _PROXIED_EXPERIMENT = re.compile(r"mlflow-artifacts(?::/+|/artifacts/)(?:workspaces/[^/]+/)?([0-9]+)\b")
-_CREDENTIALS_HINT = "set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+CREDENTIALS_HINT = "set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
 # These come with a code that MLflow also gives to an outage or a lost race, so only their words tell them apart.
 _LASTING_CAUSES = {
     "CERTIFICATE_VERIFY_FAILED|suitable TLS CA certificate": (
@@ -76,7 +76,7 @@ def explain(error: Exception, call: Call) -> ModelopsError:
         return StoreError(f"cannot {call.action}: the disk is full (no space left).", "free some space.")
     if status == 401:
         cause = f"did not accept the credentials of '{call.user}'" if call.user else "wants valid credentials"
-        return PermanentError(f"{heading}: the server {cause} (401).", _CREDENTIALS_HINT)
+        return PermanentError(f"{heading}: the server {cause} (401).", CREDENTIALS_HINT)
     if status == 403:
         whom = f" to '{call.user}'" if call.user else ""
         return DeniedError(f"{heading}: permission was denied{whom} (403).", _right_hint(call, text))

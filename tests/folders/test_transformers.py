@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -201,6 +202,20 @@ def test_a_folder_on_s3_is_recognised_again_without_reading_it(store, bucket, mo
         assert ok(*command)["status"] == "reused"
     s3_client().put_object(Bucket=bucket, Key="model/tokenizer.json", Body=b"{}")
     assert ok(*command)["version"] == 2
+
+
+@pytest.mark.parametrize("output", ["out", "out.safetensors", "out.pt"])
+@pytest.mark.parametrize("step", [BF16, ("--apply", "merge-adapter", "--adapter", "adapter")], ids=["cast", "merge"])
+def test_each_tensor_is_read_and_computed_once(step, output, monkeypatch):
+    import peft
+
+    model = save("llama", max_shard_size="9KB")
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(model, config).save_pretrained("adapter")
+    reads, chunks = Counter(), Data.chunks
+    monkeypatch.setattr(Data, "chunks", lambda data: reads.update([data]) or chunks(data))
+    to_folder(*step, output=output)
+    assert {count for data, count in reads.items() if data.dtype.is_floating} == {1}
 
 
 def test_a_hook_repacks_a_folder(store):

@@ -94,3 +94,12 @@ def test_links_follow_a_renamed_parent_and_never_its_namesake(net):
     net.client.delete_model_version("kept", "1")
     ok("promote", "child@v1", "--alias", "b")
     assert "kept@v1 (renamed or deleted)" in page(net, 1, "child")
+
+
+def test_a_page_whose_lists_were_deleted_gets_them_all_back_with_its_next_child(net):
+    ok(*JOB)
+    fails(3, *JOB, "--require", "tensors>=2")
+    net.client.update_model_version("net", "1", "Our notes.")
+    ok("transform", "--model", "net@v1", "--as", "safetensors")
+    assert page(net, 1).startswith("Our notes.")
+    assert all(text in page(net, 1) for text in ("net@v2", "net@v3", "Recent failed attempts"))

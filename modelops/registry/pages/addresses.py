@@ -6,7 +6,7 @@ from modelops.registry.servers import is_http
 from modelops.registry.store import Store
 
 
-def version_link(store: Store, name: str, number: int) -> str | None:
+def version_address(store: Store, name: str, number: int) -> str | None:
     """The address of the version's page, where its hooks' outcomes are shown. Only a server has one."""
     if not is_http(store.registry_uri):
         return None

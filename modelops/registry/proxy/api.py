@@ -13,6 +13,7 @@ import requests
 
 from modelops.core.errors import MissingError, StoreError
 from modelops.core.text import without_credentials
+from modelops.registry.failures import CREDENTIALS_HINT
 from modelops.registry.store import Store
 from modelops.storage.presigned import SignedUrl
 from modelops.storage.web import accepted
@@ -134,7 +135,7 @@ def _message_in(reply: requests.Response) -> str:
 
 def _hint(status: int, action: str) -> str:
     if status == 401:
-        return "set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+        return CREDENTIALS_HINT
     if status == 403:
         return f"this needs {_PERMISSIONS.get(action, 'READ')} permission on the experiment that holds it."
     if status == 413:
