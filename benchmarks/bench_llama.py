@@ -86,13 +86,16 @@ def _race(job: _Job, folder: Path) -> Iterator[Row]:
     yield ratio_row(f"{job.name} ({theirs.peak_mib:,.0f} MiB)", one, theirs, job.limit, job.memory_mib)
     # The larger source cannot stay in the page cache, so for this comparison the smaller may not either.
     from_disk = replace(ours, before=lambda: (_remove(output), evict(model)))
-    (one,) = interleave(from_disk)
+    reading = Contender(["find", model, "-type", "f", "-exec", "cat", "{}", "+"], before=from_disk.before)
+    one, read_one = interleave(from_disk, reading)
     _remove(model, adapter, output)
     if shutil.disk_usage(folder).free > _DISK_FOR_TEN_TIMES:
         prepare(10)
-        (ten,) = interleave(from_disk, rounds=1)
+        ten, read_ten = interleave(from_disk, reading, rounds=1)
         name = f"At ten times the size, against one time ({one.peak_mib:.0f} MiB), both read from the disk"
         yield ratio_row(name, ten, one, 11, one.peak_mib * 1.1)
+        measured = f"{ten.user / one.user:.1f}; `cat` of the source takes {read_ten.wall / read_one.wall:.1f} times"
+        yield Row("The same, in CPU time outside the kernel", measured, "11", ten.user <= 11 * one.user)
         _remove(model, adapter, output)
 
 

@@ -17,7 +17,7 @@ _MEASURE = """
 import os, subprocess, sys, time
 start = time.perf_counter()
 _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
-print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_utime, usage.ru_maxrss / 1024)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -26,6 +26,8 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Timing:
     wall: float
     cpu: float
+    user: float
+    """The part of `cpu` that was spent outside the kernel."""
     peak_mib: float
 
 
@@ -71,6 +73,7 @@ def interleave(*contenders: Contender, rounds: int = ROUNDS) -> list[Timing]:
         Timing(
             statistics.median(run.wall for run in timings),
             statistics.median(run.cpu for run in timings),
+            statistics.median(run.user for run in timings),
             max(run.peak_mib for run in timings),
         )
         for timings in runs
