@@ -54,7 +54,7 @@ def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> E
 
 def run_export(store: Store, export: ExportAction, version: Version, file: str | None) -> HookOutcome:
     """`store` is fenced to what the job may read. Only the result is given a wider fence."""
-    params, writing = dict(export.params), widened_to_results(store, ())
+    params, writing = dict(export.params), widened_to_results(store)
     if export.kind == "poses":
         reference = params.pop(_REFERENCE, None)
         done = run_pose_export(writing, version, file, Chunking(**params), Destination(), reference, reading=store)

@@ -109,10 +109,7 @@ def wrong_layout(store: Store, rules: Rules, rule: Rule, version: Version) -> st
 def _apply(store: Store, rules: Rules, rule: Rule, version: Version) -> HookOutcome:
     if isinstance(rule.action, ExportAction):
         return _export(store, rules, rule, rule.action, version)
-    children = children_of(store, version)
-    if deleted := _deleted_result(rule, version, children):
-        return deleted
-    return _transform(store, rules, rule, rule.action, version, children)
+    return _deleted_result(store, rule, version) or _transform(store, rules, rule, rule.action, version)
 
 
 def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, version: Version) -> HookOutcome:
@@ -123,9 +120,7 @@ def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, versio
     return run_export(reading, export, version, rule.file)
 
 
-def _transform(
-    store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: Version, children: list[Version]
-) -> HookOutcome:
+def _transform(store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: Version) -> HookOutcome:
     refs = Refs(store, rules, rule, version)
     reading, base = refs.locate(rule.base or VERSION)
     name, tags = rule.destination_for(version.name), output_tags(version, rule.name)
@@ -147,7 +142,7 @@ def _transform(
             validation=replace(rule.validation, fit=fit),
             tags=tags,
         )
-        done = run_request(widened_to_results(reading, children), source, request, opener)
+        done = run_request(widened_to_results(reading), source, request, opener)
     warnings = tuple(done.warnings)
     if done.version is None:
         reason = f"it needs no change, so nothing was registered as {name}."
@@ -163,14 +158,14 @@ def _transform(
     return replace(outcome, reason=f"'{rule.alias}' stays on {name}@v{holder}, whose source is newer.")
 
 
-def _deleted_result(rule: Rule, version: Version, children: list[Version]) -> HookOutcome | None:
+def _deleted_result(store: Store, rule: Rule, version: Version) -> HookOutcome | None:
     """A `deleted` outcome if this work's earlier result has been deleted, else None.
 
     The deletion is taken as deliberate, even if the rule has since been renamed or given another gate.
     """
-    living = {version.id, *(child.id for child in children)}
     for earlier in outcomes(version).values():
-        if earlier.work_key == rule.work_key and earlier.result_id not in (None, *living):
+        has_result = earlier.work_key == rule.work_key and earlier.result_id not in (None, version.id)
+        if has_result and all(child.id != earlier.result_id for child in children_of(store, version)):
             reason = f"its result, {earlier.result}, was deleted; `modelops transform` can make it again."
             return HookOutcome("deleted", earlier.result, reason=reason, result_id=earlier.result_id)
     return None

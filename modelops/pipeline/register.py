@@ -29,6 +29,7 @@ from modelops.registry import tags
 from modelops.registry.attempts import chore, tidy_up
 from modelops.registry.drafts import Draft, Job, finish_run
 from modelops.registry.model_folder import DATA, ModelFolder, is_ours
+from modelops.registry.own_places import widened_to
 from modelops.registry.provenance import provenance
 from modelops.registry.runs import Run
 from modelops.registry.store import Store
@@ -149,8 +150,9 @@ class Registration:
             self._result("created" if is_own else "reused", version, run, draft.record),
             ledger=ledger.overview if ledger else (),
         )
+        store = self.store if is_own else widened_to(self.store, version)
         try:
-            return with_alias(self.store, version, result, self.request, is_just_written=is_own)
+            return with_alias(store, version, result, self.request, is_just_written=is_own)
         except DamageError as damage:  # another writer won the race, and its version is damaged
             self._mark(version, damage)
             raise CheckError(
@@ -158,8 +160,9 @@ class Registration:
             ) from None
 
     def _reuse(self, version: Version) -> Result | None:
-        validation, run = self.request.validation, Run.find(self.store, version.run_id)
-        with closing(resolve(self.store, version)) as origin:
+        store, validation = widened_to(self.store, version), self.request.validation
+        run = Run.find(store, version.run_id)
+        with closing(resolve(store, version)) as origin:
             folder = require_listed(origin)
             if misread := self._misread_for(folder):
                 self._passed_over.append(
@@ -167,11 +170,11 @@ class Registration:
                 )
                 return None
             if validation.runs_the_network:
-                require_verified(self.store, version)
+                require_verified(store, version)
             result = self._result("reused", version, run, folder.record)
             child = Source.pick(origin, None, drop_unknown=True)
-            result = revalidate(self.store, result, run, child, self.source, validation)
-        return with_alias(self.store, version, result, self.request)
+            result = revalidate(store, result, run, child, self.source, validation)
+        return with_alias(store, version, result, self.request)
 
     def _misread_for(self, folder: ModelFolder) -> Sequence[str]:
         """What release 1 misread in the source when it made this version.

@@ -15,8 +15,10 @@ _ANOTHER_NAME = "choose another name with --name, or with `destination` in a rul
 _NO_MODEL = f"m-{'0' * 32}"
 
 
-def require_registrable(store: Store, name: str) -> bool:
+def require_registrable(store: Store, name: str, *, is_known: bool = False) -> bool:
     """Raise unless this user can add a version to the model `name`. Returns whether that model exists.
+
+    `is_known` says that the job has read a version of it, so it is a model, has that spelling and is not hidden.
 
     Raises:
         InputError: The name is a prompt's, or the store takes it for another model's.
@@ -26,7 +28,7 @@ def require_registrable(store: Store, name: str) -> bool:
         return False
     require_logged_models(store)
     try:
-        exists, is_hidden = _exists(store, name), False
+        exists, is_hidden = is_known or _exists(store, name), False
     except DeniedError:
         exists, is_hidden = True, True
     store.planned_experiment()

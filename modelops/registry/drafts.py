@@ -59,7 +59,8 @@ class Job:
 def draft_version(store: Store, job: Job) -> Iterator["Draft"]:
     """A run and a logged model to write a version into. If the block fails, only the run and its report stay."""
     record = job.record
-    is_new_model = not require_registrable(store, record.name)
+    is_known = job.parent is not None and job.parent.name == record.name
+    is_new_model = not require_registrable(store, record.name, is_known=is_known)
     run_tags = {tags.JOB: record.job, tags.WORK: job.work, **_parent_tags(job), **job.run_tags}
     with attempt(store, f"{record.name}: {record.made_by}", record.provenance, run_tags) as own:
         draft = None

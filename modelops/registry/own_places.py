@@ -35,10 +35,16 @@ def fenced_to_source(store: Store, version: Version, allowed: Sequence[str]) -> 
     return store.within(prefixes, places)
 
 
-def widened_to_results(store: Store, children: Sequence[Version]) -> Store:
-    """A fenced store that also reaches the job's result, which is read back whether it is new or reused."""
-    results = [experiment_location(store), *filter(None, (own_folder(store, child) for child in children))]
-    return store.within([*(store.fence.prefixes or ()), *results])
+def widened_to_results(store: Store) -> Store:
+    """A fenced store that also reaches the place where the job writes its result."""
+    return store.within([*(store.fence.prefixes or ()), experiment_location(store)])
+
+
+def widened_to(store: Store, result: Version) -> Store:
+    """A store that also reaches a result that another process made, perhaps in another experiment."""
+    if store.fence.prefixes is None:
+        return store
+    return store.within([*store.fence.prefixes, *filter(None, [own_folder(store, result)])])
 
 
 def artifact_roots(store: Store) -> list[str]:

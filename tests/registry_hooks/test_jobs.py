@@ -162,6 +162,16 @@ def test_no_url_is_fetched_for_a_version(run, store, closed_port):
         assert REFUSED in run(register(store.client, "jasper", source=url)).reason
 
 
+def test_a_result_in_another_experiments_folder_is_reused(run, store, jasper_v1, tmp_path, monkeypatch):
+    source = register(store.client, "jasper", jasper_v1)
+    store.client.create_experiment("elsewhere", (tmp_path / "elsewhere").as_uri())
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_EXPERIMENT_NAME", "elsewhere")
+        ok("transform", "--model", "jasper@v1", "--to", "v2")
+    outcome = run(source)
+    assert (outcome.status, outcome.result, holder(store, "candidate")) == ("reused", "jasper@v2", 2)
+
+
 def test_an_experiment_vouches_for_its_runs_but_not_for_its_location(run, store, jasper_v1, tmp_path, closed_port):
     local = store.client.create_experiment("anyone can make this", tmp_path.as_uri())
     store.client.create_experiment("modelops", tmp_path.as_uri())
