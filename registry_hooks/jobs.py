@@ -163,9 +163,12 @@ def _deleted_result(store: Store, rule: Rule, version: Version) -> HookOutcome |
 
     The deletion is taken as deliberate, even if the rule has since been renamed or given another gate.
     """
-    for earlier in outcomes(version).values():
-        has_result = earlier.work_key == rule.work_key and earlier.result_id not in (None, version.id)
-        if has_result and all(child.id != earlier.result_id for child in children_of(store, version)):
+    results = [each for each in outcomes(version).values() if each.work_key == rule.work_key and each.result_id]
+    if not results:
+        return None
+    living = {version.id, *(child.id for child in children_of(store, version))}
+    for earlier in results:
+        if earlier.result_id not in living:
             reason = f"its result, {earlier.result}, was deleted; `modelops transform` can make it again."
             return HookOutcome("deleted", earlier.result, reason=reason, result_id=earlier.result_id)
     return None
