@@ -1,6 +1,5 @@
 """Reading and writing object storage through URLs that someone else has signed."""
 
-import base64
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -48,19 +47,23 @@ def signed_get(name: str, first: SignedUrl, sign: Callable[[], SignedUrl]) -> Ge
 
 
 def put_part(name: str, signed: SignedUrl, body: bytes, *, is_first_contact: bool = False) -> str:
-    """Send one part of the file `name`, and return its ETag."""
-    # The storage verifies the part against Content-MD5, the only checksum that need not be signed beforehand.
-    digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
-    headers, timeout = (
-        {**signed.headers, "Content-MD5": digest},
-        _FIRST_TIMEOUTS if is_first_contact else _PART_TIMEOUTS,
-    )
+    """Send one part of the file `name`, and return its ETag. The caller must check that it arrived intact."""
+    # No checksum goes with it: the URL was signed without one, and S3 may refuse a header that is not signed.
+    headers, timeout = signed.headers, _FIRST_TIMEOUTS if is_first_contact else _PART_TIMEOUTS
 
     def attempt() -> str:
         reply = new_session().put(signed.url, _Pieces(body), headers=headers, timeout=timeout, verify=signed.verify)
         return _accepted(reply, f"write {name}").headers.get("ETag", "")
 
     return reconnecting(f"write {name}", attempt, is_first_contact=is_first_contact)
+
+
+def vouches_for(etag: str, body: bytes) -> bool:
+    """Whether a part's ETag is its MD5, which shows that it arrived intact.
+
+    False proves nothing. Under a KMS key the ETag is another value, and Azure gives none.
+    """
+    return etag.strip('"').lower() == hashlib.md5(body, usedforsecurity=False).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The artifact proxy, with files on the server's disk and on S3.
 
-The S3 behind the server is reached through a relay, which plays the firewall and the clock for signed URLs.
+The S3 behind the server is reached through a relay, which plays the firewall and the clock for signed URLs, and
+refuses unsigned headers as AWS does.
 """
 
 import http.client
@@ -11,11 +12,13 @@ import tempfile
 import uuid
 from contextlib import closing
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import boto3
 import pytest
 import torch
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 from mlflow.utils import rest_utils
 
 from modelops.core.errors import MissingError, PermanentError, StoreError
@@ -35,16 +38,39 @@ WEIGHTS = torch.arange(4_200_000, dtype=torch.float64)
 CAST = ("--apply", "cast", "--dtype", "float32")
 
 
+def unsigned_headers(path, headers):
+    """The headers that AWS wants signed, and that the URL does not sign. MinIO and moto let them pass."""
+    [allowed] = parse_qs(urlsplit(path).query)["X-Amz-SignedHeaders"]
+    names = {name.lower() for name in headers}
+    return {name for name in names if name == "content-md5" or name.startswith("x-amz-")} - {*allowed.split(";")}
+
+
+def signed_again(request, headers):
+    """Headers for a request of the server whose body the relay has changed."""
+    changed = AWSRequest(request.command, f"http://{headers['Host']}{request.path}", {}, request.body)
+    S3SigV4Auth(boto3.Session().get_credentials(), "s3", "us-east-1").add_auth(changed)
+    return {"Host": headers["Host"], **dict(changed.headers.items())}
+
+
 @pytest.fixture(scope="module")
 def _behind_the_server(s3_endpoint, empty_database, tmp_path_factory):
     def forward(request):
-        if "X-Amz-Signature" in request.path and relay.stops(request):
+        is_signed = "X-Amz-Signature" in request.path
+        if is_signed and unsigned_headers(request.path, request.headers):
+            request.reply(403)
+            return
+        if is_signed and relay.stops(request):
             return
         with closing(http.client.HTTPConnection(urlsplit(s3_endpoint).netloc)) as s3:
             headers = {name: value for name, value in request.headers.items() if name != "Expect"}
+            if b"kms-" in request.body and request.command == "POST":
+                request.body = request.body.replace(b"kms-", b"")
+                headers = signed_again(request, headers)
             s3.request(request.command, request.path, request.body, headers)
             reply = s3.getresponse()
             headers = {name: value for name, value in reply.getheaders() if name != "Transfer-Encoding"}
+            if is_signed and request.command == "PUT" and relay.masks_etags:
+                headers = {name: value.replace('"', '"kms-', 1) for name, value in headers.items()}
             request.reply(reply.status, reply.read(), headers)
 
     folder = tmp_path_factory.mktemp("proxy")
@@ -65,7 +91,7 @@ def _knows_no_route(monkeypatch):
 @pytest.fixture
 def relay(_behind_the_server):
     relay, _ = _behind_the_server
-    relay.stops, relay.log = lambda request: False, []
+    relay.stops, relay.masks_etags, relay.log = lambda request: False, False, []
     yield relay
     assert not relay.s3.list_multipart_uploads(Bucket=relay.bucket).get("Uploads")
 
@@ -124,7 +150,7 @@ def test_s3_behind_the_server_is_streamed_without_keys_or_temporary_disk(s3_behi
         patch.setattr(tempfile, "mkdtemp", lambda **_: pytest.fail("a temporary folder was made"))
         replies = [ok("import", large, "--name", name), ok("transform", "--model", f"{name}@v1", *CAST)]
     assert max(size for _, size in proxied) < MIB
-    assert all("Content-MD5" in headers for _, headers in signed(relay, "PUT"))
+    assert signed(relay, "PUT") and not any(unsigned_headers(*request) for request in signed(relay, "PUT"))
 
     relay.log.clear()
     ok("inspect", f"{name}@v2")
@@ -183,6 +209,27 @@ def test_upload_whose_urls_expire_is_finished_through_the_server(s3_behind, rela
     assert proxied == [("PUT", len(CONTENT))]
     with closing(folder.child("a").open()) as file:
         assert b"".join(read_chunks(file)) == CONTENT
+
+
+@pytest.mark.parametrize("masks_etags", [False, True])
+def test_parts_are_read_back_only_if_their_etags_are_not_their_md5s(s3_behind, relay, proxied, masks_etags):
+    file, relay.masks_etags = folder_in(s3_behind).child("a"), masks_etags
+    file.write_bytes(CONTENT)
+    assert bool(signed(relay, "GET")) == masks_etags and proxied == []
+    assert file.read_bytes(len(CONTENT)) == CONTENT
+
+
+@pytest.mark.parametrize(("part", "masks_etags"), [(1, False), (2, False), (2, True)])
+def test_part_that_changes_on_its_way_fails_the_upload_and_leaves_no_file(s3_behind, relay, part, masks_etags):
+    def flip_a_bit(request):
+        if f"partNumber={part}&" in request.path:
+            request.body = request.body[:-1] + bytes([request.body[-1] ^ 1])
+
+    folder = folder_in(s3_behind)
+    relay.stops, relay.masks_etags = flip_a_bit, masks_etags
+    with pytest.raises(StoreError, match="came back changed"):
+        folder.child("a").write_bytes(CONTENT)
+    assert folder.files() is None
 
 
 def test_failed_upload_is_cancelled_and_a_killed_one_is_found_again(s3_behind, relay):

@@ -1,6 +1,6 @@
 """Streaming a file to the storage behind the proxy, and finishing it through the server if that stops working."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from modelops.registry.proxy.unfinished import forget_upload, note_upload
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
 from modelops.storage.parts import PartUpload
-from modelops.storage.presigned import SignedUrl, UrlRefusedError, put_part
+from modelops.storage.presigned import SignedUrl, UrlRefusedError, put_part, vouches_for
 from modelops.storage.scratch import scratch_folder
 
 
@@ -66,7 +66,10 @@ class ProxyUpload(PartUpload):
         self._file, self._place, self._send_file = file, place, send_file
         self._id: str | None = None
         self._urls: list[SignedUrl] = []
-        self._crcs: dict[int, int] = {}
+        self._sent: dict[int, tuple[int, int]] = {}
+        """Each part's size and CRC, by its number."""
+        self._unconfirmed: set[int] = set()
+        """The parts whose ETag does not show that they arrived intact."""
         self._rest: _LocalRest | None = None
         self._cleanup = ExitStack()
 
@@ -87,11 +90,13 @@ class ProxyUpload(PartUpload):
     def finish(self) -> None:
         if self._rest is None:
             with suppress(_PartsFailedError):
-                return super().finish()
+                super().finish()
+                if self._unconfirmed:
+                    self._read_back(sorted(self._unconfirmed), lambda chunk: None)
+                return
         rest = self._rest or self._go_on_locally()
         rest.writing.close()
         self._send_file(rest.path)
-        return None
 
     def send_whole(self, body: bytes) -> None:
         try:
@@ -109,13 +114,15 @@ class ProxyUpload(PartUpload):
     def send_part(self, number: int, body: bytes) -> dict[str, Any]:
         if number > len(self._urls):
             raise _PartsFailedError
-        self._crcs[number] = zlib_ng.crc32(body)
+        self._sent[number] = len(body), zlib_ng.crc32(body)
         try:
             etag = put_part(self._file.name, self._urls[number - 1], body)
         except ModelopsError as error:
             if not isinstance(error, UrlRefusedError):
                 self._file.remember(False, "UPLOAD", "DOWNLOAD")
             raise _PartsFailedError from None
+        if not vouches_for(etag, body):
+            self._unconfirmed.add(number)
         # For Azure, the server reads the part's id out of its URL.
         return {"part_number": number, "etag": etag, "url": self._urls[number - 1].url}
 
@@ -151,15 +158,22 @@ class ProxyUpload(PartUpload):
         Parts cannot be read, so the upload is first completed as a partial file, which the whole file will replace.
         """
         self.complete()
+        self._read_back(range(1, len(self.receipts) + 1), sink.write)
+
+    def _read_back(self, numbers: Iterable[int], take: Callable[[Chunk], object]) -> None:
+        """Pass these parts of the completed file to `take`. If one is not as it was sent, the file is deleted."""
         self._cleanup.push(self._remove_if_failed)
+        changed = StoreError(f"a part of {self._file.name} came back changed.", "run it again.")
         with closing(self._place.open()) as stored:
-            for index in range(len(self.receipts)):
-                crc = 0
-                for chunk in read_chunks(stored, index * self.part_bytes, self.part_bytes):
+            if stored.size != sum(self._sent[receipt["part_number"]][0] for receipt in self.receipts):
+                raise changed
+            for number in numbers:
+                (size, expected), crc = self._sent[number], 0
+                for chunk in read_chunks(stored, (number - 1) * self.part_bytes, size):
                     crc = zlib_ng.crc32(chunk, crc)
-                    sink.write(chunk)
-                if crc != self._crcs[index + 1]:
-                    raise StoreError(f"a part of {self._file.name} came back changed.", "run it again.")
+                    take(chunk)
+                if crc != expected:
+                    raise changed
 
     def _remove_if_failed(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
