@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 from modelops.core.errors import InputError
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+# Azure's URIs have the container where others have the user.
+_USER_INFO = re.compile(r"(\b(?:wasbs?|abfss?)://[^/\s:@]+@(?![^/\s]*@))|(?<=://)[^/\s]*@", re.I)
 _QUERY = re.compile(r"(\b(?:https?|postgres|mysql|mssql)[\w+]*://[^\s?'\"]*|url: /[^\s?'\"]*)\?[^\s'\"]*", re.I)
 
 
@@ -32,7 +33,7 @@ def invalid_json(name: object, error: json.JSONDecodeError, hint: str) -> InputE
 
 def without_credentials(text: str) -> str:
     """Remove user names, passwords and query strings (which sign URLs) from every URL in `text`."""
-    return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+    return _QUERY.sub(r"\1", _USER_INFO.sub(r"\1", text))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from modelops.core.errors import MissingError
+from modelops.core.errors import MissingError, ModelopsError, PermanentError
 from modelops.core.progress import track
 from modelops.core.text import without_credentials
 from modelops.registry.store import NotFoundError, Store
@@ -68,8 +68,28 @@ class RepositoryLocation(Location):
                 repository.log_artifact(str(file), folder or None)
 
     def remove(self) -> None:
-        with self._repository(f"delete {self.uri}") as repository:
-            repository.delete_artifacts(self._path or None)
+        try:
+            with self._repository(f"delete {self.uri}") as repository:
+                try:
+                    repository.delete_artifacts(self._path or None)
+                except NotImplementedError:
+                    raise PermanentError(
+                        f"cannot delete {self.uri}: MLflow cannot delete from this kind of storage.",
+                        "delete it with the storage's own tools, and run this again.",
+                    ) from None
+        except ModelopsError:
+            # Azure Blob fails if there is nothing to delete, and its error has no code of its own.
+            if self._may_exist():
+                raise
+
+    def _may_exist(self) -> bool:
+        with suppress(ModelopsError), self._repository(f"list {self.uri}") as repository:
+            if self.files():
+                return True
+            # A file lists as nothing, but its folder shows it.
+            beside = repository.list_artifacts(self._path.rpartition("/")[0] or None) if self._path else []
+            return any(item.path == self._path and not item.is_dir for item in beside)
+        return True
 
     @contextmanager
     def _repository(self, action: str) -> Iterator[Any]:

@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from modelops.core.errors import InputError
 from modelops.core.text import without_credentials
+
+_AZURE_SCHEMES = ("wasb", "wasbs", "abfs", "abfss")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Fence:
 NO_FENCE = Fence(None)
 
 
+def authority(url: SplitResult) -> str:
+    """The storage that a URL names: its host and port. What precedes an @ is a user, but on Azure a container."""
+    return (url.netloc if url.scheme in _AZURE_SCHEMES else url.netloc.rpartition("@")[2]).lower()
+
+
 def _parts(place: str) -> tuple[str, ...] | None:
     """Split a path or URI into scheme, host and path segments. Returns None if a server might resolve it elsewhere."""
     try:
@@ -44,4 +51,4 @@ def _parts(place: str) -> tuple[str, ...] | None:
         return None
     if "\\" in url.netloc or ".." in re.split(r"[/\\?#]", unquote(unquote(place))):
         return None
-    return (url.scheme, url.netloc.rpartition("@")[2].lower(), *filter(None, url.path.split("/")))
+    return (url.scheme, authority(url), *filter(None, url.path.split("/")))

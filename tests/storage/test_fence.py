@@ -30,6 +30,24 @@ def test_path_cannot_climb_out(place):
         Fence(["s3://models/team", "/data/in"]).require_inside(place)
 
 
+@pytest.mark.parametrize("scheme", ["wasbs", "abfss"])
+def test_azure_container_is_part_of_the_place(scheme):
+    fence = Fence([f"{scheme}://models@team.blob.core.windows.net/in"])
+    fence.require_inside(f"{scheme}://models@team.blob.core.windows.net/in/a.pt")
+    with pytest.raises(InputError, match=f"{scheme}://private@team.* is outside"):
+        fence.require_inside(f"{scheme}://private@team.blob.core.windows.net/in/a.pt")
+
+
+def test_user_is_not_part_of_the_place():
+    assert Fence(["https://models.example/in"]).allows("https://me:secret@models.example/in/a.pt")
+
+
+@pytest.mark.parametrize("user", ["me:secret@", "me:secret@models@"])
+def test_password_in_an_azure_uri_is_not_shown(user):
+    with pytest.raises(InputError, match=r"^wasbs://team\.example/a is outside"):
+        Fence([]).require_inside(f"wasbs://{user}team.example/a")
+
+
 def test_link_cannot_lead_out(tmp_path):
     Path("inside").mkdir()
     Path("inside/own").write_text("own")
