@@ -40,7 +40,7 @@ class Export:
         return job_key("export", exporter.kind, exporter.revision, exporter.settings, inputs, self.model_id)
 
     def write(self, folder: Path) -> ExportManifest:
-        """Write the export's files and manifest into `folder`, which must not exist yet."""
+        """Write the export's files and manifest into `folder`, which must be empty or absent."""
         exporter = self.exporter
         with closing(FileWriter(folder)) as files:
             account = exporter.write(files)

@@ -11,9 +11,10 @@ from modelops.core.export_manifest import MANIFEST, ExportManifest
 from modelops.core.limits import MAX_STRUCTURE_BYTES
 from modelops.core.text import some
 from modelops.exports.export import Export
-from modelops.storage.atomic import move_into_place, turn_at
-from modelops.storage.local import LocalLocation, os_errors, sync_disk
-from modelops.storage.scratch import scratch_folder, sweep_scratch
+from modelops.storage.atomic import turn_at
+from modelops.storage.local import LocalLocation, os_errors
+from modelops.storage.publish import staged_for
+from modelops.storage.scratch import sweep_scratch
 
 _OURS = re.compile(
     r"manifest\.json|preview\.png|batches(/[^/]+\.bin)?|(generated|reference)(/[^/]+\.npz)?|(.*/)?\.DS_Store"
@@ -46,15 +47,10 @@ def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) ->
         if kept is not None:
             sweep_scratch(target.parent)
             return kept, False
-        with scratch_folder(target.parent) as scratch:
-            staged = scratch / target.name
-            manifest = export.write(staged)
-            sync_disk(staged)
-            with turn_at(target):
-                if (kept := standing()) is not None:
-                    return kept, False
-                move_into_place(staged, target, overwrite=True)
-    return manifest, True
+        with staged_for(target) as staged:
+            manifest = export.write(staged.path)
+            is_new = staged.replace_target(lambda: standing() is None)
+        return (manifest if is_new else standing() or manifest), is_new
 
 
 def _existing(target: Path, shown: Path) -> ExportManifest | None:

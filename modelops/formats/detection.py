@@ -16,6 +16,7 @@ from modelops.formats.blocks import Block
 
 # Pickle protocols 0 and 1 have no header. They start with a dict, a list or a global, and then memoise it.
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]")
+LFS_POINTER = b"version https://git-lfs"
 
 
 def read_checkpoint(
@@ -72,7 +73,7 @@ def _not_a_checkpoint(name: str, head: bytes) -> InputError:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return InputError(f"{name} is empty.", "copy or download the file again.")
-    if text.startswith(b"version https://git-lfs"):
+    if text.startswith(LFS_POINTER):
         return InputError(f"{name} is a Git LFS pointer, not the checkpoint itself.", "fetch it with `git lfs pull`.")
     if text.startswith(b"<"):
         return UnsupportedError(

@@ -14,7 +14,7 @@ from modelops.core.tensor_stream import distinct
 from modelops.core.text import short_text
 from modelops.core.tree import leaves
 from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import open_source
+from modelops.pipeline.source import open_source, purpose_to_show
 from modelops.registry.store import Store
 
 
@@ -70,7 +70,7 @@ def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None =
         CheckError: The file or the version's records are damaged.
         StoreError: The registry or the storage failed.
     """
-    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose="use") as source:
+    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose_to_show(ref)) as source:
         checkpoint, model = source.checkpoint, source.model
         shards = (
             [path for path in source.files.paths if path.endswith(".distcp")]

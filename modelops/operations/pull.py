@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelops.core.arguments import checked_arguments
-from modelops.core.refs import VersionRef, parse_ref
 from modelops.core.text import some
 from modelops.formats.containers import TORCH
+from modelops.formats.folders.earlier import earlier_files, holds_weights
 from modelops.formats.folders.sharding import Repack
-from modelops.pipeline.fetch import fetch, leftovers
+from modelops.pipeline.fetch import fetch
 from modelops.pipeline.output import local_output
+from modelops.pipeline.replacing import require_replaceable_files
 from modelops.pipeline.request import repack_of
 from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import Purpose, open_source
+from modelops.pipeline.source import open_source, purpose_to_show
 from modelops.registry.store import Store
-from modelops.storage.atomic import move_into_place, refuse_existing
 from modelops.storage.local import LocalLocation, os_errors
-from modelops.storage.scratch import scratch_folder
+from modelops.storage.publish import staged_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ def pull(
         output: The local folder to write to.
         output_format: A format to convert to, such as `safetensors`. This is `--as` on the command line.
         max_shard_size: Reshard a model folder to this size, in bytes or as text such as `2GB`.
-        overwrite: Replace files that are in `output`, and delete an earlier model's weight files there.
+        overwrite: Replace the earlier model in `output`, and any other file there that has a new file's name.
         file: Which checkpoint to read, if `ref` holds several.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
@@ -63,26 +63,30 @@ def pull(
         StoreError: The registry or the storage failed.
     """
     folder, repack = local_output(output), repack_of(output_format, max_shard_size)
-    # A version can always be pulled unchanged, even if it holds only a piece of a model.
-    purpose: Purpose = "look" if repack == Repack() and isinstance(parse_ref(ref), VersionRef) else "use"
+    purpose = purpose_to_show(ref) if repack == Repack() else "use"
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose) as source:
         if repack == Repack():  # the names are known, so a refusal need not wait for the copy
-            refuse_existing([folder / (source.entry if source.model else Path(source.entry).name)], overwrite)
-        with scratch_folder(folder) as scratch:
-            paths, warnings = fetch(source, repack, LocalLocation(scratch))
-            targets, stale = [folder / path for path in paths], leftovers(folder, paths) if source.model else []
-            refuse_existing([*targets, *stale], overwrite)
-            for path in reversed(paths):
-                move_into_place(scratch / path, folder / path, overwrite)
-    for old in stale:
-        with os_errors("delete", old):
-            old.unlink()
+            _displaced(folder, [source.entry if source.model else Path(source.entry).name], overwrite)
+        with staged_for(folder, inside=True) as staged:
+            paths, warnings = fetch(source, repack, LocalLocation(staged.path))
+            order = sorted(paths, key=lambda path: (path != paths[0], not holds_weights(path)))
+            replaced = staged.add_to_target(order, lambda: _displaced(folder, paths, overwrite))
     if (kept := source.origin.kept_classes) and repack.format in (None, TORCH.name):
         warnings.append(
             f"The file names Python code that torch.load will import and run, if allowed to: {', '.join(kept)}."
         )
-    if stale:
+    if deleted := [path for path in replaced if path not in paths]:
         warnings.append(
-            f"The earlier model's weights could hide the new ones, so they were deleted: {some(stale, 30)}."
+            f"A loader would use these files of the earlier model, so they went with it: {some(deleted, 30)}."
         )
+    targets = [folder / path for path in paths]
     return Pulled(source=source.label, checkpoint=targets[0], files=targets, warnings=warnings)
+
+
+def _displaced(folder: Path, arriving: Sequence[str], overwrite: bool) -> list[str]:
+    """The files in `folder` that must make way, in the order in which they are to go."""
+    with os_errors("write", folder):
+        paths = dict.fromkeys([*earlier_files(folder, arriving), *arriving])
+    leaving = [path for path in paths if os.path.lexists(folder / path)]
+    require_replaceable_files([folder / path for path in leaving], overwrite)
+    return leaving

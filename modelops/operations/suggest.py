@@ -17,13 +17,13 @@ from modelops.core.tensor import Tensor
 from modelops.core.text import counted, some
 from modelops.core.weights import find_weights, optimizers_in
 from modelops.pipeline.output import local_output
+from modelops.pipeline.replacing import require_replaceable_files
 from modelops.pipeline.resolve import RefLike
 from modelops.pipeline.source import Source, open_source
 from modelops.pipeline.suggested_recipe import Rule, prove, recipe_text, rules_for
 from modelops.registry.store import Store
-from modelops.storage.atomic import move_into_place, refuse_existing
 from modelops.storage.local import LocalLocation
-from modelops.storage.scratch import scratch_folder
+from modelops.storage.publish import staged_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ def suggest(
         open_source(store, new, new_file, drop_unknown=True, purpose="use") as target,
     ):
         if path is not None:
-            _require_free(path, overwrite, [source, target])
+            require_replaceable_files([path], overwrite, [source, target])
         before, after = _weights_of(source), _weights_of(target)
         may_be_ordered = not any("safetensors" in str(side.packing.format) for side in (source, target))
         migration = find_migration(before, after, may_be_ordered)
@@ -122,19 +122,10 @@ def _weights_of(source: Source) -> States:
     raise InputError(f"{source.label} has no state dict.", f"see what it holds with `modelops inspect {source.label}`.")
 
 
-def _require_free(path: Path, overwrite: bool, sources: Sequence[Source]) -> None:
-    for source in sources:
-        places = map(source.files.location, source.files.paths if source.model else [source.entry])
-        if any(isinstance(place, LocalLocation) and place.path.resolve() == path.resolve() for place in places):
-            raise InputError(f"{path} is a file of {source.label}.", "choose another output, such as migrate.yaml.")
-    refuse_existing([path], overwrite)
-
-
 def _write(path: Path, text: str, overwrite: bool) -> None:
-    target = path.resolve()
-    with scratch_folder(target.parent) as scratch:
-        LocalLocation(staged := scratch / "recipe").write_bytes(text.encode())
-        move_into_place(staged, target, overwrite)
+    with staged_for(path.parent, inside=True) as staged:
+        LocalLocation(staged.path / path.name).write_bytes(text.encode())
+        staged.add_to_target([path.name], lambda: [path.name] if overwrite else [])
 
 
 def _warnings(source: Source, migration: Migration, old: States, new: States) -> Iterator[str]:

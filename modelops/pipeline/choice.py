@@ -2,14 +2,16 @@
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from modelops.core.errors import InputError, UnsupportedError
 from modelops.core.text import some
 from modelops.formats.containers import Packing
-from modelops.formats.folders.finding import find_model, without_hidden_folders
+from modelops.formats.folders.finding import FolderPacking, find_model, is_in_hidden_folder, without_hidden_folders
 from modelops.formats.folders.networks import Naming
+from modelops.formats.folders.whole import require_whole
 from modelops.formats.pieces import pieces_among, refuse_folder_of_pieces
 from modelops.pipeline.plugins import container
 from modelops.pipeline.resolve import Origin
@@ -34,13 +36,31 @@ def choose(origin: Origin, file: str | None, needs_whole_model: bool) -> Choice:
 
     A piece of a model, such as a shard, is chosen only if `file` names it and `needs_whole_model` is false.
     """
+    choice = _choose(origin, file, needs_whole_model)
+    if needs_whole_model and (file is None or isinstance(choice.found, FolderPacking)):
+        refuse_broken_links(choice.files, filterfalse(is_in_hidden_folder, choice.files.broken))
+    if needs_whole_model and isinstance(choice.found, FolderPacking):
+        require_whole(choice.files, choice.found, origin.label)
+    return choice
+
+
+def refuse_broken_links(files: Files, paths: Iterable[str]) -> None:
+    if links := list(paths):
+        raise InputError(
+            f"{files.root} has links to files that are not there: {some(links)}.",
+            "copy or download the whole folder, or remove those links.",
+        )
+
+
+def _choose(origin: Origin, file: str | None, needs_whole_model: bool) -> Choice:
     files, ours = origin.files, origin.folder
     if ours is not None and ours.flavour.folder is None:
         entry = origin.pick(file, [ours.flavour.checkpoint], [ours.flavour.checkpoint], "checkpoint")
         if needs_whole_model and (refusal := pieces_among(files).get(entry)):
             raise refusal
         return Choice(files, Packing(entry), entry)
-    files, recorded = (ours.content, ours.flavour.checkpoint.removeprefix(ours.prefix)) if ours else (files, None)
+    recorded = ours.flavour.checkpoint.removeprefix(ours.prefix) if ours else None
+    files = ours.content if ours else files.without_scratch()
     is_open_choice = files.is_folder and file is None
     if is_open_choice:
         if choice := _model_folder(origin, files, recorded, None):

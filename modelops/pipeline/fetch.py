@@ -1,6 +1,5 @@
 """Downloading a source's files, as they are or in another format, and checking the copies."""
 
-import posixpath
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from modelops.core.findings import checks_in, notes_in, require_passed
 from modelops.core.runner import apply_plan
 from modelops.formats.containers import TORCH, Packing
 from modelops.formats.folders.finding import CHECKPOINT
-from modelops.formats.folders.networks import SHARD, Naming
 from modelops.formats.folders.sharding import Repack
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.copies import copy_verified, write_sidecars
@@ -30,15 +28,6 @@ def fetch(source: Source, repack: Repack, folder: LocalLocation) -> tuple[list[s
         # Whoever pulls a result expects weights that torch.load opens without running anything.
         paths = [_convert(source, Repack(TORCH.name), folder, keeps_name=True)[0][0], *paths]
     return list(dict.fromkeys(paths)), notes_in(source.warnings() if source.model else (), warnings=True)
-
-
-def leftovers(folder: Path, paths: list[str]) -> list[Path]:
-    """Weights of an earlier model in `folder`, which a loader could take instead of those at `paths`, or with them."""
-    new = {posixpath.dirname(path): naming for path in paths if (naming := Naming.of(posixpath.basename(path)))}
-    found = [
-        path for inner in new for path in (folder / inner).glob("*") if path.relative_to(folder).as_posix() not in paths
-    ]
-    return sorted(path for path in found if Naming.of(path.name) or SHARD.fullmatch(path.name))
 
 
 def _convert(

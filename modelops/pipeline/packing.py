@@ -191,7 +191,7 @@ def _with_lent_sidecars_back(source: Source, result: Checkpoint) -> Checkpoint:
 def _findings(source: Source, model: FolderPacking, outcome: Outcome) -> Iterator[Finding]:
     if model.stale:
         yield warning(f"These weights would not follow the change, so they were left behind: {some(model.stale, 30)}.")
-    if others := [path for path in outcome.result.carried if _may_be_weights(path)]:
+    if others := [path for path in outcome.result.carried if may_be_weights(path)]:
         yield warning(f"These files may hold weights too, and were copied as they are: {some(others, 30)}.")
     heirs: dict[Data, dict[Data, str]] = {}
     for path, tensor in outcome.after.tensors.items():
@@ -213,7 +213,7 @@ def _findings(source: Source, model: FolderPacking, outcome: Outcome) -> Iterato
         )
 
 
-def _may_be_weights(path: str) -> bool:
+def may_be_weights(path: str) -> bool:
     return has_checkpoint_suffix(path) and not (is_training_file(path) or path.endswith(("training_args.bin", ".pkl")))
 
 

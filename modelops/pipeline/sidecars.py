@@ -10,6 +10,7 @@ from pathlib import Path
 from modelops.core import limits
 from modelops.core.errors import InputError
 from modelops.core.findings import Finding, Note, warning
+from modelops.formats.folders.whole import refuse_pointer
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 
@@ -38,7 +39,7 @@ def read_given(files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
     given: dict[str, bytes] = {}
     for file in [files] if isinstance(files, str | Path) else files:
         location = locate(os.fspath(file), NO_FENCE)
-        content = location.read_bytes(limits.MAX_SIDECAR_BYTES)
+        refuse_pointer(content := location.read_bytes(limits.MAX_SIDECAR_BYTES), location)
         if given.setdefault(location.name, content) != content:
             raise InputError(f"two different sidecars are named {location.name}.", "rename one, or leave it out.")
     return given

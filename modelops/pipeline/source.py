@@ -17,13 +17,15 @@ from modelops.core.findings import Note, warning
 from modelops.core.keys import job_key
 from modelops.core.reading import ClassPolicy, class_patterns
 from modelops.core.record import Ancestor, Line
+from modelops.core.refs import VersionRef, parse_ref
 from modelops.core.text import some
 from modelops.formats.containers import Packing
 from modelops.formats.folders.finding import CHECKPOINT, FolderPacking
 from modelops.formats.folders.mlmodel import FLAVOUR, read_flavours
+from modelops.formats.folders.whole import refuse_pointer
 from modelops.formats.pickles.unknown import UnknownClassError
 from modelops.formats.pieces import is_named_as_a_shard, require_values
-from modelops.pipeline.choice import choose
+from modelops.pipeline.choice import choose, refuse_broken_links
 from modelops.pipeline.plugins import catalogue, container, folder_container
 from modelops.pipeline.resolve import Origin, RefLike, resolve
 from modelops.pipeline.sidecars import matches_any, neighbours
@@ -107,6 +109,9 @@ class Source:
     def family_files(self) -> dict[str, str]:
         """The paths of nearby files that the checkpoint's family reads, keyed by the names that steps use for them."""
         nearby, patterns = neighbours(self.files.paths, self.entry), self._read[0].layout.sidecars
+        if self.purpose != "look":
+            links = neighbours(self.files.broken, self.entry)
+            refuse_broken_links(self.files, (path for name, path in links.items() if matches_any(name, patterns)))
         return {name: path for name, path in nearby.items() if matches_any(name, patterns)} | self.found_by_contents
 
     @cached_property
@@ -115,7 +120,10 @@ class Source:
         return self._contents(self.family_files) if self.model and self.model.kind == CHECKPOINT else {}
 
     def _contents(self, paths: Mapping[str, str]) -> dict[str, bytes]:
-        return {name: self.files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
+        found = {name: self.files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES) for name, path in paths.items()}
+        for name, content in found.items() if self.purpose != "look" else ():
+            refuse_pointer(content, self.files.location(paths[name]))
+        return found
 
     @cached_property
     def found_by_contents(self) -> dict[str, str]:
@@ -227,6 +235,11 @@ class Source:
         )
         text = f"{self.label} was logged with the MLflow flavour {flavours}. The result holds its weights, without it."
         return [warning(text)] if flavours else []
+
+
+def purpose_to_show(ref: RefLike) -> Purpose:
+    """A version can always be inspected and pulled unchanged, even if it holds only a piece of a model."""
+    return "look" if isinstance(parse_ref(ref), VersionRef) else "use"
 
 
 def kept_classes(sources: Iterable[Source]) -> tuple[str, ...]:

@@ -172,7 +172,7 @@ def _content_problems(origin: Origin, warnings: list[str]) -> list[str]:
 
 def _verify_unrecorded(origin: Origin, file: str | None) -> Verification:
     try:
-        source = Source.pick(origin, file, drop_unknown=True)
+        source = Source.pick(origin, file, drop_unknown=True, purpose="use")
         contents = Contents.of(source.checkpoint)
         problems = content_problems(origin, contents)
     except CheckError as error:

@@ -47,11 +47,18 @@ def move_into_place(staged: Path, target: Path, overwrite: bool) -> None:
 @contextmanager
 def turn_at(target: Path) -> Iterator[None]:
     """Lock out other writers of the folder `target`, and recover from any interrupted replacement of it."""
-    with ExitStack() as stack:
-        with suppress(OSError):  # the parent may not exist yet, or its file system may have no locks
-            stack.enter_context(locked(target.parent))
+    with turn_in(target.parent):
         with os_errors("write", target):
             _finish_swap(target)
+        yield
+
+
+@contextmanager
+def turn_in(folder: Path) -> Iterator[None]:
+    """Lock out other writers of the files in `folder`."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the folder may not exist yet, or its file system may have no locks
+            stack.enter_context(locked(folder))
         yield
 
 

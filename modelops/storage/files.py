@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import filterfalse
 
 from modelops.core.errors import MissingError
 from modelops.core.file_table import StoredFile
 from modelops.core.limits import MIB
 from modelops.storage.location import Location, OpenFile
+from modelops.storage.scratch import is_scratch
 from modelops.storage.transfer import copy_file
 
 _LARGE_BYTES = 16 * MIB
@@ -23,7 +25,7 @@ class Files:
         self.sizes = sizes or {}
         """The size of each file by path, as the folder's listing gives it."""
         self.paths = list(self.sizes) if self.is_folder else [root.name]
-        self.unlisted = list(root.unlisted)
+        self.unlisted, self.broken = list(root.unlisted), list(root.broken)
         self._prefix, self._is_read_once = "", is_read_once
         self._opened: dict[str, OpenFile] = {}
         self._hashes: dict[str, str] = {}
@@ -36,7 +38,12 @@ class Files:
         part.sizes = {path.removeprefix(start): self.sizes[path] for path in kept if path.startswith(start)}
         part.paths = list(part.sizes)
         part.unlisted = [path.removeprefix(start) for path in self.unlisted if path.startswith(start)]
+        part.broken = [path.removeprefix(start) for path in self.broken if path.startswith(start)]
         return part
+
+    def without_scratch(self) -> "Files":
+        """Return the files outside the temporary folders of other modelops processes, whether running or killed."""
+        return self.within("", filterfalse(is_scratch, self.paths)) if self.is_folder else self
 
     def location(self, path: str) -> Location:
         return self.root.child(path) if self.is_folder else self.root

@@ -102,6 +102,8 @@ class LocalLocation(Location):
                 path.relative_to(self.path).as_posix(): _regular_size(path) for path in sorted(found + self._private)
             }
             self.unlisted = [path for path, size in sizes.items() if size is None]
+            links = [path for path in self.unlisted if os.path.islink(self.path / path)]
+            self.broken = [path for path in links if not os.path.exists(self.path / path)]
             return {path: size for path, size in sizes.items() if size is not None}
 
     def beside(self, pattern: re.Pattern[str]) -> list[Location]:

@@ -29,6 +29,8 @@ class Location(ABC):
 
     unlisted: Sequence[str] = ()
     """The paths that the last call of `files` skipped: links to folders, broken links, and anything unreadable."""
+    broken: Sequence[str] = ()
+    """Those of `unlisted` that are links to nothing."""
 
     def __str__(self) -> str:
         return self.uri

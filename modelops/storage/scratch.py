@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,12 @@ from pathlib import Path
 from modelops.storage.local import os_errors
 
 _PREFIX = ".modelops-tmp-"
+_OURS = re.compile(r"(^|/)(\.modelops-(tmp|replaced)-[^/]*|\.[^/]*\.[0-9a-f]{8}\.replaced)/")
+
+
+def is_scratch(path: str) -> bool:
+    """Whether a relative path is in a scratch folder, or in one that holds what an output is replacing."""
+    return _OURS.search(path) is not None
 
 
 @contextmanager

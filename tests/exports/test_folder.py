@@ -122,7 +122,7 @@ def test_bad_input_late_in_the_data_keeps_the_old_export(features):
 def test_a_new_folder_is_on_disk_before_it_appears(features, monkeypatch):
     at_sync = []
     monkeypatch.setattr(
-        "modelops.exports.folder.sync_disk", lambda staged: at_sync.append((Path("out").exists(), tree(staged)))
+        "modelops.storage.publish.sync_disk", lambda staged: at_sync.append((Path("out").exists(), tree(staged)))
     )
     ok(*features, *OUT)
     assert at_sync == [(False, tree("out"))]
@@ -131,7 +131,9 @@ def test_a_new_folder_is_on_disk_before_it_appears(features, monkeypatch):
 def test_an_old_export_stays_until_the_new_one_is_on_disk(features, monkeypatch):
     ok(*features, *OUT)
     old, at_sync = tree("out"), []
-    monkeypatch.setattr("modelops.exports.folder.sync_disk", lambda staged: at_sync.append((tree("out"), tree(staged))))
+    monkeypatch.setattr(
+        "modelops.storage.publish.sync_disk", lambda staged: at_sync.append((tree("out"), tree(staged)))
+    )
     ok(*features, *OUT, "--overwrite", "--pad-frames", 100)
     assert at_sync == [(old, tree("out"))] and tree("out") != old
 

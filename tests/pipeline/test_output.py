@@ -1,12 +1,12 @@
 import errno
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from modelops.families.generic import export
-from modelops.storage import atomic
 from tests.support.checkpoints import flip_bit
 from tests.support.command_line import fails, ok
 
@@ -70,11 +70,9 @@ def test_a_file_needs_a_destination_only_if_it_needs_a_change(jasper_v1):
 HALF = ("transform", "--model", "in.pt", "--apply", "cast", "--dtype", "float16", "--output", "out.pt")
 
 
-@pytest.fixture(params=["exchange", "two renames"])
-def with_sidecar(request, monkeypatch):
+@pytest.fixture
+def with_sidecar():
     """out.pt, with first.txt as its sidecar."""
-    if request.param == "two renames":
-        monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
     torch.save({"w": torch.ones(2)}, "in.pt")
     for name in ("first.txt", "second.txt"):
         Path(name).write_text(name)
@@ -94,12 +92,18 @@ def test_stale_sidecars_are_not_left_beside_a_new_output(with_sidecar):
 
 
 def test_the_old_sidecars_come_back_if_the_file_cannot_take_its_place(with_sidecar, monkeypatch):
-    def refuse(*paths):
-        raise OSError(errno.EIO, "Input/output error")
+    move = shutil.move
 
-    monkeypatch.setattr(os, "replace", refuse)
+    def refuse_the_new_file(old, new):
+        if old.parts[-2:] == ("new", "out.pt"):
+            raise OSError(errno.EIO, "Input/output error")
+        move(old, new)
+
+    monkeypatch.setattr(shutil, "move", refuse_the_new_file)
+    before = sorted(os.listdir()), Path("out.pt").stat().st_ino
     fails(4, *HALF, "--overwrite", "--with", "second.txt")
     assert os.listdir("out.pt.sidecars") == ["first.txt"]
+    assert (sorted(os.listdir()), Path("out.pt").stat().st_ino) == before
 
 
 def test_a_source_among_the_sidecars_is_not_replaced_with_them(with_sidecar):

@@ -75,11 +75,24 @@ class FolderPacking(Packing):
 def without_hidden_folders(files: Files) -> tuple[Files, list[str]]:
     """Return the files outside version-control and cache folders, and the names of everything that was left out."""
     hidden = {path: found[0] for path in files.paths if (found := _NO_PART_OF_A_MODEL.match(path))}
-    unlisted = [path for path in files.unlisted if not _NO_PART_OF_A_MODEL.match(f"{path}/")]
+    unlisted = [path for path in files.unlisted if not is_in_hidden_folder(path)]
     return files.within("", (path for path in files.paths if path not in hidden)), [
         *dict.fromkeys(hidden.values()),
         *unlisted,
     ]
+
+
+def is_in_hidden_folder(path: str) -> bool:
+    return _NO_PART_OF_A_MODEL.match(f"{path}/") is not None
+
+
+def listed_parts(listing: object) -> dict[str, str]:
+    """The class of each part, by its folder, that a parsed model_index.json or modules.json lists."""
+    if isinstance(listing, dict):
+        parts = {name: item for name, item in listing.items() if isinstance(item, list) and not name.startswith("_")}
+        return {name: item[1] for name, item in parts.items() if len(item) == 2 and all(type(x) is str for x in item)}
+    modules = [module for module in listing if isinstance(module, dict)] if isinstance(listing, list) else []
+    return {str(module.get("path", "")): str(module.get("type", "")) for module in modules}
 
 
 def find_model(files: Files, entry: str | None = None) -> FolderPacking | None:
@@ -145,11 +158,7 @@ def _model_at(files: Files, root: str, entry: str | None) -> _Found | None:
         index = _read(files, root, "model_index.json", dict)
         kind, folders = "diffusers", [folder for name in index if (folder := posixpath.join(root, name)) in below]
     elif has("modules.json"):
-        listed = [
-            str(module.get("path", ""))
-            for module in _read(files, root, "modules.json", list)
-            if isinstance(module, dict)
-        ]
+        listed = listed_parts(_read(files, root, "modules.json", list))
         within = tuple(f"{posixpath.join(root, path)}/" for path in listed if path)
         kind, folders = (
             "sentence-transformers",
