@@ -26,7 +26,7 @@ def gc(*, older_than: str | timedelta = "1d", yes: bool = False, tracking_uri: s
         tracking_uri: The MLflow store. The default is MLFLOW_TRACKING_URI, or else `mlflow.db` in the current folder.
 
     Raises:
-        InputError: `older_than` is not a length of time, or `yes` is given where versions may be hidden from this user.
+        InputError: `older_than` is not a length of time, or `yes` is given where a search may hide versions.
         StoreError: The store failed, or some folders could not be listed or deleted. The others have been dealt with.
         CheckError: A version was registered on a folder in the moment that it was deleted.
     """

@@ -13,6 +13,7 @@ from modelops.pipeline.pruners import prune_all
 from modelops.registry.holdings import Holding, delete_holding, find_holdings, why_busy, why_not_here, withdraw_export
 from modelops.registry.references import References, registries_of
 from modelops.registry.store import Store
+from modelops.registry.versions import HIDDEN_HINT
 from modelops.registry.visibility import why_partial
 
 
@@ -72,10 +73,14 @@ def reclaim(store: Store, older_than: timedelta, *, delete: bool) -> tuple[Clean
             young = "it is newer than --older-than." if older_than and holding.changed > before else None
             work.weigh(holding, registries, work.why_referred_to(holding) or why_busy(holding, running) or young)
             advance(1)
-    deletes = delete and partial is None
+    deletes = delete and partial is None and not work.references.hidden
     if deletes:
         work.delete_unused()
-    pruned = prune_all(store, before, deletes)
+    hidden = work.why_hidden()
+    pruned = prune_all(store, before, deletes and hidden is None)
+    doubts = [f"This list may be wrong: {partial}."] if partial else []
+    if hidden and not delete:
+        doubts.append(f"--yes would delete nothing: {hidden}. {HIDDEN_HINT}")
     folders = [folder for _, folder in work.folders.values()]
     cleanup = Cleanup(
         deleted=deletes,
@@ -83,12 +88,15 @@ def reclaim(store: Store, older_than: timedelta, *, delete: bool) -> tuple[Clean
         unused=[folder for folder in folders if folder.status != "spared"],
         spared=[folder for folder in folders if folder.status == "spared"],
         in_use=len(holdings) - len(loose),
-        pruned=dict(pruned.counts),
-        warnings=[*([f"This list may be wrong: {partial}."] if partial else []), *pruned.warnings],
+        pruned=dict.fromkeys(pruned.counts, 0) if deletes and hidden else dict(pruned.counts),
+        warnings=[*doubts, *pruned.warnings],
     )
     if delete and partial:
         return cleanup, InputError(f"nothing was deleted: {partial}.", "run it as an admin, or on the database's URI.")
-    return cleanup, work.error()
+    error = work.error()
+    if delete and hidden and error is None:
+        error = InputError(f"{'gc stopped' if deletes else 'nothing was deleted'}: {hidden}.", HIDDEN_HINT)
+    return cleanup, error
 
 
 @dataclass
@@ -103,6 +111,10 @@ class _Work:
     def has_own_version(self, holding: Holding) -> bool:
         versions = self.references.to(holding.uri, holding.ids)
         return any(version.is_ours and version.run_id == holding.run.id for version in versions)
+
+    def why_hidden(self) -> str | None:
+        hidden = self.references.hidden
+        return f"the registry has {some(hidden)}, which its search for versions leaves out" if hidden else None
 
     def why_referred_to(self, holding: Holding) -> str | None:
         refs = [version.ref for version in self.references.to(holding.uri, holding.ids)]
@@ -141,6 +153,8 @@ class _Work:
             with track("Deleting", len(unused), "items") as advance:
                 for holding, folder in unused:
                     self.references.catch_up()
+                    if self.references.hidden:
+                        break
                     self.folders[holding.run.id] = holding, self._delete(holding, folder)
                     advance(1)
             # MLflow has no lock against a version being made in the moment between that last look and a deletion.

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from modelops.core.errors import ModelopsError
 from modelops.registry import tags
 from modelops.registry.artifacts import artifact_location
+from modelops.registry.census import every_version
 from modelops.registry.own_places import OWN_EXPERIMENT_HINT, borrowed_location
 from modelops.registry.owners import is_alive, ownership
 from modelops.registry.pages.refresh import refresh_page
@@ -103,13 +104,27 @@ def _end_abandoned_runs(store: Store, work: str, job: str) -> None:
         # Its process may have finished it and gone between the search and the check for life.
         if (run := Run.find(store, listed.id)) is None or run.status == "FINISHED":
             continue
-        has_version = bool(versions_from_run(store, run.id))
+        has_version = _has_version(run)
         if run.status == "RUNNING":
             run.end("FINISHED" if has_version else "KILLED")
         # After --force, the unforced export is still undecided, and its dead candidates can still be elected.
         may_be_elected = tags.EXPORT in run.tags and job != work and run.tags.get(tags.JOB) == work
         if not has_version and was_made_here(run):
             _clear_away(run, keep_files=alive is None or may_be_elected)
+
+
+def _has_version(run: Run) -> bool:
+    if versions_from_run(run.store, run.id):
+        return True
+    # The search can hide a version. Ruling that out takes the whole registry, so it is done only if files are at stake.
+    return bool(_logged_models(run)) and any(version.run_id == run.id for version in every_version(run.store))
+
+
+def _logged_models(run: Run) -> list[Any]:
+    if tags.EXPORT in run.tags:
+        return []
+    with run.store.client("clean up after a run") as client:
+        return list(client.search_logged_models([run.experiment_id], f"source_run_id = '{run.id}'"))
 
 
 def was_made_here(run: Run) -> bool:
@@ -136,8 +151,8 @@ def _clear_away(run: Run, *, keep_files: bool) -> None:
     if is_export and not keep_files:
         # The tag goes first, so that no later election picks a run without files.
         run.log({}, run_tags={tags.DISCARDED: "true"})
+    models = _logged_models(run)
     with run.store.client("clean up after a run") as client:
-        models = [] if is_export else client.search_logged_models([run.experiment_id], f"source_run_id = '{run.id}'")
         for uri in [run.artifact_uri] if is_export else [model.artifact_location for model in models]:
             folder = artifact_location(run.store, uri)
             (folder.abort_uploads if keep_files else folder.remove)()

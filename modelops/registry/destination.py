@@ -9,7 +9,7 @@ from modelops.core.text import without_credentials
 from modelops.registry.failures import AlreadyExistsError, DeniedError, NoEndpointError, NotFoundError, only_denial
 from modelops.registry.servers import is_http, is_server
 from modelops.registry.store import Store
-from modelops.registry.versions import edit_on
+from modelops.registry.versions import edit_on, require_searchable
 
 _ANOTHER_NAME = "choose another name with --name, or with `destination` in a rule"
 _NO_MODEL = f"m-{'0' * 32}"
@@ -21,7 +21,7 @@ def require_registrable(store: Store, name: str, *, is_known: bool = False) -> b
     `is_known` says that the job has read a version of it, so it is a model, has that spelling and is not hidden.
 
     Raises:
-        InputError: The name is a prompt's, or the store takes it for another model's.
+        InputError: The name is a prompt's, the store takes it for another model's, or its versions cannot be searched.
         PermanentError: The model or the experiment is someone else's, or the server is too old.
     """
     if not store.exists:
@@ -37,6 +37,8 @@ def require_registrable(store: Store, name: str, *, is_known: bool = False) -> b
         create_model(store, name)
     if exists:
         require_edit(store, name, f"add a version to {name}", f"; or {_ANOTHER_NAME}")
+        # Only a search tells a job that its version was made, or that it already exists.
+        require_searchable(store, name)
     return exists
 
 

@@ -16,14 +16,14 @@ from urllib.parse import unquote, urlsplit
 
 from modelops.core.errors import PermanentError, StoreError
 from modelops.core.text import some
+from modelops.registry.census import Census
 from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import Version, download_uri, search_versions
+from modelops.registry.versions import Version, download_uri
+from modelops.storage.fence import authority
 
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 _PROXY = re.compile(r"(?:mlflow-artifacts:(?://[^/]*)?|https?://.*?/mlflow-artifacts/artifacts)(/.*)?", re.I)
-_PROMPTS = "tags.`mlflow.prompt.is_prompt` = 'true'"
 _MAX_LISTINGS = 6
-_NEWEST = 100
 
 
 def registries_of(store: Store) -> list[Store]:
@@ -38,7 +38,9 @@ class References:
     """What the versions of some registries refer to. A version that has been seen once counts from then on."""
 
     def __init__(self, registries: Sequence[Store], *, is_partial: bool) -> None:
-        self._registries = registries
+        self.hidden: dict[str, None] = {}
+        """The refs of the versions that exist although the search left them out, in order."""
+        self._censuses = [Census(registry) for registry in registries]
         self._is_partial = is_partial
         """Whether some versions may be hidden anyway.
 
@@ -54,29 +56,31 @@ class References:
 
     def read(self) -> None:
         """List and index every version."""
-        for registry in self._registries:
-            self._read(registry)
+        for census in self._censuses:
+            self._read(census)
 
     def catch_up(self) -> None:
-        """Index the versions made since `read`. If there are none, this costs one request for each registry."""
-        for registry in self._registries:
-            with registry.client("search the versions") as client:
-                newest = client.search_model_versions("", _NEWEST, ["creation_timestamp DESC"])
-            if any(_key(registry, Version.of(found)) not in self._seen for found in newest):
-                self._read(registry)
+        """Index the versions made since `read`. If there are none, this costs three requests for each registry."""
+        for census in self._censuses:
+            if any(_key(census.store, version) not in self._seen for version in census.newest()):
+                self._read(census)
 
-    def _read(self, registry: Store) -> None:
-        """List a registry's versions until a listing has lost none of the previous one's.
+    def _read(self, census: Census) -> None:
+        """List a registry's versions until a listing has lost none of the previous one's, and check it for gaps.
 
         Pages are offsets, so a deletion between two pages hides another version. The next listing reveals that
         deletion.
         """
+        registry = census.store
         earlier: set[Hashable] | None = None
         for _ in range(_MAX_LISTINGS):
-            versions = [*search_versions(registry), *search_versions(registry, _PROMPTS)]
+            versions = census.search()
             unknown = [version.ref for version in versions if not self._learn(registry, version)]
             listed = {_key(registry, version) for version in versions}
             if earlier is not None and earlier <= listed and not unknown:
+                for version in census.missing_from(versions):
+                    self.hidden[version.ref] = None
+                    self._learn(registry, version)
                 return
             earlier = listed
         if unknown:
@@ -193,5 +197,5 @@ def _segments(uri: str) -> tuple[str, ...]:
         if url.scheme in ("", "file", "models", "runs"):
             return ()
         scheme = "s3" if url.scheme in ("s3a", "s3n") else url.scheme
-        storage, path = f"{scheme}://{url.netloc.rpartition('@')[2].lower()}", url.path
+        storage, path = f"{scheme}://{authority(url)}", url.path
     return storage, *filter(None, posixpath.normpath(f"/{_decoded(path)}").split("/"))

@@ -7,13 +7,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from modelops.core.errors import StoreError
+from modelops.core.errors import InputError, StoreError
 from modelops.core.keys import job_key
 from modelops.core.refs import VersionRef
 from modelops.core.text import some, suggest
 from modelops.registry import tags
 from modelops.registry.failures import DeniedError
 from modelops.registry.store import NotFoundError, Store, registry_of
+
+PROMPT_TAG = "mlflow.prompt.is_prompt"
+HIDDEN_HINT = (
+    f"MLflow hides a name's versions once one of them has the tag {PROMPT_TAG}. Remove that tag with "
+    "delete_model_version_tag. If the name is a prompt's, or the tagged version has been deleted, copy the hidden "
+    "versions to another name with copy_model_version, and delete the originals (on a prompt: delete_prompt_version)."
+)
 
 
 @dataclass(frozen=True)
@@ -105,10 +112,24 @@ def get_version(store: Store, ref: VersionRef) -> Version:
     if ref.selector == "latest" and numbers:
         return get_version(store, VersionRef(ref.name, numbers[-1]))
     aliases(store, ref.name)
+    if ref.selector == "latest":
+        require_searchable(store, ref.name)
     hint = (
         f"its versions are {some((f'v{number}' for number in reversed(numbers)), 10)}." if numbers else "it has none."
     )
     raise NotFoundError(f"{ref.name} has no version {ref.selector}.", hint)
+
+
+def require_searchable(store: Store, name: str) -> None:
+    """Raise `InputError` if the model has versions and MLflow's search shows none of them."""
+
+    def shows_any() -> bool:
+        with store.registry("search the versions") as registry:
+            return bool(registry.search_model_versions(_roughly("name", name), 1))
+
+    # The second search rules out a first version that was made just after the first search.
+    if not shows_any() and get_model(store, name).latest_versions and not shows_any():
+        raise InputError(f"{name} has versions, but MLflow's search does not list them.", HIDDEN_HINT)
 
 
 def find_version(store: Store, name: str, number: int) -> Version | None:

@@ -177,6 +177,7 @@ def test_an_abandoned_runs_files_and_uploads_go_and_other_uploads_stay(s3_store,
     assert (folder["kind"], folder["uploads"], folder["bytes"]) == ("unfinished model", 1, before["bytes"] + 1000)
     assert before["files"] and files_in(folder["location"]) == {}
     assert [found["Key"] for found in s3.list_multipart_uploads(Bucket=bucket)["Uploads"]] == [key]
+    s3.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=upload)  # MinIO would list it for other buckets too
     assert [run.info.status for run in s3_store.runs()] == ["KILLED"]
 
 
