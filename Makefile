@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check $(PIP_ARGS)
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: venv demo check test lint faults bench
+.PHONY: venv demo check test test-bare lint faults bench
 
 venv: $(READY)
 
@@ -31,6 +31,10 @@ check: lint
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet $(ARGS)
+
+# The tests that use MinIO, PostgreSQL or Chromium, as they run on a machine that has none of them.
+test-bare: $(READY)
+	$(BIN)/python -m pytest -p tests.support.without_programs --numprocesses 2 --dist worksteal --quiet $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

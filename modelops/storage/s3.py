@@ -211,5 +211,7 @@ class _Upload(PartUpload):
 
     def _checksum(self, body: bytes) -> dict[str, str]:
         if self._algorithm == "CRC32":  # several times as fast as boto3's own
-            return {"ChecksumCRC32": base64.b64encode(zlib_ng.crc32(body).to_bytes(4, "big")).decode()}
+            # Some stores keep a checksum only if the request also names its algorithm.
+            crc = base64.b64encode(zlib_ng.crc32(body).to_bytes(4, "big")).decode()
+            return {"ChecksumAlgorithm": "CRC32", "ChecksumCRC32": crc}
         return {"ChecksumAlgorithm": self._algorithm} if self._algorithm else {}

@@ -66,7 +66,7 @@ def s3_server(folder):
     """MinIO if it is on PATH, and otherwise moto's server. Gives the endpoint URL."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    if shutil.which("minio"):
+    if _find("minio"):
         command = ["minio", "server", folder / "data", "--address", f"127.0.0.1:{port}", "--quiet"]
         ready = f"{url}/minio/health/cluster"
     else:
@@ -100,11 +100,17 @@ def mlflow_server(folder, env=None, destination=None, *, database_url=None, flag
         yield url
 
 
+def _find(name, *other_places):
+    if os.environ.get("HIDE_PROGRAMS"):
+        return None
+    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, other_places)]))
+
+
 def program(name, *other_places):
     """The path of a program that a test needs. Without it the test is skipped, except in CI."""
     import pytest
 
-    found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, other_places)]))
+    found = _find(name, *other_places)
     if found is None:
         (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"{name} is not installed")
     return found
