@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from modelops.core.arguments import checked_arguments
@@ -13,9 +14,9 @@ from modelops.core.requirements import Requirement
 from modelops.core.step import Step
 from modelops.pipeline.behaviour import Validation
 from modelops.pipeline.output import Output, local_output
-from modelops.pipeline.own_metrics import EvalFunction
+from modelops.pipeline.own_metrics import FUNCTION_FORM, EvalFunction
 from modelops.pipeline.own_steps import OwnSteps, PluginLike
-from modelops.pipeline.parents import read_fit
+from modelops.pipeline.parents import opening_parents, read_fit
 from modelops.pipeline.recipes import Recipe, read_recipe
 from modelops.pipeline.request import Request, repack_of
 from modelops.pipeline.resolve import RefLike
@@ -23,7 +24,7 @@ from modelops.pipeline.results import Result
 from modelops.pipeline.sidecars import read_given
 from modelops.pipeline.source import open_source
 from modelops.pipeline.transform import run_request
-from modelops.registry.store import Store
+from modelops.pipeline.working_folder import anchored
 
 
 @checked_arguments
@@ -78,7 +79,7 @@ def transform(
         max_shard_size: The largest shard of a model folder, in bytes or as text such as `2GB`.
         overwrite: Replace what is at `output`.
         dry_run: Plan and check the structure, and write nothing.
-        force: Make a new version even if this job has made one before.
+        force: Make a new version even if this job has made one before, and merge an adapter that the base has already.
         drop_unknown: Leave out values of classes that modelops does not know.
         keep_classes: Glob patterns for such classes to carry through instead.
         evaluate: A family's manifest of data, or a function as an object or as `FILE.py:FUNCTION`. The function gets
@@ -96,37 +97,50 @@ def transform(
     """
     if output is None and overwrite:
         raise InputError("--overwrite is for what --output names.", "add --output PATH.")
-    target = None if output is None else local_output(output)
-    if output_format is None and target is not None and target.suffix.lower() == ".safetensors":
-        output_format = "safetensors"
     if output is not None and (name is not None or alias is not None):
         raise InputError("--output writes a file instead of a version, so --name and --alias cannot go with it.")
     applied = _several(apply)
-    own_steps = OwnSteps.load([*_several(plugins), *(item for item in applied if isinstance(item, Step))])
-    calls = [Call(item.name if isinstance(item, Step) else item) for item in applied]
-    steps = Recipe() if recipe is None else read_recipe(recipe, own_steps.catalogue)
-    if to is not None and steps.to is not None:
-        raise InputError("both --to and the recipe say which layout to convert to.", "leave one of them out.")
-    requirements = (*steps.requirements, *map(Requirement.parse, _several(require)))
-    request = Request(
-        recipe=replace(steps, to=steps.to if to is None else to, calls=(*steps.calls, *calls)),
-        settings=params or {},
-        given=read_given(sidecars),
-        name=name,
-        alias=alias,
-        output=None if target is None else Output(target, overwrite),
-        repack=repack_of(output_format, max_shard_size),
-        into=None if into is None else as_text(into),
-        own_steps=own_steps,
-        dry_run=dry_run,
-        force=force,
-        validation=Validation.of(evaluate, eval_part, drift, samples, requirements),
+    code = [*_several(plugins), *(item for item in applied if isinstance(item, Step))]
+    has_function = evaluate is not None and (callable(evaluate) or FUNCTION_FORM.fullmatch(os.fspath(evaluate).strip()))
+    with anchored(runs_own_code=bool(code or has_function)) as here:
+        store = here.store(tracking_uri)
+        target = None if output is None else local_output(here.path(output))
+        if output_format is None and target is not None and target.suffix.lower() == ".safetensors":
+            output_format = "safetensors"
+        own_steps = OwnSteps.load(code)
+        calls = [Call(item.name if isinstance(item, Step) else item) for item in applied]
+        steps = Recipe() if recipe is None else read_recipe(here.path(recipe), own_steps.catalogue)
+        if to is not None and steps.to is not None:
+            raise InputError("both --to and the recipe say which layout to convert to.", "leave one of them out.")
+        requirements = (*steps.requirements, *map(Requirement.parse, _several(require)))
+        if not (evaluate is None or callable(evaluate) or has_function):
+            evaluate = here.path(evaluate)
+        request = Request(
+            recipe=replace(steps, to=steps.to if to is None else to, calls=(*steps.calls, *calls)),
+            settings=params or {},
+            given=read_given([here.path(path) for path in _several(sidecars)]),
+            name=name,
+            alias=alias,
+            output=None if target is None else Output(target, overwrite),
+            repack=repack_of(output_format, max_shard_size),
+            into=None if into is None else as_text(here.ref(into)),
+            own_steps=own_steps,
+            dry_run=dry_run,
+            force=force,
+            validation=Validation.of(evaluate, eval_part, drift, samples, requirements),
+        )
+        if fits is not None:
+            request = replace(request, validation=replace(request.validation, fit=read_fit(store, here.ref(fits))))
+        with (
+            open_source(store, here.ref(model), file, drop_unknown, keep_classes, "use") as source,
+            opening_parents(
+                store, drop_unknown, source.keep_classes, lambda ref: (store, as_text(here.ref(ref)))
+            ) as opener,
+        ):
+            result = run_request(store, source, request, opener)
+    return replace(
+        result, source=here.as_typed(result.source), output=result.output and Path(here.as_typed(result.output))
     )
-    store = Store.at(tracking_uri)
-    if fits is not None:
-        request = replace(request, validation=replace(request.validation, fit=read_fit(store, fits)))
-    with open_source(store, model, file, drop_unknown, keep_classes, "use") as source:
-        return run_request(store, source, request)
 
 
 def _several(values: Any) -> list[Any]:

@@ -109,7 +109,8 @@ def _of_file(path: str | os.PathLike[str]) -> Plugin:
         tuple(step.name for step in steps.values()),
         script.neighbour_hashes,
     )
-    return Plugin(code, tuple(steps.values()), [script.text, script.neighbour_hashes])
+    own = tuple(replace(step, function=script.in_its_folder(step.function)) for step in steps.values())
+    return Plugin(code, own, [script.text, script.neighbour_hashes])
 
 
 def _of_object(step: Step) -> Plugin:
