@@ -154,6 +154,10 @@ def _transform(store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: 
     outcome = HookOutcome(done.status, result.ref, done.run_id, result_id=result.id, warnings=warnings)
     if rule.alias is None or done.alias is not None:
         return outcome
+    if done.skipped_gates:
+        return replace(
+            outcome, reason=f"it needs no step, so no gate on the parent ran, and '{rule.alias}' did not move."
+        )
     holder = aliases(store, name).get(rule.alias)
     return replace(outcome, reason=f"'{rule.alias}' stays on {name}@v{holder}, whose source is newer.")
 

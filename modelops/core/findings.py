@@ -1,7 +1,9 @@
 """Findings: the checks, metrics, notes and pictures that a job collects for its report."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Rational
 from typing import Literal, TypeAlias
 
 from modelops.core.errors import CheckError, listed
@@ -32,6 +34,15 @@ class Metric:
     value: float
     shown_as: str | None = None
     """Text that the pages show instead of a value that is not a quantity, such as `row 2` for an index."""
+
+    def __post_init__(self) -> None:
+        if is_too_large(self.value):
+            raise CheckError(f"the metric {self.name} is too large for a 64-bit float.", "report its logarithm.")
+
+
+def is_too_large(value: float) -> bool:
+    """Whether `value` is an integer or a fraction beyond the range of the floats in which metrics are stored."""
+    return isinstance(value, Rational) and abs(value) > sys.float_info.max
 
 
 @dataclass(frozen=True)

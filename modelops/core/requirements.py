@@ -12,6 +12,8 @@ from modelops.core.text import number_text, suggest
 
 PARENT = "parent."
 """What the names of the parent's metrics start with."""
+DRIFT = "drift."
+"""What the names of the metrics of `--drift` start with."""
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -58,10 +60,23 @@ class Requirement:
         number = number if self.sign or not self.reference else ""
         return f"{self.metric}{self.comparison}{self.reference or ''}{self.sign or ''}{number}"
 
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.metric, self.reference) if name]
+
+    @property
+    def needs_from_parent(self) -> list[str]:
+        """The gate's metrics that cannot be measured without a parent."""
+        return [name for name in self.names if name.lower().startswith((PARENT, DRIFT))]
+
+    @property
+    def title(self) -> str:
+        return f"requires {self}"
+
     def check(self, metrics: Mapping[str, float]) -> Check:
         """Test the gate against `metrics`. It fails if a metric was not measured or is NaN."""
-        title, values = f"requires {self}", {}
-        for name in filter(None, (self.metric, self.reference)):
+        title, values = self.title, {}
+        for name in self.names:
             if (value := metrics.get(name, metrics.get(name.lower()))) is None:
                 return Check(title, "failed", f"{name} was not measured; {suggest(name, metrics)}")
             values[name] = value

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,20 +17,29 @@ from modelops.core.fitting import Fit
 from modelops.core.ledger import Contents
 from modelops.core.non_finite import non_finite_findings
 from modelops.core.plan import make_plan
-from modelops.core.requirements import PARENT, Requirement
+from modelops.core.requirements import DRIFT, PARENT, Requirement
 from modelops.core.runner import apply_plan, layout_findings, size_metrics
 from modelops.core.tensor import Tensor
-from modelops.core.text import counted
+from modelops.core.text import counted, ended
 from modelops.formats.pickles.write import Pickler
 from modelops.pipeline.own_metrics import EvalFunction, Evaluator
 from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.source import Source
 from modelops.storage.local import os_errors
 
 DEFAULT_SAMPLES = 4
 _OWN_FUNCTION = "leave --eval out, or give it a function of your own as FILE.py:FUNCTION."
 _DRIFT = "drift from the parent"
 _IDENTICAL = "The weights and settings are bit-identical to the parent's, so its outputs are too."
-_NO_STEP_RAN = "The result is the source itself, so their weights are identical and there is nothing to compare."
+
+
+@dataclass(frozen=True)
+class NoParent:
+    """Why there is nothing to compare a result with."""
+
+    reason: str
+    skips_gates: bool = False
+    """Whether a gate that needs a parent is not run. Otherwise it fails."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class Validation:
     function: Evaluator | None = None
     """The user's own evaluation function, which runs instead of the family's evaluation on a manifest."""
     fit: Fit | None = None
+    parent: Source | NoParent | None = None
+    """What the result is compared with if it is the job's source itself. With None, it is compared with the source."""
 
     @classmethod
     def of(
@@ -80,12 +91,17 @@ class Validation:
 
     @property
     def refers_to_parent(self) -> bool:
-        return any(requirement.reference for requirement in self.requirements)
+        return any(requirement.needs_from_parent for requirement in self.requirements)
+
+    @property
+    def compares(self) -> bool:
+        """Whether anything is measured on the parent."""
+        return bool(self.evaluate or self.function or self.drift or self.refers_to_parent)
 
     @property
     def gated_metrics(self) -> list[str]:
         """The names of the metrics that the requirements mention."""
-        return [name for gate in self.requirements for name in (gate.metric, gate.reference) if name]
+        return [name for gate in self.requirements for name in gate.names]
 
     def describe(self) -> str:
         """What is measured, and on which data, in a few words."""
@@ -102,14 +118,16 @@ class Validation:
     def structure(self, result: Checkpoint) -> list[Check]:
         return [] if self.fit is None else [self.fit.check(result)]
 
-    def gates(self, metrics: Mapping[str, float], parent: Callable[[], Checkpoint]) -> list[Check]:
+    def gates(self, metrics: Mapping[str, float], parent: Source | NoParent) -> list[Check]:
         """Check each requirement.
 
         A `parent.*` metric that is not in `metrics` is computed from the parent if possible.
         """
-        if any(item.reference not in (None, *metrics) for item in self.requirements):
-            metrics = {**_structural_metrics(parent()), **metrics}
-        return [requirement.check(metrics) for requirement in self.requirements]
+        if isinstance(parent, NoParent):
+            return [_without_parent(gate, metrics, parent) for gate in self.requirements]
+        if any(name.lower().startswith(PARENT) and name not in metrics for name in self.gated_metrics):
+            metrics = {**_structural_metrics(parent.checkpoint), **metrics}
+        return [gate.check(metrics) for gate in self.requirements]
 
     def require_possible(self, layout: str) -> None:
         """Refuse, before any copying, an evaluation that could never run."""
@@ -132,8 +150,17 @@ class Validation:
 
     def standing(self, recorded: Mapping[str, float]) -> dict[str, float]:
         """The recorded metrics, without the `parent.*` and `drift.*` ones that are about to be measured again."""
-        stale = (PARENT,) * bool(self.evaluate or self.function) + ("drift.",) * self.drift
+        stale = (PARENT,) * bool(self.evaluate or self.function) + (DRIFT,) * self.drift
         return {name: value for name, value in recorded.items() if not name.startswith(stale)}
+
+
+def _without_parent(gate: Requirement, metrics: Mapping[str, float], parent: NoParent) -> Check:
+    if gate.needs_from_parent and parent.skips_gates:
+        return Check(gate.title, "not run", parent.reason)
+    if missing := [name for name in gate.needs_from_parent if name not in metrics and name.lower() not in metrics]:
+        way_out = "Use a gate with a number as its bound."
+        return Check(gate.title, "failed", f"{missing[0]} was not measured: {ended(parent.reason)} {way_out}")
+    return gate.check(metrics)
 
 
 def _short_hash(file: Path) -> str:
@@ -197,29 +224,35 @@ def sample(checkpoint: Checkpoint, count: int | None) -> Iterator[Finding]:
             yield Check("the network runs", "not run", error.message)
 
 
-def parent_for(source: Checkpoint, child: Checkpoint) -> Checkpoint:
-    """The source as it can be run beside `child`. Without sidecars of its own, it borrows the child's."""
-    return source if source.sidecars else replace(source, sidecars=child.sidecars)
+def _beside(parent: Source, child: Checkpoint) -> Checkpoint:
+    """The parent as it can be run beside `child`. Without sidecars of its own, it borrows the child's."""
+    checkpoint = parent.checkpoint.with_sidecars(parent.lent_sidecars)
+    return checkpoint if checkpoint.sidecars else replace(checkpoint, sidecars=child.sidecars)
 
 
-def behaviour(validation: Validation, child: Checkpoint, parent: Checkpoint | None) -> Iterator[Finding]:
-    """Run the family's evaluation and measure drift, as requested. `parent` is None if the result is the source."""
+def behaviour(validation: Validation, result: Checkpoint, base: Source | NoParent) -> Iterator[Finding]:
+    """Run the family's evaluation and measure drift, as requested."""
+    if isinstance(base, NoParent) and (validation.evaluate or validation.function):
+        yield Note(f"No parent was evaluated: {base.reason}")
     if validation.evaluate is None and not validation.drift:
         return
     try:
-        child, runtime = runnable(child)
+        child, runtime = runnable(result)
     except CannotRunError as error:
         if validation.evaluate is not None:
             raise
-        yield from _not_run(_DRIFT, error)
+        yield from _not_run(_DRIFT, error.message)
         return
     measured = [] if validation.evaluate is None else list(_evaluate(runtime, child, validation, ""))
     yield from measured
+    if isinstance(base, NoParent):
+        yield from _not_run(_DRIFT, base.reason) if validation.drift else ()
+        return
     is_evaluated = False
     try:
-        parent = None if parent is None else runnable(parent)[0]
-        if parent is None or _same_network(parent, child, validation.part):
-            yield Note(_NO_STEP_RAN if parent is None else _IDENTICAL)
+        parent = runnable(_beside(base, result))[0]
+        if _same_network(parent, child, validation.part):
+            yield Note(_IDENTICAL)
             if validation.refers_to_parent:
                 yield from (Metric(PARENT + name, value) for name, value in metrics_in(measured).items())
             if validation.drift:
@@ -234,13 +267,13 @@ def behaviour(validation: Validation, child: Checkpoint, parent: Checkpoint | No
     except InputError as error:
         # The parent may be the faulty checkpoint that this job mends, which is no reason to refuse the child.
         if validation.evaluate is not None and not is_evaluated:
-            yield from _not_run("evaluation of the parent", error)
+            yield from _not_run("evaluation of the parent", error.message)
         if validation.drift:
-            yield from _not_run(_DRIFT, error)
+            yield from _not_run(_DRIFT, error.message)
 
 
-def _not_run(name: str, error: InputError) -> list[Finding]:
-    return [Check(name, "not run", error.message), warning(f"The {name} was not measured: {error.message}")]
+def _not_run(name: str, reason: str) -> list[Finding]:
+    return [Check(name, "not run", reason), warning(f"The {name} was not measured: {reason}")]
 
 
 def _evaluate(runtime: Runtime, checkpoint: Checkpoint, validation: Validation, prefix: str) -> Iterator[Finding]:

@@ -1,9 +1,10 @@
 """Giving a user's function what `pull` would give. It gets a copy, so nothing that it does can harm a version."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from modelops.core.findings import Finding, failures_in
 from modelops.formats.containers import Packed
+from modelops.pipeline.behaviour import NoParent
 from modelops.pipeline.copies import copy_verified
 from modelops.pipeline.own_metrics import Evaluator
 from modelops.pipeline.source import Source
@@ -13,9 +14,17 @@ from modelops.storage.scratch import scratch_folder
 
 
 def evaluate_written(
-    function: Evaluator, files: Files, packed: Packed, sidecars: Mapping[str, bytes], parent: Source
+    function: Evaluator,
+    files: Files,
+    packed: Packed,
+    sidecars: Mapping[str, bytes],
+    parent: Source | NoParent,
+    taken: Collection[str],
 ) -> list[Finding]:
-    """Evaluate a result that is written but not yet registered, and then its parent."""
+    """Evaluate a result that is written but not yet registered, and then its parent.
+
+    `taken` has the names of the metrics that the result has already.
+    """
     with scratch_folder() as scratch:
         folder = LocalLocation(scratch)
         for path in packed.files:
@@ -23,25 +32,26 @@ def evaluate_written(
         for name, content in sidecars.items():
             if name not in packed.files:
                 folder.child(name).write_bytes(content)
-        findings = function.measure(scratch if packed.is_folder else scratch / packed.packing.entry)
-    return _with_parent(function, findings, parent)
+        findings = function.measure(scratch if packed.is_folder else scratch / packed.packing.entry, taken)
+    return _with_parent(function, findings, parent, taken)
 
 
-def evaluate_stored(function: Evaluator, stored: Source, parent: Source | None) -> list[Finding]:
-    """Evaluate a stored result and its parent.
+def evaluate_stored(
+    function: Evaluator, stored: Source, parent: Source | NoParent, taken: Collection[str]
+) -> list[Finding]:
+    """Evaluate a stored result and its parent."""
+    return _with_parent(function, _measure(function, stored, taken), parent, taken)
 
-    `parent` is None if no step ran; the result's metrics then count for both.
-    """
-    return _with_parent(function, _measure(function, stored), parent)
 
-
-def _with_parent(function: Evaluator, findings: list[Finding], parent: Source | None) -> list[Finding]:
-    if failures_in(findings):
+def _with_parent(
+    function: Evaluator, findings: list[Finding], parent: Source | NoParent, taken: Collection[str]
+) -> list[Finding]:
+    if failures_in(findings) or isinstance(parent, NoParent):
         return findings
-    return [*findings, *function.as_of_the_parent(findings if parent is None else _measure(function, parent))]
+    return [*findings, *function.as_of_the_parent(_measure(function, parent, taken))]
 
 
-def _measure(function: Evaluator, source: Source) -> list[Finding]:
+def _measure(function: Evaluator, source: Source, taken: Collection[str]) -> list[Finding]:
     with scratch_folder() as scratch:
         entry, *_ = copy_verified(source, LocalLocation(scratch))
-        return function.measure(scratch if source.model else scratch / entry)
+        return function.measure(scratch if source.model else scratch / entry, taken)

@@ -2,21 +2,29 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from modelops.core.errors import InputError
-from modelops.core.findings import Check, Finding, Metric, Note, failures_in, warning
-from modelops.core.requirements import PARENT
+from modelops.core.findings import Check, Finding, Metric, Note, failures_in, is_too_large, warning
+from modelops.core.ledger import ACTIONS
+from modelops.core.requirements import DRIFT, PARENT
 from modelops.core.text import some, suggest
 from modelops.pipeline.scripts import Script, failure_text
+from modelops.pipeline.working_folder import visiting
+from modelops.registry.runs import safe_key
 
 EvalFunction: TypeAlias = Callable[[str], Mapping[str, Any]]
 FUNCTION_FORM = re.compile(r"(.+\.py)(?:::?(\w*))?", re.IGNORECASE | re.DOTALL)
+STRUCTURAL = frozenset(
+    {"non_finite", "parameters", "tensor_bytes", "tensors", "weights.identical_share"}
+    | {f"tensors.{action}" for action in ACTIONS}
+)
+"""The metrics that modelops takes from the tensors of any checkpoint."""
+_RESERVED = STRUCTURAL | {f"{DRIFT}max_abs", f"{DRIFT}mean_abs"}
 
 
 @dataclass(frozen=True)
@@ -45,9 +53,9 @@ class Evaluator:
     def check_name(self) -> str:
         return f"evaluation by {self.name}"
 
-    def measure(self, path: Path) -> list[Finding]:
-        """The metrics of the model at `path`, or a failed check."""
-        with self.script.running() if self.script else nullcontext():
+    def measure(self, path: Path, taken: Collection[str]) -> list[Finding]:
+        """The metrics of the model at `path`, or a failed check. None may have a name in `taken`."""
+        with self.script.running() if self.script else visiting():
             try:
                 returned = self.function(str(path))
             except (Exception, SystemExit) as error:
@@ -55,9 +63,7 @@ class Evaluator:
         if not isinstance(returned, Mapping):
             return [Check(self.check_name, "failed", f"it returned {type(returned).__name__}, not a dict of numbers")]
         numbers = {str(key): number for key, value in returned.items() if (number := _number(value)) is not None}
-        problems = [
-            f"it returned {key}, a name that is kept for the parent" for key in numbers if key.startswith(PARENT)
-        ]
+        problems = list(_problems(numbers, taken))
         if not numbers:
             problems.append("the dict that it returned has no numbers")
         findings: list[Finding] = [Check.of(self.check_name, problems, some(numbers, 8))]
@@ -78,9 +84,24 @@ class Evaluator:
         yield from (Metric(PARENT + item.name, item.value) for item in findings if isinstance(item, Metric))
 
 
+def _problems(numbers: Mapping[str, float], taken: Collection[str]) -> Iterator[str]:
+    # Gates ignore case, and MLflow stores `a@b` as `a_b`.
+    ours = {safe_key(name).lower(): name for name in (*taken, *_RESERVED)}
+    for name, number in numbers.items():
+        if name.lower().startswith(PARENT):
+            yield f"it returned {name}, a name that is kept for the parent; rename it"
+        elif clash := ours.get(safe_key(name).lower()):
+            yield f"it returned {name}, which would replace the metric {clash} of modelops or a step; rename it"
+        elif is_too_large(number):
+            yield f"it returned a value for {name} that is too large for a 64-bit float; return its logarithm"
+
+
 def _number(value: Any) -> float | None:
     try:
         value = value.item() if hasattr(value, "item") else value  # NumPy's and torch's numbers
     except (ValueError, RuntimeError, TypeError):
         return None
-    return int(value) if isinstance(value, int) else float(value) if isinstance(value, Real) else None
+    if not isinstance(value, Real):
+        return None
+    number: Any = value
+    return int(number) if isinstance(number, int) or is_too_large(number) else float(number)

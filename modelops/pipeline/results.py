@@ -38,6 +38,11 @@ class Result:
     """The names of the metrics that an evaluation gave or a gate names, which the terminal shows."""
 
     @property
+    def skipped_gates(self) -> list[Check]:
+        """The gates that were not run. If there are any, no alias was moved."""
+        return [check for check in self.checks if check.outcome == "not run" and check.name.startswith("requires ")]
+
+    @property
     def ref(self) -> str | None:
         """The result's ref, such as `jasper@v7`, or None if it is not a registry version."""
         return None if self.version is None else f"{self.name}@v{self.version}"

@@ -1,5 +1,6 @@
 """Applying a request's checks and gates to a result that already exists."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,8 +17,9 @@ from modelops.core.findings import (
     warning,
 )
 from modelops.core.requirements import PARENT
-from modelops.pipeline.behaviour import Validation, behaviour, parent_for, sample
+from modelops.pipeline.behaviour import NoParent, Validation, behaviour, sample
 from modelops.pipeline.evaluation import evaluate_stored
+from modelops.pipeline.own_metrics import STRUCTURAL
 from modelops.pipeline.results import Result
 from modelops.pipeline.source import Source
 from modelops.registry.attempts import refresh_pages
@@ -27,28 +29,29 @@ from modelops.registry.store import Store
 
 
 def revalidate(
-    store: Store, result: Result, run: Run | None, stored: Source, parent: Source | None, validation: Validation
+    store: Store, result: Result, run: Run | None, stored: Source, source: Source, validation: Validation
 ) -> Result:
-    """Measure what `validation` asks for on a stored, verified checkpoint, log the results, and enforce the gates."""
-    version = stored.origin.version
-    known, findings = _earlier_metrics(store, result, run, stored, validation), _measure(stored, parent, validation)
+    """Measure what `validation` asks for on a stored, verified checkpoint, log the results, and enforce the gates.
+
+    `source` is the job's, and is `stored` itself if no step had to run.
+    """
+    version, parent = stored.origin.version, validation.parent or source
+    known = _earlier_metrics(store, result, run, stored, validation)
+    findings = _measure(stored, parent, validation, _taken_names(result, stored))
     measured = metrics_in(findings)
-    findings += validation.gates(known | measured, lambda: (parent or stored).checkpoint)
+    findings += validation.gates(known | measured, parent)
     hint, report = "it stays as it is, and no alias was moved.", None
     if version is not None and (measured or pictures_in(findings) or failures_in(findings)):
-        base = parent.origin.version if parent else None
+        base = None if source is stored else source.origin.version
         try:
-            report = log_evaluation(
-                store, version, validation.describe(), findings, base, is_own_parent=parent is None
-            ).id
+            report = log_evaluation(store, version, validation.describe(), findings, base, is_own_parent=False).id
             findings.append(Note(where := f"The report is in run {report}."))
             hint = f"{hint} {where}"
         except PermanentError as error:
             findings.append(warning(f"What was measured could not be logged: {error.message}"))
-        own = {name: value for name, value in measured.items() if parent or not name.startswith(PARENT)}
-        if run is not None and own and run.metrics.keys().isdisjoint(map(safe_key, own)):
+        if run is not None and measured and run.metrics.keys().isdisjoint(map(safe_key, measured)):
             with suppress(PermanentError):  # a first measurement overwrites nothing, and lets MLflow compare versions
-                run.log(own, model_id=version.model_id)
+                run.log(measured, model_id=version.model_id)
         refresh_pages(store, [version, base if failures_in(findings) else None])
     checks, notes = checks_in(findings), notes_in(findings, warnings=False)
     require_passed(checks, f"{stored.label} did not pass", hint, report)
@@ -68,6 +71,9 @@ def _earlier_metrics(
     """The figures that a gate may use if this command does not measure them."""
     version, record = stored.origin.version, stored.origin.stored.record if run and stored.origin.stored else None
     known = {**result.metrics, **(record.metrics if record else {})}
+    # In a store of release 2, a function's figure may stand under one of our names.
+    for name in STRUCTURAL.intersection(record.evaluated if record else ()):
+        del known[name]
     if validation.function is not None:
         # A figure that the function no longer returns must not pass its gate on an old value.
         return validation.standing({name: known[name] for name in known if not record or name not in record.evaluated})
@@ -76,20 +82,31 @@ def _earlier_metrics(
         logged += later_metrics(store, version)
     spellings = {safe_key(name): name for name in (*validation.gated_metrics, *known)}  # a run has `acc_1` for `acc@1`
     for figures in logged:
-        named = {spellings.get(key, key): value for key, value in figures.items()}
+        named = {spellings.get(key, key): value for key, value in figures.items() if key not in STRUCTURAL}
         # A parent's figure is comparable only with the one that was measured along with it.
         known = {name: value for name, value in known.items() if name.removeprefix(PARENT) not in named} | named
     return validation.standing(known)
 
 
-def _measure(stored: Source, parent: Source | None, validation: Validation) -> list[Finding]:
+def _taken_names(result: Result, stored: Source) -> set[str]:
+    """The metrics that come from the result's structure and steps, which no evaluation may replace."""
+    if stored.origin.stored is None:
+        return set(result.metrics)
+    record = stored.origin.stored.record
+    # Release 1 did not record which metrics it evaluated, but it had only these.
+    return {*result.metrics, *record.metrics}.difference(record.evaluated or ("wer", "cer"))
+
+
+def _measure(
+    stored: Source, parent: Source | NoParent, validation: Validation, taken: Collection[str]
+) -> list[Finding]:
     if not (validation.runs_the_network or validation.fit):
         return []
     checkpoint = stored.checkpoint.without_unknown().with_sidecars(stored.lent_sidecars)
     findings: list[Finding] = [*validation.structure(checkpoint)]
     if validation.runs_the_network:
         findings += sample(checkpoint, validation.samples) if validation.samples else ()
-        findings += behaviour(validation, checkpoint, parent_for(parent.checkpoint, checkpoint) if parent else None)
+        findings += behaviour(validation, checkpoint, parent)
     if validation.function is not None:
-        findings += evaluate_stored(validation.function, stored, parent)
+        findings += evaluate_stored(validation.function, stored, parent, {*taken, *metrics_in(findings)})
     return findings

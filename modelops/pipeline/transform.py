@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -31,12 +31,15 @@ from modelops.core.tree import require_distinct_paths
 from modelops.formats.containers import TORCH
 from modelops.formats.folders.finding import DISTRIBUTED
 from modelops.formats.folders.sharding import Repack
+from modelops.pipeline.behaviour import NoParent
 from modelops.pipeline.derivation import Derivation
 from modelops.pipeline.integrity import check_source
+from modelops.pipeline.merged_adapters import refuse_second_merge
 from modelops.pipeline.output import Output
 from modelops.pipeline.packing import Package, repacks
 from modelops.pipeline.parents import Opener, opening_parents
 from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.recorded_parent import recorded_parent
 from modelops.pipeline.register import Registration, with_alias
 from modelops.pipeline.request import Request
 from modelops.pipeline.results import Result, Status
@@ -52,13 +55,22 @@ log = logging.getLogger(__name__)
 
 def run_request(store: Store, source: Source, request: Request, opener: Opener | None = None) -> Result:
     """Transform `source`. Pass an `opener` to control where the other parents may be read from."""
-    with opening_parents(store, source.drop_unknown, source.keep_classes) as usual:
-        derivation, skipped = _derivation(source, request, opener or usual)
+    with ExitStack() as stack:
+        opener = opener or stack.enter_context(opening_parents(store, source.drop_unknown, source.keep_classes))
+        derivation, skipped = _derivation(source, request, opener)
+        if not request.force:
+            refuse_second_merge(store, derivation, opener.locate)
         transformation = _Transformation(store, request, derivation, skipped)
         log.info("planned: %s", ", ".join(planned.step.name for planned in derivation.plan) or "no step")
         if request.output is not None:
-            for parent in (source, *derivation.others):
-                request.output.require_free(not transformation.writes_one_file, parent)
+            request.output.require_free(not transformation.writes_one_file, source, derivation.others)
+        if request.validation.compares and not request.dry_run and transformation.changes_nothing:
+            parent: Source | NoParent
+            if request.recipe.to or request.recipe.calls:
+                parent = NoParent(f"{source.label} needs none of the steps that were asked for.", skips_gates=True)
+            else:
+                parent = stack.enter_context(recorded_parent(store, source, opener.locate))
+            transformation.request = replace(request, validation=replace(request.validation, parent=parent))
         if request.dry_run:
             result = transformation.dry_run()
         elif request.output is not None:
@@ -144,7 +156,7 @@ class _Transformation:
         outcome = self._package().outcome
         unmeasured = [finding.name for finding in outcome.findings if isinstance(finding, StreamCheck)]
         unmeasured += [own.check_name] if (own := self.request.validation.function) else []
-        unmeasured += [f"requires {requirement}" for requirement in self.request.validation.requirements]
+        unmeasured += [requirement.title for requirement in self.request.validation.requirements]
         findings = [*outcome.findings, *(Check(name, "not run", "a dry run reads no data") for name in unmeasured)]
         findings += self.source.warnings()
         result = self._result("unchanged" if self.changes_nothing else "planned", outcome, findings)
@@ -168,6 +180,11 @@ class _Transformation:
         source, alias, outcome = self.source, self.request.alias, self.derivation.apply()
         self._package()  # refuses a --max-shard-size or an evaluation that means nothing here
         findings, digest = list(outcome.findings), source.origin.recorded_digest
+        validation = self.request.validation
+        is_ungated = isinstance(validation.parent, NoParent) and validation.parent.skips_gates
+        if alias is not None and is_ungated and validation.refers_to_parent:
+            findings.append(warning(f"The alias {alias} was not moved: no step ran, so no gate on the parent did."))
+            alias = None
         own = source.origin.version
         version = own if own and own.name == self.name else None
         if version is None:
@@ -175,16 +192,16 @@ class _Transformation:
             if alias is not None and not self.request.offers_alias:
                 raise InputError(f"{source.label} needs no change, so there is no version to take the alias.", how)
             findings.append(warning(f"{source.label} needs no change, so nothing was registered; {how}"))
-        if digest is None or alias is not None or self.request.validation.runs_the_network:
+        if digest is None or alias is not None or validation.runs_the_network:
             findings += [check_source(source, outcome.before), *measure(outcome)]
             digest = digest or Manifest.of(outcome.before).digest
         result = replace(self._result("unchanged", outcome, findings), digest=digest)
         run = Run.find(self.store, own.run_id) if own and own.is_ours else None
-        result = revalidate(self.store, result, run, source, None, self.request.validation)
+        result = revalidate(self.store, result, run, source, source, validation)
         if version is None:
             return result
         result = replace(result, name=version.name, version=version.number, run_id=version.run_id)
-        return with_alias(self.store, version, result, self.request, file=source.file)
+        return with_alias(self.store, version, result, replace(self.request, alias=alias), file=source.file)
 
     def register(self) -> Result:
         store, source, request, name = self.store, self.source, self.request, self.name

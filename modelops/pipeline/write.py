@@ -30,7 +30,7 @@ from modelops.core.written import Written
 from modelops.formats.containers import Packing
 from modelops.formats.folders.finding import FolderPacking
 from modelops.formats.folders.mlmodel import MLMODEL
-from modelops.pipeline.behaviour import Validation, behaviour, bundle_of, parent_for, sample
+from modelops.pipeline.behaviour import Validation, behaviour, bundle_of, sample
 from modelops.pipeline.copies import copy_files
 from modelops.pipeline.evaluation import evaluate_written
 from modelops.pipeline.integrity import check_source
@@ -75,13 +75,13 @@ def write_checked(source: Source, package: Package, validation: Validation, fold
                 replace(network, sidecars={**network.sidecars, **source.lent_sidecars}) if packed.is_folder else network
             )
             findings += sample(network, validation.samples)
-            evaluated += behaviour(
-                validation, network, parent_for(source.checkpoint.with_sidecars(source.lent_sidecars), network)
-            )
+            base = validation.parent or source
+            evaluated += behaviour(validation, network, base)
             if validation.function is not None:
-                evaluated += evaluate_written(validation.function, files, packed, result.sidecars, source)
+                taken = metrics_in([*findings, *evaluated])
+                evaluated += evaluate_written(validation.function, files, packed, result.sidecars, base, taken)
             findings += evaluated
-            findings += validation.gates(metrics_in(findings), lambda: source.checkpoint)
+            findings += validation.gates(metrics_in(findings), base)
     return Written(
         findings,
         with_left_out(described.ledger, source.checkpoint.reading.left_out),

@@ -83,9 +83,9 @@ def test_exception_for_the_child_leaves_its_traceback_in_a_report(net, steps):
 
 def test_someone_elses_version_is_evaluated_without_a_step(net):
     register(net.client, "theirs", "in.pt")
-    done = ok("transform", "--model", "theirs@v1", *TOTAL, "--require", "total==parent.total", "--alias", "good")
+    done = ok("transform", "--model", "theirs@v1", *TOTAL, "--require", "total==4", "--alias", "good")
     assert (done["status"], holder(net, "good", "theirs")) == ("unchanged", 1)
-    assert net.runs()[-1].data.metrics == {"total": 4, "parent.total": 4}
+    assert net.runs()[-1].data.metrics == {"total": 4}
 
 
 def test_function_gets_a_model_folder_with_all_its_files():
@@ -176,7 +176,7 @@ def test_gate_on_an_existing_version_never_passes_on_stale_or_mismatched_figures
 
     no_worse = "acc@1>=parent.acc@1"
     assert job("acc@1>0.4", [{"acc@1": 0.5}, {"acc@1": 0.9}]) and not job(no_worse)
-    assert job(no_worse, [{"acc@1": 0.5}], "net@v2") and not job(no_worse)  # it was its own parent
+    assert not job(no_worse, [{"acc@1": 0.5}, {"acc@1": 0.9}], "net@v2") and not job(no_worse)
     assert job(no_worse, [{"acc@1": 0.9}, {"acc@1": 0.8}]) and job(no_worse)
     assert job("acc@1>0.9", [{"acc@1": 0.95}]) and not job(no_worse)  # the parent's evaluation raised
     assert not job("acc@1>0.4", [{"loss": 1}, {"loss": 1}])

@@ -15,6 +15,7 @@ from modelops.registry.versions import Version, children_of
 
 _MOST_FAILURES = 5
 _REASON_ROOM = 200
+_PARENT_FIGURE = re.compile(r", (?:and )?parent\.[^,;]*(?:,[0-9]{3})*")
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,10 @@ def _report(run: Run) -> str:
 
 
 def _summary(run: Run) -> str:
-    return md.text(run.tags.get(tags.SUMMARY, "")[:_REASON_ROOM])
+    summary = run.tags.get(tags.SUMMARY, "")
+    if tags.OWN_PARENT in run.tags:  # release 2 logged the version's own figures as its parent's
+        summary = _PARENT_FIGURE.sub("", summary)
+    return md.text(summary[:_REASON_ROOM])
 
 
 def _date(run: Run) -> str:
