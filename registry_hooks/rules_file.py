@@ -29,18 +29,19 @@ FORMAT = 1
 _EXAMPLE = 'write it as `rules: [{name: migrate, model: "jasper*", layout: "jasper:v1", to: v2}]`.'
 _SHARED_KEYS = ("name", "model", "layout", "tags", "event", "file")
 _EXPORT_KEYS = ("export", "with")
+_TEXT_SETTINGS = ("reference", "keep_classes")
 
 
 def read_rules(path: str | os.PathLike[str]) -> Rules:
     location = LocalLocation(Path(path))
     if not os.path.lexists(location.path):
         raise InputError(f"the rules file {location} does not exist.", "name it with --rules FILE.")
-    document = load_yaml(location.read_bytes(MAX_SIDECAR_BYTES), str(location))
+    document = load_yaml(location.read_bytes(MAX_SIDECAR_BYTES), str(location), as_typed=True)
     if not isinstance(document, YamlMap):
         raise InputError(f"{location}, line 1: this is not a rules file: it has no `rules:` key.", _EXAMPLE)
     folder, problems = location.path.absolute().parent, list[InputError]()
     body = Reader.of(document, ("format", "rules", "allow_sources"), folder, problems)
-    if body.values.get("format", FORMAT) != FORMAT:
+    if body.values.parsed("format", FORMAT) != FORMAT:
         raise InputError(f"{body.values.where('format')}: this modelops reads rules of format {FORMAT}.", "upgrade it.")
     items = body.values.get("rules")
     if not isinstance(items, list) or not items or not all(isinstance(item, YamlMap) for item in items):
@@ -109,11 +110,12 @@ def _event(entry: Reader) -> tuple[Kind, str | None]:
 
 def _tags(entry: Reader) -> dict[str, str | bool]:
     found: dict[str, str | bool] = {}
-    for key, value in (entry.get("tags", YamlMap) or {}).items():
-        if isinstance(key, str) and isinstance(value, str | int):
-            found[key] = value if isinstance(value, bool) else str(value)
+    tags = entry.get("tags", YamlMap) or YamlMap()
+    for key, value in tags.items():
+        if isinstance(key, str) and isinstance(value, str):
+            found[str(key)] = meant if isinstance(meant := tags.parsed(key), bool) else str(value)
         else:
-            where = entry.values["tags"].where(key)
+            where = tags.where(key)
             entry.problems.append(InputError(f"{where}: a tag's key and value are text.", "put them in quotes."))
     return found
 
@@ -122,6 +124,12 @@ def _export(entry: Reader) -> ExportAction:
     for key in [key for key in entry.values if key in TRANSFORM_KEYS]:
         entry.complain(key, f"an export makes no version, so `{key}` cannot go with it.", "write two rules.")
     kind, params = entry.get("export", str), entry.get("with", YamlMap)
+    if params is not None:
+        for key, value in params.items():
+            if str(key).lower().replace("-", "_") not in _TEXT_SETTINGS:
+                params[key] = params.parsed(key)
+            elif isinstance(value, str):
+                params[key] = str(value)
     with entry.about("export"):
         if kind is not None:
             return export_of(kind, params, entry.problems)

@@ -27,8 +27,8 @@ class Reader:
 
     @classmethod
     def of(cls, values: YamlMap, known: tuple[str, ...], folder: Path, problems: list[InputError]) -> "Reader":
-        for key in [key for key in values if key is True or key == "on"]:
-            message = "there is no key `on`, which YAML reads as true when it is bare. A rule's trigger is `event`."
+        for key in [key for key in values if key == "on"]:
+            message = "there is no key `on`. A rule's trigger is `event`."
             problems.append(InputError(f"{values.where(key)}: {message}", EVENT_HINT))
             del values[key]
         return cls(values.with_known_keys(known, problems), folder, problems)
@@ -50,7 +50,8 @@ class Reader:
         if key not in self.values:
             return None
         with self.about(key):
-            value = self.values[key]
+            value = self.values[key] if kind in (str, YamlMap) else self.values.parsed(key)
+            value = str(value) if isinstance(value, str) else value
             if value in (None, ""):
                 raise InputError(f"`{key}` is empty.", "give it a value, or leave it out.")
             if type(value) is not kind:

@@ -123,7 +123,7 @@ def _recipe(entry: Reader, layout: str | None, steps: Catalogue) -> Recipe:
 
 
 def _repack(entry: Reader) -> Repack:
-    size = entry.values.get("max_shard_size")
+    size = entry.values.parsed("max_shard_size")
     size = size if type(size) is int else entry.get("max_shard_size", str)
     with entry.about("as" if size is None else "max_shard_size"):
         return Request(repack=repack_of(entry.get("as", str), size)).repack

@@ -11,6 +11,8 @@ CHUNK_BYTES = 4 * MIB
 """How much tensor data moves at a time. A multiple of every element size."""
 
 MAX_DEPTH = 100
+MAX_DIGITS = 300
+"""The longest integer in a text. One of this length still converts to a float."""
 MAX_NODES = 20_000_000
 MAX_DIMENSIONS = 32
 MAX_STRUCTURE_BYTES = 1 * GIB

@@ -9,6 +9,7 @@ from typing import Any, Union, get_args, get_origin
 
 from pydantic import RootModel, ValidationError
 
+from modelops.core.bounds import check_bounds, load_json
 from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import UNKNOWN
 from modelops.core.errors import InputError, NoMatchError, listed
@@ -127,25 +128,30 @@ def not_for_layout(step: Step, source: str, layout: str) -> InputError:
 
 def parse_params(step: Step, values: Mapping[str, Any]) -> Params:
     fields = step.params.model_fields
-    typed = {
-        key: _from_text(value, fields[key].annotation) if key in fields else value for key, value in values.items()
-    }
+    typed = dict(values)
+    for key, value in values.items():
+        check_bounds(value, name := f"{step.name}: {flag_for(key)}")
+        if key in fields:
+            typed[key] = _from_text(value, fields[key].annotation, name)
     try:
-        return step.params.model_validate(typed)
+        params = step.params.model_validate(typed)
     except ValidationError as error:
         problems = [_param_problem(step, detail) for detail in error.errors()]
         raise InputError(listed(step.name, problems), f"see its flags with `modelops steps {step.name}`.") from None
+    for key, value in params:
+        check_bounds(value, f"{step.name}: {flag_for(key)}")
+    return params
 
 
-def _from_text(value: Any, annotation: Any) -> Any:
+def _from_text(value: Any, annotation: Any, name: str) -> Any:
     """Parse a flag's text for a parameter that holds several values: either JSON, or a single value."""
     options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     kinds = {get_origin(option) or option for option in options} - {NoneType}
     if not isinstance(value, str) or not kinds <= {list, tuple, set, frozenset, dict, Sequence, Mapping}:
         return value
-    with suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(value), list | dict):
-            return parsed
+    if value.lstrip().startswith(("[", "{")):
+        with suppress(json.JSONDecodeError):
+            return load_json(value, name)
     return [value]
 
 
@@ -158,7 +164,7 @@ def _param_problem(step: Step, detail: Mapping[str, Any]) -> str:
         return f"there is no parameter '{name}'; {suggest(name, step.params.model_fields)}"
     if detail["type"] == "missing":
         return f"{flag_for(name)} is required."
-    return f"{flag_for(name)} {detail['input']!r}: {reason[0].lower()}{reason[1:]}."
+    return f"{flag_for(name)} {detail['input']!r:.200}: {reason[0].lower()}{reason[1:]}."
 
 
 def _route(catalogue: Catalogue, source: str, layout: str, to: str | None) -> tuple[Step, ...]:

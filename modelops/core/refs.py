@@ -7,11 +7,14 @@ from typing import TypeAlias
 from urllib.parse import unquote
 
 from modelops.core.errors import InputError
-from modelops.core.text import without_credentials
+from modelops.core.text import short_text, without_credentials
 
 _FORMS = "a ref is NAME@v1, NAME@ALIAS, NAME@latest, models:/NAME/1, runs:/RUN/PATH, s3://..., https://... or a path."
 _ALIAS = re.compile(r"[\w\-]{1,255}")
-_NUMBER = re.compile(r"[vV]([0-9]{1,30})")
+_NUMBER = re.compile(r"[vV]([0-9]+)")
+_SELECTOR = re.compile(f"{_ALIAS.pattern}|{_NUMBER.pattern}")
+_MAX_VERSION = 2**31 - 1
+"""MLflow keeps a version's number in an SQL INTEGER."""
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.\-]+):/")
 
 
@@ -65,23 +68,25 @@ def parse_ref(ref: str | os.PathLike[str]) -> Ref:
             return FileRef(f"{scheme}:/{rest}")
         raise InputError(f"modelops cannot read '{without_credentials(text)}'.", _FORMS)
     name, at, selector = text.rpartition("@")
-    if at and name and "/" not in text and _ALIAS.fullmatch(selector):
+    if at and name and "/" not in text and _SELECTOR.fullmatch(selector):
         return VersionRef(name, _selector(selector))
     return FileRef(ref)
 
 
 def _selector(text: str) -> int | str:
     if number := _NUMBER.fullmatch(text):
-        return int(number[1])
+        if len(digits := number[1].lstrip("0") or "0") > 10 or int(digits) > _MAX_VERSION:
+            raise InputError(f"no version has the number {short_text(digits)}.", f"the highest is {_MAX_VERSION:,}.")
+        return int(digits)
     return "latest" if text.lower() == "latest" else text
 
 
 def _models_ref(text: str, rest: str) -> Ref:
     name, slash, tail = rest.partition("/")
-    if slash and re.fullmatch(r"[vV]?[0-9]{1,18}|(?i:latest)", tail):
-        return VersionRef(unquote(name), int(tail) if tail.isdigit() else _selector(tail))
+    if slash and re.fullmatch(r"[vV]?[0-9]+|(?i:latest)", tail):
+        return VersionRef(unquote(name), _selector(f"v{tail}" if tail.isdigit() else tail))
     name, at, alias = rest.rpartition("@")
-    if at and name and not slash and _ALIAS.fullmatch(alias):
+    if at and name and not slash and _SELECTOR.fullmatch(alias):
         return VersionRef(unquote(name), _selector(alias))
     if re.fullmatch(r"m-[0-9a-f]{32}", rest):
         return ArtifactRef(f"models:/{rest}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import date
 from itertools import islice
 from types import MappingProxyType
 from typing import Any
@@ -10,12 +11,19 @@ from typing import Any
 import yaml
 
 from modelops.core import limits
+from modelops.core.bounds import check_bounds, too_deep, too_long
 from modelops.core.errors import InputError
 from modelops.core.text import decode_text, suggest
 
 _MAX_NODES = 1_000_000
 _TAB = re.compile(r"^( *\t[ \t]*[^\s#])|\t", re.M)
 """Any tab, with those in a line's indentation as group 1."""
+
+
+class Bare(str):
+    """The text of an unquoted value that YAML reads as a number, a boolean or a date, such as `1.10` or `on`."""
+
+    parsed: Any
 
 
 class YamlMap(dict[Any, Any]):
@@ -26,6 +34,12 @@ class YamlMap(dict[Any, Any]):
     lines: dict[Any, int]
     item_lines: Mapping[Any, Sequence[int]] = MappingProxyType({})
     """For each key that holds a list, the lines of its items."""
+    null_words: frozenset[Any] = frozenset()
+    """The keys whose value is written as `null` or `~`, and not just left out."""
+
+    def parsed(self, key: Any, default: Any = None) -> Any:
+        """Return the value of a key that takes numbers or booleans, and not text."""
+        return parsed(self.get(key, default))
 
     def where(self, key: Any = None, index: int | None = None) -> str:
         """Return the file and line of the mapping, of one of its keys, or of an item in that key's list."""
@@ -52,15 +66,18 @@ class YamlMap(dict[Any, Any]):
         return result
 
 
-def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False) -> Any:
+def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False, as_typed: bool = False) -> Any:
     """Parse one document, with each mapping as a `YamlMap`.
 
     Set `repeated_keys` for a file that another program also reads, to parse it as PyYAML does: the last of a repeated
     key wins, and 010 is 8. Otherwise both are errors.
+
+    With `as_typed`, a number, a boolean or a date stays the text that was typed, as a `Bare`. Whoever expects one of
+    those asks for it with `parsed`.
     """
     text = decode_text(raw, name)
     try:
-        loader = _Loader(text, name, repeated_keys)
+        loader = _Loader(text, name, repeated_keys, as_typed)
         _check_length(loader.buffer, name)
         if (root := loader.get_single_node()) is None:
             return None
@@ -72,9 +89,18 @@ def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False) -> Any:
             raise InputError(f"{place}: it is indented with a tab.", "YAML is indented with spaces.") from None
         raise InputError(f"{place}: this is not valid YAML: {error.problem}.") from None
     except RecursionError:
-        raise InputError(f"{name} nests values too deeply.") from None
+        raise too_deep(name) from None
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, IndexError, OverflowError) as error:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}.") from None
+
+
+def parsed(value: Any) -> Any:
+    """Return `value` with YAML's own reading in place of every `Bare`."""
+    if isinstance(value, dict):
+        return {parsed(key): parsed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [parsed(item) for item in value]
+    return value.parsed if isinstance(value, Bare) else value
 
 
 def plain(value: Any) -> Any:
@@ -95,9 +121,18 @@ class _Loader(yaml.SafeLoader):
     refuses a tab after a dash or on a blank line, and some escapes that PyYAML reads.
     """
 
-    def __init__(self, text: str, file: str, repeated_keys: bool) -> None:
+    def __init__(self, text: str, file: str, repeated_keys: bool, as_typed: bool) -> None:
         super().__init__(_TAB.sub(lambda found: found[1] or " ", text))
-        self._text, self._file, self._repeated_keys = text, file, repeated_keys
+        self._text, self._file, self._repeated_keys, self._as_typed = text, file, repeated_keys, as_typed
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if not (self._as_typed and isinstance(node, yaml.ScalarNode) and isinstance(value, int | float | date)):
+            return value
+        bare = Bare(node.value)
+        # Nobody who writes 1:30 means YAML's base 60.
+        bare.parsed = node.value if ":" in node.value and not isinstance(value, date) else value
+        return bare
 
     def prefix(self, length: int = 1) -> str:
         return self._text[self.index : self.index + length]
@@ -113,9 +148,13 @@ class _Loader(yaml.SafeLoader):
         result.item_lines = item_lines = {}
         written = {id(key) for key, _ in node.value}
         self.flatten_mapping(node)
-        own = set()
+        own, null_words = set(), set()
         for key_node, value_node in node.value:
             key, line = self.construct_object(key_node, deep=True), key_node.start_mark.line + 1
+            if key is None and self._as_typed:
+                key = key_node.value
+            if value_node.tag == "tag:yaml.org,2002:null" and value_node.value:
+                null_words.add(key)
             if id(key_node) in written:
                 if key in own and not self._repeated_keys:
                     raise InputError(f"{self._file}, line {line}: '{key}' is given twice.", "remove one of them.")
@@ -123,13 +162,17 @@ class _Loader(yaml.SafeLoader):
             result[key], result.lines[key] = self.construct_object(value_node, deep=True), line
             if isinstance(value_node, yaml.SequenceNode):
                 item_lines[key] = [item.start_mark.line + 1 for item in value_node.value]
+        result.null_words = frozenset(null_words)
         return result
 
     def integer(self, node: yaml.ScalarNode) -> int:
-        number = int(self.construct_yaml_int(node))
+        where = f"{self._file}, line {node.start_mark.line + 1}"
+        if len(node.value.lstrip("+-")) > limits.MAX_DIGITS:
+            raise too_long(where)
+        check_bounds(number := int(self.construct_yaml_int(node)), where)
         if not self._repeated_keys and re.fullmatch(r"0[0-9]+", node.value) and number != int(node.value):
             raise InputError(
-                f"{self._file}, line {node.start_mark.line + 1}: YAML reads {node.value} as the octal number {number}.",
+                f"{where}: YAML reads {node.value} as the octal number {number}.",
                 "leave out the leading zero, or put the value in quotes.",
             )
         return number

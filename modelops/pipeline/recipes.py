@@ -11,8 +11,9 @@ from modelops.core.plan import Call, param_for, raise_all
 from modelops.core.requirements import Requirement
 from modelops.core.step import Step
 from modelops.core.text import decode_text, suggest
-from modelops.formats.yaml_text import YamlMap, load_yaml, plain
+from modelops.formats.yaml_text import YamlMap, load_yaml
 from modelops.pipeline.plugins import catalogue
+from modelops.pipeline.recipe_values import value_for
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 
@@ -32,12 +33,12 @@ class Recipe:
 def read_recipe(path: str | os.PathLike[str], known: Catalogue | None = None) -> Recipe:
     location = locate(os.fspath(path), NO_FENCE)
     name, raw = str(location), location.read_bytes(limits.MAX_SIDECAR_BYTES)
-    document = load_yaml(raw, name)
+    document = load_yaml(raw, name, as_typed=True)
     if not isinstance(document, YamlMap):
         raise InputError(f"{name} is not a recipe: it has no `steps:` key.", _EXAMPLE)
     problems: list[InputError] = []
     body = document.with_known_keys(("format", "to", "steps", "require"), problems)
-    if body.get("format", FORMAT) != FORMAT:
+    if body.parsed("format", FORMAT) != FORMAT:
         raise InputError(
             f"{body.where('format')}: this modelops reads recipes of format {FORMAT}.", "upgrade modelops."
         )
@@ -91,7 +92,7 @@ def _call(item: Any, where: str, problems: list[InputError], known: Catalogue) -
             return None  # the misspelt key has been reported
         if params is not None and not isinstance(params, YamlMap):
             raise InputError(f"{entry.where('with')}: `with` maps parameters to their values.", _EXAMPLE)
-        if not isinstance(optional := entry.get("optional", False), bool):
+        if not isinstance(optional := entry.parsed("optional", False), bool):
             raise InputError(f"{entry.where('optional')}: `optional` is true or false.")
     if not isinstance(item, str):
         raise InputError(f"{where}: each item of `steps` needs the name of a step.", _EXAMPLE)
@@ -110,7 +111,8 @@ def _values(step: Step, params: YamlMap, problems: list[InputError]) -> dict[str
             problems.append(
                 InputError(f"{params.where(key)}: {step.name} has no parameter '{key}'.", suggest(name, fields))
             )
-        elif name in values:
+            continue
+        if name in values:
             problems.append(InputError(f"{params.where(key)}: '{name}' is given twice."))
-        values[name] = plain(value)
+        values[name] = value_for(fields[name].annotation, value)
     return values

@@ -91,7 +91,7 @@ def test_all_mistakes_are_reported_at_once():
         read_recipe("release.yaml")
 
 
-@pytest.mark.parametrize("text", ["", "steps: []", "- cast", "steps: [3]"])
+@pytest.mark.parametrize("text", ["", "steps: []", "- cast", "steps: [[3]]"])
 def test_a_recipe_without_steps_shows_an_example(text):
     Path("release.yaml").write_text(text)
     assert "write it as" in fails(2, *TO_FILE)

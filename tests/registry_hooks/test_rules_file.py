@@ -41,7 +41,7 @@ rules:
 @pytest.mark.parametrize(
     ("lines", "line", "words"),
     [
-        ("on: version\nto: v2", 4, "YAML reads as true"),
+        ("on: version\nto: v2", 4, "trigger is `event`"),
         ("to: v2\nalais: candidate", 5, "did you mean 'alias'"),
         ("to: v2\nalias: v2", 5, "reserves the alias"),
         ("to: v2\nto: v2", 5, "given twice"),
@@ -54,7 +54,7 @@ rules:
         ("to: v2\nevent: deleted", 5, "not an event"),
         ("to: v2\nevent:\n  tag:", 5, "not an event"),
         ("to: v2\nevent: {tag: modelops.layout}", 5, "own tags are ignored"),
-        ("to: v2\ntags:\n  python: 3.10", 6, "in quotes"),
+        ("to: v2\ntags:\n  python: [3.10]", 6, "in quotes"),
         ("to: v2\nalias:", 5, "`alias` is empty"),
         ("to: v2\ndestination: '{name}-v2'", 5, "unknown placeholder"),
         ("to: v2\ndestination: a/b", 5, "cannot be a model's name"),
@@ -80,7 +80,7 @@ def test_a_faulty_rule_is_refused_with_its_line(lines, line, words):
 
 def test_all_problems_are_reported_at_once():
     write_rules(
-        RULE + "    to: v2\n  - {name: ONE, to: v2}\n  - {name: a b, model: 7, to: v2}\nallow_sources: ['/x/*']"
+        RULE + "    to: v2\n  - {name: ONE, to: v2}\n  - {name: a b, model: [7], to: v2}\nallow_sources: ['/x/*']"
     )
 
     message = fails(2, "hooks", "worker")
@@ -184,3 +184,27 @@ def test_a_damaged_file_is_rules_or_our_error(index, value, in_key):
     lines[index] = f"{key.rstrip('abcdefghijklmnopqrstuvwxyz_')}{value}:{rest}" if in_key else f"{key}: {value}"
     with suppress(InputError):
         assert all(len(rule.key) == 12 for rule in read_rules(write_rules("\n".join(lines))).by_name.values())
+
+
+def test_text_is_what_was_typed_and_numbers_and_booleans_still_work():
+    write_rules("""\
+format: 1
+rules:
+  - name: 1.10
+    model: 007
+    tags: {python: 3.10, on: 1_000, day: 2024-01-05, reviewed: yes}
+    event: {alias: no}
+    steps: [{step: rename-keys, with: {rule: {fc: on}}, optional: yes}]
+    destination: 2.50
+    alias: on
+    drop_unknown: on
+    max_shard_size: 1_000
+  - {name: off, model: a, export: poses, with: {reference: 1.10, pck_threshold: 0.10, preview: no}}
+""")
+    rules = read_rules("rules.yaml").by_name
+    rule = rules["1.10"]
+    assert (rule.model, rule.subject, rule.destination, rule.alias) == ("007", "no", "2.50", "on")
+    assert rule.tags == {"python": "3.10", "on": "1_000", "day": "2024-01-05", "reviewed": True}
+    assert [(call.params, call.optional) for call in rule.action.calls] == [({"rule": {"fc": "on"}}, True)]
+    assert (rule.drop_unknown, rule.repack.max_shard_bytes) == (True, 1000)
+    assert rules["off"].action.params == {"reference": "1.10", "pck_threshold": 0.1, "preview": False}

@@ -22,7 +22,7 @@ class Config:
 
 def parse_config(raw: bytes, name: str) -> Config:
     """Parse the config, reporting every problem at once. Keys that only training uses are ignored, even if repeated."""
-    body = load_yaml(raw, name, repeated_keys=True)
+    body = load_yaml(raw, name, repeated_keys=True, as_typed=True)
     needed = {field.name: field.type for field in fields(Config)}
     if not isinstance(body, YamlMap):
         raise InputError(f"{name} is not a mapping of settings.", f"it needs the keys {', '.join(needed)}.")
@@ -32,14 +32,14 @@ def parse_config(raw: bytes, name: str) -> Config:
     spelled_twice: list[InputError] = []
     body = body.with_known_keys(known, spelled_twice)
     problems = [error.message for error in spelled_twice]
-    if str(body.get("mel") or "false").strip().lower() not in ("false", "no", "off", "0"):
+    if str(body.parsed("mel") or "false").strip().lower() not in ("false", "no", "off", "0"):
         problems.append(f"{body.where('mel')}: mel conversion is unsupported; set mel to false.")
     if str(body.get("feature_type")).strip().lower() == "waveform":
         problems.append(f"{body.where('feature_type')}: feature_type waveform is unsupported; it must be matrices.")
     values: dict[str, str | int] = {}
     for key, kind in needed.items():
-        value = body.get(key)
-        text = str(value).strip() if type(value) in (str, int, float) else ""
+        value = body.get(key) if kind is str else body.parsed(key)
+        text = str(value).strip() if isinstance(value, str) or type(value) in (int, float) else ""
         least = int(key == "n_downsample")
         if value is None:
             problems.append(f"{key} is missing.")

@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 
+from modelops.core.bounds import parse_bounded
 from modelops.core.errors import InputError
 from modelops.core.text import counted, decode_text, invalid_json
 
@@ -27,11 +29,9 @@ def read_names(sidecars: Mapping[str, bytes], count: int) -> dict[str, int] | No
         return None
     example = 'it maps names to rows, as in {"alto": 0, "bass": 1}.'
     try:
-        pairs = json.loads(decode_text(sidecars[file], file), object_pairs_hook=tuple)
+        pairs = parse_bounded(partial(json.loads, object_pairs_hook=tuple), decode_text(sidecars[file], file), file)
     except json.JSONDecodeError as error:
         raise invalid_json(file, error, example) from None
-    except (ValueError, RecursionError):
-        pairs = None
     if not isinstance(pairs, tuple):
         raise InputError(f"{file} is not a map of speakers.", example)
     names: dict[str, int] = {}

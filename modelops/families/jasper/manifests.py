@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from modelops.core import limits
+from modelops.core.bounds import parse_bounded
 from modelops.core.errors import InputError, listed
 from modelops.core.text import decode_text, invalid_json
 
@@ -51,10 +53,10 @@ def _entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     while (blank := _BLANK.match(text, end)) and blank.end() < len(text):
         line, start = line + text.count("\n", start, blank.end()), blank.end()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = parse_bounded(partial(decoder.raw_decode, idx=start), text, f"{path}, from line {line},")
         except json.JSONDecodeError as error:
             raise invalid_json(path, error, _FORMS) from None
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise InputError(f"{path}, from line {line}: {error}.") from None
         if isinstance(value, list):
             yield from ((f"entry {number}", item) for number, item in enumerate(value, 1))

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
+from modelops.core.bounds import parse_bounded
 from modelops.core.errors import InputError
 from modelops.core.text import decode_text, some
 
@@ -44,8 +45,8 @@ _V1_ALWAYS = {"normalize_transcripts": True, "trim_silence": False}
 def read_toml(raw: bytes, name: str) -> dict[str, Any]:
     text = decode_text(raw, name)
     try:
-        table: dict[str, Any] = lower_case(tomllib.loads(text), name)
-    except (ValueError, RecursionError) as error:
+        table: dict[str, Any] = lower_case(parse_bounded(tomllib.loads, text, name), name)
+    except ValueError as error:
         raise InputError(f"{name} is not valid TOML: {error}.") from None
     return table
 
