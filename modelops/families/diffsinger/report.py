@@ -42,6 +42,9 @@ def speaker_findings(drop: Drop, fill: str) -> Iterator[Finding]:
     for speaker, rows in roster.shifting.rows.items():
         for turn, row in enumerate(rows, 1):
             by_row.setdefault(row, f"{by_row.get(speaker, f'row {speaker}')} shifted {turn}")
+    for speaker, rows in roster.former.rows.items():
+        for row in rows:
+            by_row.setdefault(row, f"{by_row.get(speaker, f'row {speaker}')} former row {row}")
 
     def text(rows: Iterable[int]) -> str:
         return ", ".join(f"{row} ({by_row[row]})" if row in by_row else str(row) for row in rows)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from modelops.core.checkpoint import Checkpoint
@@ -11,8 +11,17 @@ from modelops.core.findings import Note, warning
 from modelops.core.text import some
 from modelops.families.diffsinger.config_edits import edit_warnings, without_speakers
 from modelops.families.diffsinger.configs import Config, read_configs
+from modelops.families.diffsinger.owners import OWNERS, Owners, read_owners
 from modelops.families.diffsinger.selection import Speaker, dropped_rows, listed_rows
-from modelops.families.diffsinger.shifts import RECORD, Shifted, Shifting, implied_rows, read_shifting, with_record
+from modelops.families.diffsinger.shifts import (
+    RECORD,
+    Shifted,
+    Shifting,
+    implied_rows,
+    read_shifting,
+    with_owners,
+    with_record,
+)
 from modelops.families.diffsinger.sidecars import CONFIG, MAP, named, read_names
 from modelops.families.diffsinger.tables import Table, category_of
 from modelops.families.diffsinger.vacant import Vacant, vacant_rows, zero_rows
@@ -30,26 +39,43 @@ class Roster:
     """The configs of the voice's other model (acoustic or variance), which has a table of its own."""
     shifting: Shifting
     vacant: Vacant
+    speakers: set[int]
+    """The rows of the speakers that the map or a config lists."""
+    former: Owners
+    """What is on record about the rows that no speaker trains any more."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, table: Table, seed: int) -> "Roster":
         names, category = read_names(checkpoint.sidecars, len(table)), category_of(checkpoint)
         found = read_configs(checkpoint.sidecars, names or {})
         own = [config for config in found if config.category in (None, category)] or found
-        shifting = Shifting({})
+        shifting, owners = Shifting({}), Owners()
         if category == "acoustic":
-            shifting = read_shifting(own, len(table), checkpoint.get("global_step"), zero_rows(table))
+            owners = read_owners(own, len(table))
+            shifting = read_shifting(own, len(table), checkpoint.get("global_step"), zero_rows(table), owners)
         speakers = {*(names or {}).values(), *(row for config in own for row in config.rows())}
-        vacant = vacant_rows(table, speakers | shifting.of_speakers(speakers) if speakers else None, seed)
-        return cls(checkpoint, table, names, own, [config for config in found if config not in own], shifting, vacant)
+        occupied = speakers | shifting.of_speakers(speakers)
+        former = owners.without(occupied)
+        if not shifting.is_recorded:
+            # An id without a speaker has no audio, so the rows that it implies stay with their former owners.
+            left = former.of_speakers(former.rows)
+            rows = {speaker: [row for row in its if row not in left] for speaker, its in shifting.rows.items()}
+            shifting = replace(shifting, rows={speaker: its for speaker, its in rows.items() if its})
+        held = occupied | former.of_speakers(former.rows)
+        vacant = vacant_rows(table, held if speakers else None, seed, former.filled)
+        others = [config for config in found if config not in own]
+        return cls(checkpoint, table, names, own, others, shifting, vacant, speakers, former)
 
     def drop(self, flag: str, speakers: Sequence[Speaker]) -> "Drop":
         """Work out the rows to drop and to keep. Pitch-shifted rows follow their speaker, unless listed themselves."""
         count, shifting = len(self.table), self.shifting
         listed = listed_rows(flag, speakers, count, self.names)
-        rows = listed | shifting.of_speakers(listed)
+        rows = listed | shifting.of_speakers(listed) | self.former.of_speakers(listed)
         if flag == "--retain":  # a row that a dropped speaker shares must go
             rows -= shifting.of_speakers(shifting.rows.keys() - listed) - listed
+            rows -= self.former.of_speakers(self.former.rows.keys() - listed) - listed
+        elif listed & self.speakers:
+            self._require_owners(rows)
         dropped = dropped_rows(flag, sorted(rows), count, None)
         if not (kept := sorted(set(range(count)) - set(dropped) - self.vacant.rows)):
             raise InputError(
@@ -57,6 +83,19 @@ class Roster:
                 "list the speakers with `modelops inspect`.",
             )
         return Drop(self, dropped, kept)
+
+    def _require_owners(self, dropped: set[int]) -> None:
+        """Refuse to leave rows of unknown owners between the shifted rows and a higher row that a drop has filled."""
+        if not self.shifting.rows:
+            return
+        known = self.former.all_rows
+        between = range(max(self.shifting.all_rows) + 1, max(self.vacant.rows - known, default=0))
+        if unknown := sorted(set(between) - self.vacant.rows - known - dropped):
+            raise InputError(
+                f"rows {some(unknown, 20)} may be pitch-shifted rows from before an earlier drop, and no `{OWNERS}` "
+                "in the config says whose voices they hold.",
+                f"no speaker uses them now, so add {','.join(map(str, unknown))} to --drop.",
+            )
 
 
 @dataclass(frozen=True)
@@ -84,6 +123,7 @@ class Drop:
         for old, new in zip(roster.configs, self._configs, strict=True):
             if self._needs_record and RECORD not in new.settings:
                 new = with_record(new, roster.shifting.rows, roster.checkpoint.get("global_step"))
+            new = with_owners(new, self._owners)
             if new.settings != old.settings:
                 changed[new.file] = new.to_bytes()
         return changed
@@ -112,6 +152,12 @@ class Drop:
         table = self.roster.table
         leaving = {table.rows[row].tobytes() for row in self.dropped if row not in self.roster.vacant.rows}
         return [row for row in rows if table.rows[row].tobytes() in leaving]
+
+    @cached_property
+    def _owners(self) -> Owners:
+        roster = self.roster
+        trained = {speaker: rows for speaker, rows in roster.shifting.rows.items() if speaker in roster.speakers}
+        return roster.former.after_drop(trained, self.dropped, roster.checkpoint.get("global_step"))
 
     @cached_property
     def _configs(self) -> list[Config]:
@@ -164,7 +210,7 @@ class Drop:
                 "Here positions differ from the speakers' ids, so a trainer that goes by id used other rows."
             )
         size = min(shifting.all_rows)
-        if count >= (size + 1) * (max(shifting.all_rows) // size + 1):
+        if not self.roster.former.all_rows and count >= (size + 1) * (max(shifting.all_rows) // size + 1):
             yield warning(
                 f"The pitch-shifted rows were taken to start at row {size}, as {shifting.file} implies. The table has "
                 "room for more speakers: if one with a higher id has left the config since, they lie elsewhere."

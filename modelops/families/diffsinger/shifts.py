@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from modelops.core.errors import InputError
 from modelops.core.text import counted, some
 from modelops.families.diffsinger.configs import Config
+from modelops.families.diffsinger.owners import OWNERS, Owners
 from modelops.families.diffsinger.sidecars import MAP, RIGHT_FILES, as_row
 
 RECORD = "modelops_shifted_rows"
@@ -39,7 +40,9 @@ class Shifting:
         return {row for speaker in speakers for row in self.rows.get(speaker, ())}
 
 
-def read_shifting(configs: Sequence[Config], count: int, step: object, blank: Collection[int]) -> Shifting:
+def read_shifting(
+    configs: Sequence[Config], count: int, step: object, blank: Collection[int], owners: Owners
+) -> Shifting:
     """Find the pitch-shifted rows of a table of `count` rows.
 
     `blank` lists the rows that are zero, and `step` is the checkpoint's `global_step`.
@@ -49,7 +52,8 @@ def read_shifting(configs: Sequence[Config], count: int, step: object, blank: Co
         if RECORD in config.settings:
             found.append(Shifting(_recorded(config, step), config.file, is_recorded=True))
         elif (rows := implied_rows(config, configs, count)) is not None:
-            _require_same_start(config, rows, blank)
+            _require_trained_since(config, rows, owners, step)
+            _require_same_start(config, rows, _telling(blank, rows, owners))
             found.append(Shifting(rows, config.file))
     for shifting in found:
         if shifting.rows != found[0].rows:
@@ -96,6 +100,13 @@ def with_record(config: Config, rows: Shifted, step: object) -> Config:
     return replace(config, settings={**config.settings, RECORD: record})
 
 
+def with_owners(config: Config, owners: Owners) -> Config:
+    """Write the record of owners into a config that has one already, or has shifting on."""
+    if OWNERS not in config.settings and not _count_targets(config):
+        return config
+    return replace(config, settings={**config.settings, OWNERS: owners.as_setting()})
+
+
 def _count_targets(config: Config) -> int | None:
     """The number of shifted rows that each speaker has, or None if the config does not say."""
     augmentation = config.settings.get("augmentation_args")
@@ -128,13 +139,32 @@ def _recorded(config: Config, step: object) -> Shifted:
         raise InputError(f"{config.file}: `{RECORD}` is not as spk-embed wrote it.", _AS_SAVED) from None
     then, now = as_row(record.get("global_step")), as_row(step)
     if None not in (then, now) and then != now:
+        retire = "remove that key" if OWNERS in config.settings else f"rename that key to {OWNERS}"
         raise InputError(
             f"`{RECORD}` in {config.file} gives the pitch-shifted rows at step {then}, but this checkpoint is of step "
             f"{now}. They are still there, or else binarizing again has moved them.",
-            "if it was trained on data binarized with this config, remove that key. "
+            f"if it was trained on data binarized with this config, {retire}. "
             f"If not, set the key's global_step to {now}.",
         )
     return rows
+
+
+def _require_trained_since(config: Config, rows: Shifted, owners: Owners, step: object) -> None:
+    """Refuse a config that implies other rows than were recorded for this very checkpoint."""
+    if owners.step is None or owners.step != as_row(step):
+        return
+    for speaker in owners.rows.keys() & rows.keys() - owners.filled:
+        if set(rows[speaker]) & owners.of_speakers(owners.rows.keys() - {speaker}) - set(owners.rows[speaker]):
+            raise InputError(
+                f"{config.file} implies other pitch-shifted rows than this checkpoint has, since it has not been "
+                f"trained after the last drop, at step {owners.step}.",
+                f"give the config that the drop wrote, with its `{RECORD}`.",
+            )
+
+
+def _telling(blank: Collection[int], rows: Shifted, owners: Owners) -> set[int]:
+    """The zero rows, apart from those that nothing trains because their speaker is on record as dropped."""
+    return set(blank) - {row for speaker in owners.filled & set(blank) for row in rows.get(speaker, ())}
 
 
 def _require_same_start(config: Config, rows: Shifted, blank: Collection[int]) -> None:

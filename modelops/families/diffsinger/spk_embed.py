@@ -85,7 +85,7 @@ def _effects(checkpoint: Checkpoint, params: SpkEmbed) -> Effects:
     return Effects(changes=tuple(map(escape, [*targets.tables, *targets.moments, *sidecars])))
 
 
-@step("spk-embed", revision=2, effects=_effects, accepts="diffsinger:*")
+@step("spk-embed", revision=3, effects=_effects, accepts="diffsinger:*")
 def spk_embed(checkpoint: Checkpoint, params: SpkEmbed) -> Checkpoint:
     """Drop speakers from a DiffSinger model, without renumbering the others.
 

@@ -1,4 +1,4 @@
-"""The rows that an earlier drop filled. A checkpoint does not record them, so they are recognised by their values."""
+"""The rows that an earlier drop filled. A checkpoint does not record them, so most are known by their values."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -28,10 +28,11 @@ def zero_rows(table: Table) -> set[int]:
     return {number for number, row in enumerate(table.values()) if not row.any()}
 
 
-def vacant_rows(table: Table, occupied: Collection[int] | None, seed: int) -> Vacant:
+def vacant_rows(table: Table, occupied: Collection[int] | None, seed: int, filled: Collection[int]) -> Vacant:
     """Find the rows of zeros, and the rows outside `occupied` that hold another fill.
 
     `occupied` is None if no sidecar says which rows have speakers. Only rows of zeros are then found.
+    `filled` lists the rows that are on record as filled, whatever they hold.
     """
     zeros = zero_rows(table)
     if occupied is None:
@@ -51,4 +52,6 @@ def vacant_rows(table: Table, occupied: Collection[int] | None, seed: int) -> Va
         rest = sorted(set(range(len(table))) - zeros - copies - drawn - means)
         total, singles = values[rest].sum(axis=0), set(unnamed).intersection(rest)
         means |= {row for row in singles if len(rest) > 2 and is_near(row, (total - values[row]) / (len(rest) - 1))}
+    # Training has moved the rows that such a fill was made from, so it may be an old copy or mean of any of them.
+    means |= set(filled) - zeros - copies - drawn
     return Vacant(zeros | copies | drawn | means, means)
