@@ -15,6 +15,7 @@ _NUMBER = re.compile(r"[vV]([0-9]+)")
 _SELECTOR = re.compile(f"{_ALIAS.pattern}|{_NUMBER.pattern}")
 _MAX_VERSION = 2**31 - 1
 """MLflow keeps a version's number in an SQL INTEGER."""
+_RUN_ID = re.compile(r"[a-zA-Z0-9][\w\-]{0,255}")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.\-]+):/")
 
 
@@ -63,6 +64,8 @@ def parse_ref(ref: str | os.PathLike[str]) -> Ref:
         if scheme == "models":
             return _models_ref(text, rest.strip("/"))
         if scheme == "runs" and rest.strip("/"):
+            if not _RUN_ID.fullmatch(run := rest.strip("/").partition("/")[0]):
+                raise InputError(f"{short_text(run)} is not a run's id.", _FORMS)
             return ArtifactRef(f"runs:/{rest.strip('/')}")
         if scheme in ("s3", "http", "https", "file") and rest.startswith("/"):
             return FileRef(f"{scheme}:/{rest}")

@@ -83,3 +83,15 @@ def test_json_in_a_flag_has_the_same_limits(value, limit):
     assert limit in fails(
         2, "transform", "--model", "in.pt", "--apply", "drop-keys", "--pattern", value, "--output", "o.pt"
     )
+
+
+def test_a_run_id_that_mlflow_would_reject_is_refused():
+    assert "is not a run's id" in fails(2, "inspect", f"runs:/{HUGE}/model")
+
+
+@pytest.mark.parametrize(("value", "limit"), [(nested(600), "100 levels"), (HUGE, "300 digits")], ids=["deep", "long"])
+def test_a_model_folders_config_has_the_same_limits(value, limit):
+    Path("model").mkdir()
+    torch.save({"a": torch.ones(1)}, "model/pytorch_model.bin")
+    Path("model/config.json").write_text(f'{{"model_type": "bert", "a": {value}}}')
+    assert limit in fails(2, "transform", "--model", "model", "--apply", "cast", "--dtype", "float16", "--output", "o")
