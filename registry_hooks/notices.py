@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -55,7 +56,7 @@ def notice(store: Store, task: Task, outcome: HookOutcome) -> dict[str, Any]:
         outcome.hint and f"Hint: {_quoted(outcome.hint)}",
         "Sweeps will try it again, with no further notice of this."
         if outcome.retryable
-        else f"Once the cause is mended, run `modelops hooks retry {task.id}`.",
+        else f"Once the cause is mended, run `modelops hooks retry {shlex.quote(task.id)}`.",
         link and link.translate(_ESCAPES),
     ]
     return {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from modelops.pipeline.for_hooks import Pruned, Run, Store, Version, outcomes, search_versions
+from modelops.pipeline.for_hooks import Pruned, Run, Store, Version, every_version, outcomes
 from registry_hooks.queue import QueuedJob, open_queue
 
 
@@ -12,7 +12,7 @@ def prune(store: Store, before: int, delete: bool) -> Pruned:
         if not queue.database.exists:
             return Pruned()
         finished = [job for job in queue.jobs() if job.finished is not None]
-        versions = {version.id: version for version in search_versions(store)} if finished else {}
+        versions = {version.id: version for version in every_version(store)} if finished else {}
         old = [job for job in finished if (job.finished or 0) <= before]
         warnings = []
         if old and not _is_for(store, finished, versions):

@@ -1,14 +1,17 @@
 """Text pasted from a web page or a word processor has spaces and quotes that only look plain."""
 
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from modelops import InputError
 from modelops.families.diffsinger.sidecars import read_names
 from modelops.families.jasper.manifests import parse_manifest
 from modelops.families.jasper.v1_config import read_toml
 from modelops.formats.yaml_text import load_yaml
+from tests.support.command_line import fails
 
 
 def manifest(raw):
@@ -32,3 +35,10 @@ def test_a_character_that_stops_a_file_from_parsing_is_refused_with_its_place(re
 
 def test_such_characters_are_kept_within_values():
     assert load_yaml("a: x\u00a0\u201cy\u201d".encode(), "a.yaml") == {"a": "x\u00a0\u201cy\u201d"}
+
+
+def test_a_suggested_command_survives_the_shell():
+    name = "my model's $(copy).pt"
+    torch.save({"w": torch.ones(2)}, name)
+    hint = fails(2, "transform", "--model", name, "--to", "v2")
+    assert shlex.split(hint.split("`")[1]) == ["modelops", "inspect", name]

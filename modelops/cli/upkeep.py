@@ -1,5 +1,6 @@
 """The commands that look after a store."""
 
+import shlex
 from contextlib import suppress
 from typing import Annotated
 
@@ -53,7 +54,7 @@ def ui(
             f"The MLflow UI for {started.store} is at {started.url}",
             "Writes straight to the database fire no webhook. To go through the server:",
             "",
-            f"  export MLFLOW_TRACKING_URI={started.tracking_uri}",
+            f"  export MLFLOW_TRACKING_URI={shlex.quote(started.tracking_uri)}",
         ]
         announce(Reply(started, "\n".join(lines)))
 

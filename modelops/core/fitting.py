@@ -10,7 +10,7 @@ from modelops.core.findings import Check
 from modelops.core.path_patterns import pattern_of
 from modelops.core.places import Place, name_of
 from modelops.core.tensor import Tensor
-from modelops.core.text import counted, some
+from modelops.core.text import command, counted, some
 from modelops.core.weights import State, find_weights, named_weights
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...] | None]
@@ -70,7 +70,7 @@ class Fit:
     def of(cls, checkpoint: Checkpoint, label: str) -> "Fit":
         if not (shapes := _main_shapes(checkpoint.without_unknown())):
             raise InputError(
-                f"{label} has no state dict to fit.", f"see what it holds with `modelops inspect {label}`."
+                f"{label} has no state dict to fit.", f"see what it holds with {command('inspect', label)}."
             )
         return cls(label, shapes)
 

@@ -14,7 +14,7 @@ from modelops.core.catalogue import Catalogue
 from modelops.core.checkpoint import UNKNOWN
 from modelops.core.errors import InputError, NoMatchError, listed
 from modelops.core.step import Params, Step
-from modelops.core.text import suggest
+from modelops.core.text import command, suggest
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def raise_all(heading: str, problems: Sequence[InputError]) -> None:
 def not_for_layout(step: Step, source: str, layout: str) -> InputError:
     return NoMatchError(
         f"{step.name} works on {' or '.join(step.accepts)}, but {source} is {_layout_text(layout)}.",
-        f"see what it holds with `modelops inspect {source}`.",
+        f"see what it holds with {command('inspect', source)}.",
     )
 
 
@@ -173,7 +173,7 @@ def _route(catalogue: Catalogue, source: str, layout: str, to: str | None) -> tu
         families = ", ".join(dict.fromkeys(known.family for known in catalogue.layouts.values()))
         raise InputError(
             f"{source} is not a checkpoint of a known family ({families}), so it has no layout to convert to.",
-            f"see what it holds with `modelops inspect {source}`; general steps work through --apply.",
+            f"see what it holds with {command('inspect', source)}; general steps work through --apply.",
         )
     if to is None:
         return routes[catalogue.newest(layout)]

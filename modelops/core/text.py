@@ -5,6 +5,7 @@ import io
 import json
 import re
 import reprlib
+import shlex
 from collections.abc import Iterable
 
 from modelops.core.errors import InputError
@@ -34,6 +35,11 @@ def invalid_json(name: object, error: json.JSONDecodeError, hint: str) -> InputE
 def without_credentials(text: str) -> str:
     """Remove user names, passwords and query strings (which sign URLs) from every URL in `text`."""
     return _QUERY.sub(r"\1", _USER_INFO.sub(r"\1", text))
+
+
+def command(*words: object) -> str:
+    """A modelops command for a message, quoted so that it can be pasted into a shell."""
+    return f"`{shlex.join(['modelops', *map(str, words)])}`"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

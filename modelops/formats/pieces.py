@@ -4,6 +4,7 @@ import json
 import math
 import posixpath
 import re
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -64,7 +65,11 @@ def refuse_folder_of_pieces(paths: Collection[str], label: str) -> None:
         where = "that folder" if "/" in zero[0] else "the folder above, adding `--tag` with this folder's name"
         # Below stage 3, and without model parallelism, one file has the whole weights in the training type.
         whole = [path for path in paths if re.fullmatch(r"(.*/)?mp_rank_\d+_model_states\.pt", path)]
-        other = f" Or pick its weights without the optimizer with --file: {whole[0]}." if len(whole) == 1 else ""
+        other = (
+            f" Or pick its weights without the optimizer with --file: {shlex.quote(whole[0])}."
+            if len(whole) == 1
+            else ""
+        )
         raise UnsupportedError(
             f"{label} is a DeepSpeed ZeRO checkpoint ({some(zero, 2)}), which modelops does not read.",
             f"join it with the script that DeepSpeed saved: run `python zero_to_fp32.py . OUTPUT` in {where}.{other}",

@@ -14,7 +14,7 @@ from modelops.core.pairing.keys import Doubt, Pair
 from modelops.core.pairing.migration import Comparison, Migration, States, find_migration
 from modelops.core.places import keys_of, name_of
 from modelops.core.tensor import Tensor
-from modelops.core.text import counted, some
+from modelops.core.text import command, counted, some
 from modelops.core.weights import find_weights, optimizers_in
 from modelops.pipeline.output import local_output
 from modelops.pipeline.replacing import require_replaceable_files
@@ -119,7 +119,9 @@ def _weights_of(source: Source) -> States:
         return weights
     if not source.checkpoint.layout.weights:
         raise InputError(f"{source.label} is {source.layout}, which has no state dict.", "convert it first, with --to.")
-    raise InputError(f"{source.label} has no state dict.", f"see what it holds with `modelops inspect {source.label}`.")
+    raise InputError(
+        f"{source.label} has no state dict.", f"see what it holds with {command('inspect', source.label)}."
+    )
 
 
 def _write(path: Path, text: str, overwrite: bool) -> None:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse
 from typing import NamedTuple
@@ -100,7 +101,11 @@ def _whole_checkpoints(files: Files, pieces: Mapping[str, UnsupportedError], is_
     indexed = set(map(posixpath.dirname, folders))
     unjoined = [refusal for path, refusal in pieces.items() if posixpath.dirname(path) not in indexed]
     if is_open_choice and unjoined and (folders or len(whole) != 1 or whole != lone):
-        others = f" Or pick another checkpoint with --file: {some(folders + whole, 12)}." if folders or whole else ""
+        others = (
+            f" Or pick another checkpoint with --file: {some(map(shlex.quote, folders + whole), 12)}."
+            if folders or whole
+            else ""
+        )
         raise UnsupportedError(unjoined[0].message, f"{unjoined[0].hint}{others}")
     return folders + whole
 

@@ -27,6 +27,7 @@ from modelops.pipeline.resolve import resolve
 from modelops.pipeline.source import Source, open_source
 from modelops.pipeline.transform import run_request
 from modelops.registry.attempts import refresh_pages
+from modelops.registry.census import every_version
 from modelops.registry.hook_tags import (
     OWN_PREFIX,
     HookOutcome,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -46,7 +47,8 @@ class Evaluator:
             names = [key for key, item in vars(script.module).items() if getattr(item, "__module__", None) == own]
             if name:
                 raise InputError(f"{found[1]} has no function '{name}'.", suggest(name, names))
-            raise InputError(f"--eval {given} names no function.", f"write {found[1]}:{(names or ['FUNCTION'])[0]}.")
+            example = shlex.quote(f"{found[1]}:{(names or ['FUNCTION'])[0]}")
+            raise InputError(f"--eval {given} names no function.", f"write {example}.")
         return cls(f"{script.path.name}:{name}", function, script)
 
     @property

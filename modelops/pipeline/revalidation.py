@@ -44,7 +44,7 @@ def revalidate(
     if version is not None and (measured or pictures_in(findings) or failures_in(findings)):
         base = None if source is stored else source.origin.version
         try:
-            report = log_evaluation(store, version, validation.describe(), findings, base, is_own_parent=False).id
+            report = log_evaluation(store, version, validation.describe(), findings, base).id
             findings.append(Note(where := f"The report is in run {report}."))
             hint = f"{hint} {where}"
         except PermanentError as error:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -60,7 +61,7 @@ def stale_neighbours(output: Path, changed: Mapping[str, bytes], findings: Itera
             elif content is None and path.name.lower() in lacking:
                 yield warning(
                     f"{path} is stale: it lies beside the output, but was not among the sidecars, so it was not "
-                    f"edited. Run the job again with --with {path}, or edit it yourself."
+                    f"edited. Run the job again with --with {shlex.quote(str(path))}, or edit it yourself."
                 )
 
 

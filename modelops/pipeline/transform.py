@@ -27,6 +27,7 @@ from modelops.core.manifest import Manifest
 from modelops.core.plan import Planned, make_plan
 from modelops.core.runner import Outcome, measure
 from modelops.core.tensor_stream import scan
+from modelops.core.text import command
 from modelops.core.tree import require_distinct_paths
 from modelops.formats.containers import TORCH
 from modelops.formats.folders.finding import DISTRIBUTED
@@ -188,7 +189,7 @@ class _Transformation:
         own = source.origin.version
         version = own if own and own.name == self.name else None
         if version is None:
-            how = f"to register it as it is, use `modelops import {source.label} --name {self.name or 'NAME'}`."
+            how = f"to register it as it is, use {command('import', source.label, '--name', self.name or 'NAME')}."
             if alias is not None and not self.request.offers_alias:
                 raise InputError(f"{source.label} needs no change, so there is no version to take the alias.", how)
             findings.append(warning(f"{source.label} needs no change, so nothing was registered; {how}"))

@@ -19,8 +19,6 @@ def log_evaluation(
     what: str,
     findings: Sequence[Finding],
     parent: Version | None,
-    *,
-    is_own_parent: bool,
 ) -> Run:
     """Log an evaluation of `version` as a new run.
 
@@ -32,7 +30,6 @@ def log_evaluation(
     summary = "; ".join(filter(None, [report.failure_text(failures), figures])) or "passed"
     run_tags = {tags.EVALUATED: version.id, tags.PARENT: version.ref, tags.SUMMARY: summary[:2000]}
     run_tags |= {tags.PICTURE: pictures[0].file_name} if pictures else {}
-    run_tags |= {tags.OWN_PARENT: "true"} if is_own_parent else {}
     pages = {version.id: tags.AN_EVALUATION if metrics or not failures else tags.A_FAILURE}
     pages |= {parent.id: tags.A_FAILURE} if parent and failures else {}
     run = Run.start(store, f"{version.ref}: {what}", provenance(), run_tags)

@@ -101,7 +101,7 @@ def test_drift_without_a_step_is_from_the_recorded_parent(imported):
 def test_figures_that_release_2_copied_leave_the_page(halved):
     store = Store.at()
     figures = [Metric("total", 1234), Metric("parent.total", 1234)]
-    old = log_evaluation(store, find_version(store, "net", 2), "old", figures, None, is_own_parent=False)
+    old = log_evaluation(store, find_version(store, "net", 2), "old", figures, None)
     old.tag(tags.OWN_PARENT, "true")
     ok("promote", "net@v2", "--alias", "good")
     assert "total 1,234" in page(halved, 2) and "parent.total" not in page(halved, 2)

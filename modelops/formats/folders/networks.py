@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from modelops.core import limits
+from modelops.core.bounds import load_json
 from modelops.core.checkpoint import Checkpoint
 from modelops.core.errors import InputError, listed
 from modelops.core.streams import ByteSource
@@ -111,13 +112,11 @@ def read_json(files: Files, path: str, limit: int = limits.MAX_SIDECAR_BYTES) ->
 
 def parse_json(raw: bytes, name: str) -> Any:
     try:
-        return json.loads(decode_text(raw, name))
+        return load_json(decode_text(raw, name), name)
     except json.JSONDecodeError as error:
         if raw.startswith(b"version https://git-lfs"):
             raise InputError(f"{name} is a Git LFS pointer.", "fetch it with `git lfs pull`.") from None
         raise invalid_json(name, error, "copy or download the file again.") from None
-    except RecursionError:
-        raise InputError(f"{name} nests values too deeply.") from None
 
 
 def loaded_entry(names: Collection[str], stems: Collection[str], folder: object) -> str | None:

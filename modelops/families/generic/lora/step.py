@@ -1,5 +1,6 @@
 """The step that merges an adapter."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -91,9 +92,10 @@ def _only_fit(checkpoint: Checkpoint, adapter: Adapter, ref: str) -> tuple[Merge
     if len(fitting) > 1:
         places = [merge.placement for merge, _ in fitting]
         entry = f"{name_of(places[0].place)}/" * (places[0].place != places[1].place)
+        rule = shlex.quote(f"^ -> {entry}{places[0].added}")
         raise InputError(
             f"{ref} fits in several places: {some(places, 10)}.",
-            f"choose one with a rule such as --adapter-rule '^ -> {entry}{places[0].added}'.",
+            f"choose one with a rule such as --adapter-rule {rule}.",
         )
     if not fitting:
         merge, model = attempts[0]
