@@ -20,14 +20,8 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	PATH="$(BIN):$$PATH" sh examples/demo.sh demo
 
-# These start many processes, or import Hugging Face's libraries.
-SLOW := test_docs.py test_packaging.py test_caller.py faults folders registry_hooks upkeep formats/test_distributed.py \
-	families/generic/test_merge_adapter.py families/generic/test_average.py families/jasper/test_serving.py \
-	families/stylegan/test_versions.py families/stylegan/test_exports.py exports/test_election.py
-
 check: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m 'not server and not full_matrix' \
-		$(SLOW:%=--ignore=tests/%) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m 'not (server or slow or full_matrix)' $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet $(ARGS)

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, time_process
 from examples import make_jasper
-from modelops.registry.store import Store
+from modelops.registry.client.store import Store
 from tests.registry_hooks.support import MIGRATE, register, write_rules
 
 _FEW, _MANY = 200, 2000

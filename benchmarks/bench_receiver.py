@@ -15,7 +15,7 @@ import torch
 from benchmarks.bench_large_registry import register_many
 from benchmarks.harness import MODELOPS, Row
 from examples import make_jasper
-from modelops.registry.store import Store
+from modelops.registry.client.store import Store
 from registry_hooks.database import Database
 from registry_hooks.queue import EVENTS, JobQueue
 from tests.registry_hooks.support import MIGRATE, SECRET, event_body, signed, write_rules

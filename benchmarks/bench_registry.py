@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, time_process
 from benchmarks.jasper_file import write_full_jasper
-from modelops.registry.artifacts import artifact_location, version_uri
-from modelops.registry.store import Store
-from modelops.registry.versions import versions_of
-from modelops.storage.s3 import s3_client
+from modelops.registry.artifacts.locate import artifact_location, version_uri
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import versions_of
+from modelops.storage.s3.location import s3_client
 from tests.support import servers
 
 

@@ -8,33 +8,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from modelops.core.bundle import Bundle as Bundle
-    from modelops.core.checkpoint import Checkpoint as Checkpoint
-    from modelops.core.checkpoint import Layout as Layout
-    from modelops.core.checkpoint import Runtime as Runtime
-    from modelops.core.errors import CannotRunError as CannotRunError
-    from modelops.core.errors import CheckError as CheckError
-    from modelops.core.errors import InputError as InputError
-    from modelops.core.errors import ModelopsError as ModelopsError
-    from modelops.core.errors import NothingToDoError as NothingToDoError
-    from modelops.core.errors import StoreError as StoreError
-    from modelops.core.errors import UnsupportedError as UnsupportedError
-    from modelops.core.file_formats import Reader as Reader
-    from modelops.core.file_formats import Writer as Writer
-    from modelops.core.findings import Check as Check
-    from modelops.core.findings import Finding as Finding
-    from modelops.core.findings import Metric as Metric
-    from modelops.core.findings import Note as Note
-    from modelops.core.findings import Picture as Picture
-    from modelops.core.parents import Parent as Parent
-    from modelops.core.state_dicts import rename_keys as rename_keys
-    from modelops.core.step import Effects as Effects
-    from modelops.core.step import Params as Params
-    from modelops.core.step import Step as Step
-    from modelops.core.step import step as step
-    from modelops.core.streams import ByteSource as ByteSource
-    from modelops.core.streams import Sink as Sink
-    from modelops.core.tensor import Tensor as Tensor
+    from modelops.base.errors import CannotRunError as CannotRunError
+    from modelops.base.errors import CheckError as CheckError
+    from modelops.base.errors import InputError as InputError
+    from modelops.base.errors import ModelopsError as ModelopsError
+    from modelops.base.errors import NothingToDoError as NothingToDoError
+    from modelops.base.errors import StoreError as StoreError
+    from modelops.base.errors import UnsupportedError as UnsupportedError
+    from modelops.checkpoint.bundle import Bundle as Bundle
+    from modelops.checkpoint.checkpoint import Checkpoint as Checkpoint
+    from modelops.checkpoint.checkpoint import Layout as Layout
+    from modelops.checkpoint.checkpoint import Runtime as Runtime
+    from modelops.checkpoint.file_formats import Reader as Reader
+    from modelops.checkpoint.file_formats import Writer as Writer
+    from modelops.checkpoint.findings import Check as Check
+    from modelops.checkpoint.findings import Finding as Finding
+    from modelops.checkpoint.findings import Metric as Metric
+    from modelops.checkpoint.findings import Note as Note
+    from modelops.checkpoint.findings import Picture as Picture
+    from modelops.checkpoint.state_dicts import rename_keys as rename_keys
+    from modelops.engine.parent_parameters import Parent as Parent
+    from modelops.engine.step import Effects as Effects
+    from modelops.engine.step import Params as Params
+    from modelops.engine.step import Step as Step
+    from modelops.engine.step import step as step
+    from modelops.jobs.check.verification import Verification as Verification
+    from modelops.jobs.export import Exported as Exported
+    from modelops.jobs.plugins.step_info import StepInfo as StepInfo
+    from modelops.jobs.promotion import AliasMove as AliasMove
+    from modelops.jobs.reclaim import Cleanup as Cleanup
+    from modelops.jobs.results import Result as Result
     from modelops.operations.diff import Difference as Difference
     from modelops.operations.diff import diff as diff
     from modelops.operations.doctor import Health as Health
@@ -61,24 +64,25 @@ if TYPE_CHECKING:
     from modelops.operations.suggest import suggest as suggest
     from modelops.operations.transform import transform as transform
     from modelops.operations.verify import verify as verify
-    from modelops.pipeline.aliases import AliasMove as AliasMove
-    from modelops.pipeline.export import Exported as Exported
-    from modelops.pipeline.reclaim import Cleanup as Cleanup
-    from modelops.pipeline.results import Result as Result
-    from modelops.pipeline.step_info import StepInfo as StepInfo
-    from modelops.pipeline.verification import Verification as Verification
+    from modelops.tensors.streams import ByteSource as ByteSource
+    from modelops.tensors.streams import Sink as Sink
+    from modelops.tensors.tensor import Tensor as Tensor
 
 _NAMES_BY_MODULE = {
-    "core.bundle": "Bundle",
-    "core.checkpoint": "Checkpoint Layout Runtime",
-    "core.errors": "ModelopsError InputError CheckError StoreError UnsupportedError CannotRunError NothingToDoError",
-    "core.file_formats": "Reader Writer",
-    "core.findings": "Check Metric Note Picture Finding",
-    "core.parents": "Parent",
-    "core.state_dicts": "rename_keys",
-    "core.step": "step Params Effects Step",
-    "core.streams": "ByteSource Sink",
-    "core.tensor": "Tensor",
+    "base.errors": "ModelopsError InputError CheckError StoreError UnsupportedError CannotRunError NothingToDoError",
+    "checkpoint.bundle": "Bundle",
+    "checkpoint.checkpoint": "Checkpoint Layout Runtime",
+    "checkpoint.file_formats": "Reader Writer",
+    "checkpoint.findings": "Check Metric Note Picture Finding",
+    "checkpoint.state_dicts": "rename_keys",
+    "engine.parent_parameters": "Parent",
+    "engine.step": "step Params Effects Step",
+    "jobs.check.verification": "Verification",
+    "jobs.export": "Exported",
+    "jobs.plugins.step_info": "StepInfo",
+    "jobs.promotion": "AliasMove",
+    "jobs.reclaim": "Cleanup",
+    "jobs.results": "Result",
     "operations.diff": "diff Difference",
     "operations.doctor": "doctor Health",
     "operations.export_features": "export_features",
@@ -96,12 +100,8 @@ _NAMES_BY_MODULE = {
     "operations.suggest": "suggest Suggestion",
     "operations.transform": "transform",
     "operations.verify": "verify",
-    "pipeline.aliases": "AliasMove",
-    "pipeline.export": "Exported",
-    "pipeline.reclaim": "Cleanup",
-    "pipeline.results": "Result",
-    "pipeline.step_info": "StepInfo",
-    "pipeline.verification": "Verification",
+    "tensors.streams": "ByteSource Sink",
+    "tensors.tensor": "Tensor",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = list(_HOMES)

@@ -10,23 +10,23 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from modelops.core.catalogue import Catalogue
-from modelops.core.checkpoint import Checkpoint, Layout
-from modelops.core.errors import CheckError, listed
-from modelops.core.findings import Finding, failures_in, metrics_in, notes_in, observers_of, start_watchers
-from modelops.core.ledger import Contents
-from modelops.core.manifest import Manifest
-from modelops.core.plan import Planned, parse_params
-from modelops.core.runner import apply_plan, measure
-from modelops.core.step import Params, Step
-from modelops.core.streams import MemorySource
-from modelops.core.tensor_stream import distinct
+from modelops.base.errors import CheckError, listed
+from modelops.checkpoint.checkpoint import Checkpoint, Layout
+from modelops.checkpoint.findings import Finding, failures_in, metrics_in, notes_in, observers_of, start_watchers
+from modelops.engine.catalogue import Catalogue
+from modelops.engine.ledger import Contents
+from modelops.engine.plan import Planned, parse_params
+from modelops.engine.runner import apply_plan, measure
+from modelops.engine.step import Params, Step
 from modelops.formats.detection import read_checkpoint
-from modelops.formats.torch_write import write_torch
-from modelops.pipeline.parents import bind_parents, opening_parents
-from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.source import open_source
-from modelops.registry.store import Store
+from modelops.formats.torch.write import write_torch
+from modelops.jobs.plugins.installed import catalogue
+from modelops.jobs.source.other_parents import bind_parents, opening_parents
+from modelops.jobs.source.source import open_source
+from modelops.records.manifest import Manifest
+from modelops.registry.client.store import Store
+from modelops.tensors.scanning import distinct
+from modelops.tensors.streams import MemorySource
 
 __all__ = ["check_step"]
 

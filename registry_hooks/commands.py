@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelops.base.errors import CheckError, InputError
 from modelops.cli.options import EPILOG, TrackingUri, command_group
 from modelops.cli.replies import Reply, announce, columns, logging_to_stderr
-from modelops.core.errors import CheckError, InputError
 from registry_hooks.limits import DEFAULT_CONCURRENCY
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def install(
     tracking_uri: TrackingUri = None,
 ) -> Reply:
     """Create or update the webhook in MLflow, and test it."""
-    from modelops.pipeline.for_hooks import Store, require_delivery, save_webhook
+    from modelops.jobs.for_hooks import Store, require_delivery, save_webhook
     from registry_hooks.signature import read_secrets
 
     if not (parts := re.fullmatch(r"(https?://[^/?#\s]+)(/[^?#\s]*)?(\?\S*)?", url.strip(), re.I)):
@@ -67,7 +67,7 @@ def serve(
     The secret is MODELOPS_WEBHOOK_SECRET; during a rotation, MODELOPS_WEBHOOK_SECRET_PREVIOUS is accepted too.
     Jobs that fail are posted to MODELOPS_NOTIFY_URL.
     """
-    from modelops.pipeline.for_hooks import NEEDS_SERVER, listen, url_of
+    from modelops.jobs.for_hooks import NEEDS_SERVER, listen, url_of
     from registry_hooks.signature import read_secrets
 
     secrets = read_secrets()
@@ -107,7 +107,7 @@ def reconcile(
     tracking_uri: TrackingUri = None,
 ) -> Reply:
     """Apply the rules to the versions that already exist."""
-    from modelops.pipeline.for_hooks import Store, counted
+    from modelops.jobs.for_hooks import Store, counted
     from registry_hooks.queue import open_queue
     from registry_hooks.reconcile import reconcile
     from registry_hooks.rules_file import read_rules
@@ -164,7 +164,7 @@ def retry(
 @contextmanager
 def _service(rules_file: str, tracking_uri: str | None) -> Iterator[Worker]:
     """A worker for a command that runs until it is told to stop, which is then no error."""
-    from modelops.pipeline.for_hooks import Store
+    from modelops.jobs.for_hooks import Store
     from registry_hooks.queue import open_queue
     from registry_hooks.rules_file import read_rules
     from registry_hooks.worker import Worker

@@ -15,8 +15,8 @@ import sqlalchemy as sa
 from dbos import DBOS
 from dbos import error as dbos_errors
 
-from modelops.core.errors import InputError, StoreError
-from modelops.pipeline.for_hooks import locked, without_credentials
+from modelops.base.errors import InputError, StoreError
+from modelops.jobs.for_hooks import locked, without_credentials
 
 URL_SETTING = "MODELOPS_QUEUE_URL"
 DEFAULT_FILE = "modelops-queue.db"

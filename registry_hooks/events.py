@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from modelops.core.errors import InputError
-from modelops.pipeline.for_hooks import OWN_PREFIX
+from modelops.base.errors import InputError
+from modelops.jobs.for_hooks import OWN_PREFIX
 
 Kind: TypeAlias = Literal["version", "alias", "tag"]
 

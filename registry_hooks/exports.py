@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
-from modelops.core.errors import InputError
-from modelops.pipeline.for_hooks import (
+from modelops.base.errors import InputError
+from modelops.jobs.for_hooks import (
     Batching,
     Chunking,
     Destination,

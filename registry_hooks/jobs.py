@@ -4,8 +4,8 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
-from modelops.core.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError
-from modelops.pipeline.for_hooks import (
+from modelops.base.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError
+from modelops.jobs.for_hooks import (
     HookOutcome,
     NotFoundError,
     Recipe,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from modelops.core.errors import InputError
-from modelops.pipeline.for_hooks import HookOutcome
+from modelops.base.errors import InputError
+from modelops.jobs.for_hooks import HookOutcome
 from registry_hooks.queue import JobQueue, QueuedJob, Task
 
 

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 import requests
 
-from modelops.core.errors import StoreError
-from modelops.pipeline.for_hooks import HookOutcome, Store, version_address
+from modelops.base.errors import StoreError
+from modelops.jobs.for_hooks import HookOutcome, Store, version_address
 from registry_hooks.limits import NOTICE_SECONDS
 from registry_hooks.queue import JobQueue, Task
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 from dbos import WorkflowStatus
 
-from modelops.core.errors import StoreError
-from modelops.pipeline.for_hooks import Store
+from modelops.base.errors import StoreError
+from modelops.jobs.for_hooks import Store
 from registry_hooks.database import LockTakenError
 from registry_hooks.jobs import report_giving_up
 from registry_hooks.limits import MAX_DEATHS

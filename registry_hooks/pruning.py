@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from modelops.pipeline.for_hooks import Pruned, Run, Store, Version, every_version, outcomes
+from modelops.jobs.for_hooks import Pruned, Run, Store, Version, every_version, outcomes
 from registry_hooks.queue import QueuedJob, open_queue
 
 

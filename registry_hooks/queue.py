@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 from dbos import DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, WorkflowStatus
 from dbos import error as dbos_errors
 
-from modelops.pipeline.for_hooks import HookOutcome, Version, job_key
+from modelops.jobs.for_hooks import HookOutcome, Version, job_key
 from registry_hooks.database import Database
 from registry_hooks.events import Event
 from registry_hooks.limits import MAX_DEATHS

@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from modelops.core.errors import InputError, StoreError
+from modelops.base.errors import InputError, StoreError
 from registry_hooks.events import Event, parse_event
 from registry_hooks.limits import MAX_BODY_BYTES
 from registry_hooks.queue import JobQueue

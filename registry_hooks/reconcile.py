@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from modelops.core.errors import ModelopsError
-from modelops.pipeline.for_hooks import HookOutcome, Store, counted, track
+from modelops.base.errors import ModelopsError
+from modelops.jobs.for_hooks import HookOutcome, Store, counted, track
 from registry_hooks import jobs
 from registry_hooks.listing import JobInfo
 from registry_hooks.queue import JobQueue, QueuedJob, Task

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from modelops.pipeline.for_hooks import (
+from modelops.jobs.for_hooks import (
     FileRef,
     Store,
     Version,

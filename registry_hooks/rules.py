@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from modelops.pipeline.for_hooks import (
+from modelops.jobs.for_hooks import (
     LAYOUT,
     OWN_PREFIX,
     OwnSteps,

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from modelops.core.errors import InputError
-from modelops.pipeline.for_hooks import (
+from modelops.base.errors import InputError
+from modelops.jobs.for_hooks import (
     MAX_SIDECAR_BYTES,
     OWN_PREFIX,
     UNKNOWN,

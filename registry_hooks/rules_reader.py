@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from modelops.core.errors import InputError
-from modelops.pipeline.for_hooks import (
+from modelops.base.errors import InputError
+from modelops.jobs.for_hooks import (
     YamlMap,
 )
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from modelops.core.errors import InputError
-from modelops.pipeline.for_hooks import (
+from modelops.base.errors import InputError
+from modelops.jobs.for_hooks import (
     FUNCTION_FORM,
     UNKNOWN,
     Catalogue,

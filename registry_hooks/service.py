@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from modelops.core.errors import ModelopsError, PermanentError
-from modelops.pipeline.for_hooks import counted
+from modelops.base.errors import ModelopsError, PermanentError
+from modelops.jobs.for_hooks import counted
 from registry_hooks.receiver import build_receiver
 from registry_hooks.sweep import all_versions, survey
 from registry_hooks.worker import Worker

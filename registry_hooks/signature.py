@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
 from registry_hooks.limits import WINDOW_SECONDS
 
 SECRET_SETTING = "MODELOPS_WEBHOOK_SECRET"

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from modelops.core.errors import ModelopsError, PermanentError
-from modelops.pipeline.for_hooks import HookOutcome, NotFoundError, Store, Version, aliases, outcomes, search_versions
+from modelops.base.errors import ModelopsError, PermanentError
+from modelops.jobs.for_hooks import HookOutcome, NotFoundError, Store, Version, aliases, outcomes, search_versions
 from registry_hooks.queue import JobQueue, QueuedJob, Task
 from registry_hooks.rules import Rule
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from dbos import DBOS, DBOSConfig
 
-from modelops.core.errors import StoreError
-from modelops.pipeline.for_hooks import HookOutcome, Store, find_version, import_mlflow, without_credentials
+from modelops.base.errors import StoreError
+from modelops.jobs.for_hooks import HookOutcome, Store, find_version, import_mlflow, without_credentials
 from registry_hooks import jobs
 from registry_hooks.events import Event
 from registry_hooks.limits import DEFAULT_CONCURRENCY, PAUSES

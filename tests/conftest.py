@@ -10,8 +10,8 @@ from functools import cached_property
 
 import pytest
 
-from modelops.registry.store import Store, import_mlflow
-from modelops.storage.s3 import s3_client
+from modelops.registry.client.store import Store, import_mlflow
+from modelops.storage.s3.location import s3_client
 from modelops.storage.scratch import locked
 from tests.support import servers
 from tests.support.command_line import ok
@@ -47,7 +47,7 @@ class Registry:
         return self.client.search_runs([experiment_id], order_by=["attributes.start_time ASC"])
 
     def artifact(self, run_id, path):
-        from modelops.registry.artifacts import artifact_location
+        from modelops.registry.artifacts.locate import artifact_location
 
         root = artifact_location(Store.at(self.uri), self.client.get_run(run_id).info.artifact_uri)
         return root.child(path).read_bytes(1 << 30)
@@ -102,7 +102,7 @@ def team(tmp_path_factory):
 
 @pytest.fixture
 def bucket(s3_endpoint, monkeypatch):
-    """The name of a new, empty bucket. `modelops.storage.s3.s3_client()` reaches it."""
+    """The name of a new, empty bucket. `modelops.storage.s3.location.s3_client()` reaches it."""
     monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", s3_endpoint)
     name = f"bucket-{uuid.uuid4().hex[:12]}"
     s3_client().create_bucket(Bucket=name)

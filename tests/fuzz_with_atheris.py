@@ -15,13 +15,13 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["modelops", "registry_hooks"]):
-    from modelops.core.errors import InputError
-    from modelops.core.refs import parse_ref
-    from modelops.core.streams import MemorySource
+    from modelops.base.errors import InputError
+    from modelops.base.refs import parse_ref
     from modelops.exports.features import config, kaldi, tables
     from modelops.families.jasper.config import read_config
-    from modelops.pipeline.plugins import catalogue
-    from modelops.pipeline.recipes import read_recipe
+    from modelops.jobs.plugins.installed import catalogue
+    from modelops.jobs.plugins.recipes import read_recipe
+    from modelops.tensors.streams import MemorySource
     from registry_hooks.rules_file import read_rules
     from tests.support.cases import DATA
     from tests.support.fuzzing import exercise

@@ -5,7 +5,10 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import torch
+
+pytestmark = pytest.mark.slow
 
 CALLER = """
 import logging, multiprocessing, os, sys, threading, zipfile

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from modelops.registry import tags
+from modelops.registry.client import tags
 from tests.support.cases import ROOT
 from tests.support.command_line import cli
+
+pytestmark = pytest.mark.slow
 
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

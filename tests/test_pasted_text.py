@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from modelops import InputError
+from modelops.base.yaml_text import load_yaml
 from modelops.families.diffsinger.sidecars import read_names
 from modelops.families.jasper.manifests import parse_manifest
 from modelops.families.jasper.v1_config import read_toml
-from modelops.formats.yaml_text import load_yaml
 from tests.support.command_line import fails
 
 

@@ -9,10 +9,10 @@ import torch
 
 from examples import make_jasper, make_singer
 from modelops import Checkpoint, Effects, InputError, Layout, Metric, Tensor, step
-from modelops.pipeline.plugins import catalogue
+from modelops.jobs.plugins.installed import catalogue
 from modelops.testing import check_step
-from tests.families.generic.adapters import write_by_hand
-from tests.families.generic.trained import training_checkpoint
+from tests.general_steps.lora.adapters import write_by_hand
+from tests.general_steps.trained import training_checkpoint
 from tests.support.cases import DATA
 
 

@@ -11,7 +11,7 @@ from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
 
 if TYPE_CHECKING:
-    from modelops.pipeline.step_info import ParamInfo, StepInfo
+    from modelops.jobs.plugins.step_info import ParamInfo, StepInfo
 
 
 def steps(
@@ -21,8 +21,8 @@ def steps(
     tracking_uri: Annotated[str | None, typer.Option("--tracking-uri", hidden=True)] = None,
 ) -> Reply:
     """List the installed steps, or one step's flags."""
+    from modelops.jobs.plugins.installed import catalogue
     from modelops.operations.steps import steps
-    from modelops.pipeline.plugins import catalogue
 
     found = steps(name, plugins=plugins or ())
     if name is None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from modelops.base.path_patterns import by_pattern
+from modelops.base.text import counted, size_text, some
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
 from modelops.cli.result_text import result_text
 from modelops.cli.tables import cut_to_width, fitted
-from modelops.core.path_patterns import by_pattern
-from modelops.core.text import counted, size_text, some
 
 if TYPE_CHECKING:
     from modelops.operations.inspect import TensorInfo

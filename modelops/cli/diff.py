@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelops.base.errors import CheckError
+from modelops.base.path_patterns import by_pattern
+from modelops.base.text import counted, number_text, some
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
 from modelops.cli.result_text import ledger_rows
 from modelops.cli.tables import cut_to_width, fitted
-from modelops.core.errors import CheckError
-from modelops.core.path_patterns import by_pattern
-from modelops.core.text import counted, number_text, some
 
 if TYPE_CHECKING:
-    from modelops.core.comparison import Change
+    from modelops.tensors.comparison import Change
 
 
 def diff(
@@ -27,7 +27,7 @@ def diff(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Compare two checkpoints: renames, changes, additions and removals."""
-    from modelops.core.ledger import Entry, Ledger
+    from modelops.engine.ledger import Entry, Ledger
     from modelops.operations.diff import diff
 
     file, after_file = options.two_files(files)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from modelops.base.text import number_text
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
-from modelops.core.text import number_text
 
 if TYPE_CHECKING:
-    from modelops.pipeline.export import Exported
+    from modelops.jobs.export import Exported
 
 app = options.command_group("Export speech features or poses, as a run's artifacts or to a folder.")
 

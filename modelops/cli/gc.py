@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelops.base.text import counted, size_text
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, jsonable, say_error, sections
-from modelops.core.text import counted, size_text
 
 if TYPE_CHECKING:
-    from modelops.pipeline.reclaim import Cleanup, StoredFolder
+    from modelops.jobs.reclaim import Cleanup, StoredFolder
 
 
 def gc(
@@ -26,9 +26,9 @@ def gc(
     Also abandoned runs' files and uploads, finished hook jobs and dead workers' lock files.
     Runs and their reports stay. Versions in other registries and workspaces are not seen.
     """
+    from modelops.jobs.reclaim import reclaim
     from modelops.operations.gc import parse_age
-    from modelops.pipeline.reclaim import reclaim
-    from modelops.registry.store import Store
+    from modelops.registry.client.store import Store
 
     found, error = reclaim(Store.at(tracking_uri), parse_age(older_than), delete=yes)
     lines = [_summary(found)]

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelops.base.errors import CheckError
 from modelops.cli import options
 from modelops.cli.replies import Reply
 from modelops.cli.result_text import check_lines
-from modelops.core.errors import CheckError
 
 if TYPE_CHECKING:
-    from modelops.pipeline.aliases import AliasMove
-    from modelops.registry.lineage import Relative
+    from modelops.jobs.promotion import AliasMove
+    from modelops.registry.relatives import Relative
 
 _Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias to move, such as champion.")]
 
@@ -22,7 +22,7 @@ _Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias
 def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply:
     """Draw a version's ancestors and descendants."""
     from modelops.operations.lineage import lineage
-    from modelops.registry.lineage import Relative
+    from modelops.registry.relatives import Relative
 
     found = lineage(ref, tracking_uri=tracking_uri)
     base = found.ancestors[0].ref if found.ancestors else None

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from modelops.base.text import size_text
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns
-from modelops.core.text import size_text
 
 
 def list_(

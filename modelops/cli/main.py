@@ -14,13 +14,13 @@ from typing import NoReturn
 
 import typer
 
+from modelops.base.errors import InputError, ModelopsError
+from modelops.base.progress import display
+from modelops.base.text import without_credentials
 from modelops.cli.app import build_app
 from modelops.cli.progress_bars import show_progress
 from modelops.cli.repeats import check_repeats
 from modelops.cli.replies import Reply, Terminal, say, terminal
-from modelops.core.errors import InputError, ModelopsError
-from modelops.core.progress import display
-from modelops.core.text import without_credentials
 
 _INTERRUPTED = 130
 _MLFLOW_DEFAULTS = {

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from threading import Event, Thread
 
+from modelops.base.progress import Advance, Unit
 from modelops.cli.replies import say
-from modelops.core.progress import Advance, Unit
 
 _SECONDS_BEFORE_BAR = 0.4
 _SECONDS_BETWEEN_FRAMES = 0.1

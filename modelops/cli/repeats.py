@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from modelops.core.errors import InputError
-from modelops.core.text import without_credentials
+from modelops.base.errors import InputError
+from modelops.base.text import without_credentials
 
 
 def check_repeats(command: Any, args: Sequence[str], parent: Any = None) -> list[str]:

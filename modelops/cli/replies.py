@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
-from modelops.core.text import without_credentials
+from modelops.base.text import without_credentials
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from modelops.base.text import counted, number_text, some
 from modelops.cli.replies import columns, sections
-from modelops.core.text import counted, number_text, some
 
 if TYPE_CHECKING:
-    from modelops.core.findings import Check
-    from modelops.core.ledger import Group
-    from modelops.pipeline.results import Result
+    from modelops.checkpoint.findings import Check
+    from modelops.engine.ledger import Group
+    from modelops.jobs.results import Result
 
 _ACTIONS = ("renamed", "changed", "added", "dropped", "kept")
 
@@ -39,9 +39,9 @@ def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
 
 
 def _link(result: Result, tracking_uri: str | None) -> str | None:
+    from modelops.registry.client.store import Store
     from modelops.registry.pages.addresses import version_address
     from modelops.registry.pages.markdown import version_url
-    from modelops.registry.store import Store
 
     if result.name is None or result.version is None:
         return None

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from modelops.base.errors import CheckError
+from modelops.base.text import counted
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
-from modelops.core.errors import CheckError
-from modelops.core.text import counted
 
 
 def suggest(
@@ -21,8 +21,8 @@ def suggest(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Write the recipe that gives OLD the keys of NEW. Exits 3 if any key is in doubt."""
+    from modelops.jobs.suggested_recipe import doubt_lines
     from modelops.operations.suggest import suggest
-    from modelops.pipeline.suggested_recipe import doubt_lines
 
     file, new_file = options.two_files(files)
     found = suggest(

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from modelops.base.errors import InputError
 from modelops.cli import options
 from modelops.cli.replies import Reply
 from modelops.cli.result_text import result_text
-from modelops.core.errors import InputError
 
 
 def transform(

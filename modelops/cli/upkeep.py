@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from modelops.base.errors import CheckError, InputError, StoreError
+from modelops.base.text import counted, some
 from modelops.cli import options
 from modelops.cli.replies import Reply, announce, columns, sections
-from modelops.core.errors import CheckError, InputError, StoreError
-from modelops.core.text import counted, some
 
 
 def status(

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from modelops.core.errors import InputError
-from modelops.core.export_manifest import MANIFEST, Account, ExportInput, ExportManifest
-from modelops.core.keys import job_key
+from modelops.base.errors import InputError
 from modelops.exports.files import FileWriter
+from modelops.records.export_manifest import MANIFEST, Account, ExportInput, ExportManifest
+from modelops.records.job_key import job_key
 from modelops.storage.local import LocalLocation
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias
 
-from modelops.core.dtypes import Chunk
-from modelops.core.limits import MIB
+from modelops.base.limits import MIB
 from modelops.storage.local import os_errors
+from modelops.tensors.dtypes import Chunk
 
 Piece: TypeAlias = Chunk | int
 """Bytes to write, or a count of zero bytes. Zeros become a hole in the file, so padding costs no memory or writes."""

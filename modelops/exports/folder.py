@@ -6,11 +6,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from modelops.core.errors import CheckError, InputError
-from modelops.core.export_manifest import MANIFEST, ExportManifest
-from modelops.core.limits import MAX_STRUCTURE_BYTES
-from modelops.core.text import some
+from modelops.base.errors import CheckError, InputError
+from modelops.base.limits import MAX_STRUCTURE_BYTES
+from modelops.base.text import some
 from modelops.exports.export import Export
+from modelops.records.export_manifest import MANIFEST, ExportManifest
 from modelops.storage.atomic import turn_at
 from modelops.storage.local import LocalLocation, os_errors
 from modelops.storage.publish import staged_for

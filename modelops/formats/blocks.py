@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from zlib_ng import zlib_ng
 
-from modelops.core import limits
-from modelops.core.data import Data
-from modelops.core.dtypes import Chunk, DType
-from modelops.core.errors import CheckError, InputError, UnsupportedError
-from modelops.core.streams import ByteSource, read_chunks, require_range
-from modelops.core.tensor import PLAIN, Form, Tensor
+from modelops.base import limits
+from modelops.base.errors import CheckError, InputError, UnsupportedError
+from modelops.tensors.data import Data
+from modelops.tensors.dtypes import Chunk, DType
+from modelops.tensors.streams import ByteSource, read_chunks, require_range
+from modelops.tensors.tensor import PLAIN, Form, Tensor
 
 
 def damaged(source: ByteSource, reason: str) -> InputError:

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError, ModelopsError, UnsupportedError
-from modelops.core.file_formats import Reader
-from modelops.core.findings import warning
-from modelops.core.reading import ClassPolicy, class_patterns
-from modelops.core.streams import ByteSource
-from modelops.core.text import some
-from modelops.formats import pt2, safetensors, torch_read
-from modelops.formats.archive import read_archive
+from modelops.base.errors import InputError, ModelopsError, UnsupportedError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.file_formats import Reader
+from modelops.checkpoint.findings import warning
+from modelops.checkpoint.reading import ClassPolicy, class_patterns
+from modelops.formats import safetensors
 from modelops.formats.blocks import Block
+from modelops.formats.torch import pt2
+from modelops.formats.torch import read as torch_read
+from modelops.formats.torch.archive import read_archive
+from modelops.tensors.streams import ByteSource
 
 # Pickle protocols 0 and 1 have no header. They start with a dict, a list or a global, and then memoise it.
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]")

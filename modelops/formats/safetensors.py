@@ -6,15 +6,15 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.dtypes import DTYPES, Chunk, DType
-from modelops.core.errors import InputError, UnsupportedError, listed
-from modelops.core.file_table import StoredFile, TallyingSink
-from modelops.core.streams import ByteSource, Sink
-from modelops.core.tensor import Tensor
-from modelops.core.tensor_stream import distinct, stream_tensors
-from modelops.core.text import counted, some
+from modelops.base.errors import InputError, UnsupportedError, listed
+from modelops.base.text import counted, some
+from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.formats.blocks import Views, block_at, damaged
+from modelops.records.file_table import StoredFile, TallyingSink
+from modelops.tensors.dtypes import DTYPES, Chunk, DType
+from modelops.tensors.scanning import distinct, stream_tensors
+from modelops.tensors.streams import ByteSource, Sink
+from modelops.tensors.tensor import Tensor
 
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit

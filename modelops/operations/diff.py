@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, TypeAlias
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.comparison import Change, compare, pair_renames
-from modelops.core.errors import InputError
-from modelops.core.findings import notes_in
-from modelops.core.ledger import Contents
-from modelops.core.progress import track
-from modelops.core.tensor_stream import scan
-from modelops.core.text import decode_text, short_text
-from modelops.core.tree import leaves
-from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import Source, open_source
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import InputError
+from modelops.base.progress import track
+from modelops.base.text import decode_text, short_text
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import notes_in
+from modelops.checkpoint.tree import leaves
+from modelops.engine.ledger import Contents
+from modelops.jobs.source.resolve import RefLike
+from modelops.jobs.source.source import Source, open_source
+from modelops.registry.client.store import Store
+from modelops.tensors.comparison import Change, compare, pair_renames
+from modelops.tensors.scanning import scan
 
 Action: TypeAlias = Literal["changed", "added", "removed"]
 _SIDECAR_LINES = 60

@@ -7,17 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import ModelopsError, PermanentError, StoreError
-from modelops.core.text import counted, some, without_credentials
-from modelops.pipeline.plugins import catalogue
-from modelops.registry.artifacts import artifact_location
-from modelops.registry.destination import require_logged_models
-from modelops.registry.failures import DeniedError, NoEndpointError
-from modelops.registry.own_places import OWN_EXPERIMENT_HINT, borrowed_location, future_location
-from modelops.registry.store import Store
-from modelops.registry.versions import model_names, search_versions
-from modelops.registry.webhooks import EVENTS, NEEDS_SERVER, list_webhooks, require_delivery
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import ModelopsError, PermanentError, StoreError
+from modelops.base.text import counted, some, without_credentials
+from modelops.jobs.plugins.installed import catalogue
+from modelops.registry.artifacts.locate import artifact_location
+from modelops.registry.artifacts.own_places import OWN_EXPERIMENT_HINT, borrowed_location, future_location
+from modelops.registry.client.failures import DeniedError, NoEndpointError
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import model_names, search_versions
+from modelops.registry.client.webhooks import EVENTS, NEEDS_SERVER, list_webhooks, require_delivery
+from modelops.registry.publish.destination import require_logged_models
 from modelops.storage.transfer import upload_files
 
 _INSTALL = "run `modelops hooks install --url URL`."
@@ -143,7 +143,7 @@ def _s3(store: Store) -> Diagnosis:
     endpoint = without_credentials(os.environ.get("MLFLOW_S3_ENDPOINT_URL", ""))
     if not buckets and not endpoint:
         return Diagnosis("s3", "not run", "the store does not use it.")
-    from modelops.storage.s3 import require_answer
+    from modelops.storage.s3.location import require_answer
 
     try:
         for bucket in list[str | None](buckets) or [None]:

@@ -2,11 +2,11 @@
 
 import os
 
-from modelops.core.arguments import checked_arguments
+from modelops.base.arguments import checked_arguments
 from modelops.exports.features.batches import Batching, Remainder
-from modelops.pipeline.export import Destination, Exported, run_feature_export
-from modelops.pipeline.resolve import RefLike
-from modelops.registry.store import Store
+from modelops.jobs.export import Destination, Exported, run_feature_export
+from modelops.jobs.source.resolve import RefLike
+from modelops.registry.client.store import Store
 
 
 @checked_arguments

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.reading import class_patterns
+from modelops.base.arguments import checked_arguments
+from modelops.checkpoint.reading import class_patterns
 from modelops.exports.poses.chunks import Chunking
-from modelops.pipeline.export import Destination, Exported, run_pose_export
-from modelops.pipeline.resolve import RefLike
-from modelops.registry.store import Store
+from modelops.jobs.export import Destination, Exported, run_pose_export
+from modelops.jobs.source.resolve import RefLike
+from modelops.registry.client.store import Store
 
 
 @checked_arguments

@@ -4,10 +4,10 @@ import re
 from contextlib import suppress
 from datetime import timedelta
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import InputError
-from modelops.pipeline.reclaim import Cleanup, reclaim
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import InputError
+from modelops.jobs.reclaim import Cleanup, reclaim
+from modelops.registry.client.store import Store
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _PART = r"([0-9]+(?:\.[0-9]+)?) *(s|seconds?|m|minutes?|h|hours?|d|days?|w|weeks?) *"

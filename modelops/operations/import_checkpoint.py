@@ -6,22 +6,22 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.keys import job_key
-from modelops.core.ledger import sidecar_hashes
-from modelops.core.progress import meanwhile
-from modelops.pipeline.register import Registration
-from modelops.pipeline.request import Request
-from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.results import Result
-from modelops.pipeline.sidecars import read_given
-from modelops.pipeline.source import open_source
-from modelops.pipeline.write import copy_checked
-from modelops.registry import tags
-from modelops.registry.destination import require_registrable
-from modelops.registry.drafts import draft_version
+from modelops.base.arguments import checked_arguments
+from modelops.base.progress import meanwhile
+from modelops.engine.ledger import sidecar_hashes
+from modelops.jobs.register import Registration
+from modelops.jobs.request import Request
+from modelops.jobs.results import Result
+from modelops.jobs.source.resolve import RefLike
+from modelops.jobs.source.sidecars import read_given
+from modelops.jobs.source.source import open_source
+from modelops.jobs.write.write import copy_checked
+from modelops.records.job_key import job_key
+from modelops.registry.client import tags
+from modelops.registry.client.store import Store
+from modelops.registry.publish.destination import require_registrable
+from modelops.registry.publish.drafts import draft_version
 from modelops.registry.runs import search_runs
-from modelops.registry.store import Store
 
 
 @checked_arguments

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import ModelopsError
-from modelops.core.findings import notes_in
-from modelops.core.runner import weights_of
-from modelops.core.tensor import Tensor
-from modelops.core.tensor_stream import distinct
-from modelops.core.text import short_text
-from modelops.core.tree import leaves
-from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import open_source, purpose_to_show
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import ModelopsError
+from modelops.base.text import short_text
+from modelops.checkpoint.findings import notes_in
+from modelops.checkpoint.tree import leaves
+from modelops.engine.runner import weights_of
+from modelops.jobs.source.resolve import RefLike
+from modelops.jobs.source.source import open_source, purpose_to_show
+from modelops.registry.client.store import Store
+from modelops.tensors.scanning import distinct
+from modelops.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)

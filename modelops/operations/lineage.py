@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from modelops.core.ancestry import Ancestry
-from modelops.core.arguments import checked_arguments
-from modelops.core.record import Ancestor
-from modelops.core.text import without_credentials
-from modelops.pipeline.resolve import RefLike, resolve
-from modelops.pipeline.source import open_source
-from modelops.registry.lineage import Relative, descendants, find_ancestor
-from modelops.registry.store import Store
-from modelops.registry.versions import Version
+from modelops.base.arguments import checked_arguments
+from modelops.base.text import without_credentials
+from modelops.jobs.source.resolve import RefLike, resolve
+from modelops.jobs.source.source import open_source
+from modelops.records.ancestry import Ancestry
+from modelops.records.lineage import Ancestor
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version
+from modelops.registry.relatives import Relative, descendants, find_ancestor
 
 
 @dataclass(frozen=True, kw_only=True)

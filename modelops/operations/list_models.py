@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import groupby
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import ModelopsError
-from modelops.core.progress import track
-from modelops.core.text import some
-from modelops.pipeline.resolve import resolve
-from modelops.pipeline.source import Source
-from modelops.registry import tags
-from modelops.registry.store import Store
-from modelops.registry.versions import Version, aliases, aliases_by_model, search_versions, versions_of
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import ModelopsError
+from modelops.base.progress import track
+from modelops.base.text import some
+from modelops.jobs.source.resolve import resolve
+from modelops.jobs.source.source import Source
+from modelops.registry.client import tags
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version, aliases, aliases_by_model, search_versions, versions_of
 
 
 @dataclass(frozen=True, kw_only=True)

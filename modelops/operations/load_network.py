@@ -5,16 +5,16 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import CannotRunError, InputError
-from modelops.core.findings import notes_in
-from modelops.core.ledger import Contents
-from modelops.pipeline.behaviour import runnable
-from modelops.pipeline.integrity import require_intact, source_problems
-from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.sidecars import read_given
-from modelops.pipeline.source import open_source
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import CannotRunError, InputError
+from modelops.checkpoint.findings import notes_in
+from modelops.engine.ledger import Contents
+from modelops.jobs.check.behaviour import runnable
+from modelops.jobs.check.integrity import require_intact, source_problems
+from modelops.jobs.source.resolve import RefLike
+from modelops.jobs.source.sidecars import read_given
+from modelops.jobs.source.source import open_source
+from modelops.registry.client.store import Store
 
 
 @checked_arguments

@@ -1,10 +1,10 @@
 """`modelops promote` and `rollback`: moving an alias to a verified version, and moving it back."""
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.refs import check_alias, check_model_name
-from modelops.pipeline.aliases import AliasMove, move_alias, previous_holder
-from modelops.pipeline.resolve import resolve_version
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.refs import check_alias, check_model_name
+from modelops.jobs.promotion import AliasMove, move_alias, previous_holder
+from modelops.jobs.source.resolve import resolve_version
+from modelops.registry.client.store import Store
 
 
 @checked_arguments

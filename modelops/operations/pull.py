@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.text import some
-from modelops.formats.containers import TORCH
-from modelops.formats.folders.earlier import earlier_files, holds_weights
-from modelops.formats.folders.sharding import Repack
-from modelops.pipeline.fetch import fetch
-from modelops.pipeline.output import local_output
-from modelops.pipeline.replacing import require_replaceable_files
-from modelops.pipeline.request import repack_of
-from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import open_source, purpose_to_show
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.text import some
+from modelops.formats.containers.container import TORCH
+from modelops.formats.containers.folders.earlier import earlier_files, holds_weights
+from modelops.formats.containers.folders.sharding import Repack
+from modelops.jobs.request import repack_of
+from modelops.jobs.source.resolve import RefLike
+from modelops.jobs.source.source import open_source, purpose_to_show
+from modelops.jobs.write.fetch import fetch
+from modelops.jobs.write.output import local_output
+from modelops.jobs.write.replacing import require_replaceable_files
+from modelops.registry.client.store import Store
 from modelops.storage.local import LocalLocation, os_errors
 from modelops.storage.publish import staged_for
 

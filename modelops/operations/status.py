@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import ModelopsError
-from modelops.core.progress import track
-from modelops.pipeline.plugins import catalogue
-from modelops.pipeline.source import open_source
-from modelops.registry import tags
-from modelops.registry.hook_tags import outcomes
-from modelops.registry.store import Store
-from modelops.registry.versions import Version, get_model, search_versions, versions_of
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import ModelopsError
+from modelops.base.progress import track
+from modelops.jobs.plugins.installed import catalogue
+from modelops.jobs.source.source import open_source
+from modelops.registry.client import tags
+from modelops.registry.client.hook_tags import outcomes
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version, get_model, search_versions, versions_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from modelops.core.arguments import checked_arguments
-from modelops.pipeline.own_steps import OwnSteps, PluginLike
-from modelops.pipeline.step_info import StepInfo, describe_step
+from modelops.base.arguments import checked_arguments
+from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
+from modelops.jobs.plugins.step_info import StepInfo, describe_step
 
 
 @checked_arguments

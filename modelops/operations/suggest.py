@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import InputError
-from modelops.core.findings import Check, checks_in, notes_in, require_passed
-from modelops.core.pairing.keys import Doubt, Pair
-from modelops.core.pairing.migration import Comparison, Migration, States, find_migration
-from modelops.core.places import keys_of, name_of
-from modelops.core.tensor import Tensor
-from modelops.core.text import command, counted, some
-from modelops.core.weights import find_weights, optimizers_in
-from modelops.pipeline.output import local_output
-from modelops.pipeline.replacing import require_replaceable_files
-from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.source import Source, open_source
-from modelops.pipeline.suggested_recipe import Rule, prove, recipe_text, rules_for
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import InputError
+from modelops.base.text import command, counted, some
+from modelops.checkpoint.findings import Check, checks_in, notes_in, require_passed
+from modelops.checkpoint.places import keys_of, name_of
+from modelops.checkpoint.weights import find_weights, optimizers_in
+from modelops.jobs.source.resolve import RefLike
+from modelops.jobs.source.source import Source, open_source
+from modelops.jobs.suggested_recipe import Rule, prove, recipe_text, rules_for
+from modelops.jobs.write.output import local_output
+from modelops.jobs.write.replacing import require_replaceable_files
+from modelops.pairing.keys import Doubt, Pair
+from modelops.pairing.migration import Comparison, Migration, States, find_migration
+from modelops.registry.client.store import Store
 from modelops.storage.local import LocalLocation
 from modelops.storage.publish import staged_for
+from modelops.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)

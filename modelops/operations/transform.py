@@ -6,25 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import InputError
-from modelops.core.parents import as_text
-from modelops.core.plan import Call
-from modelops.core.requirements import Requirement
-from modelops.core.step import Step
-from modelops.pipeline.behaviour import Validation
-from modelops.pipeline.output import Output, local_output
-from modelops.pipeline.own_metrics import FUNCTION_FORM, EvalFunction
-from modelops.pipeline.own_steps import OwnSteps, PluginLike
-from modelops.pipeline.parents import opening_parents, read_fit
-from modelops.pipeline.recipes import Recipe, read_recipe
-from modelops.pipeline.request import Request, repack_of
-from modelops.pipeline.resolve import RefLike
-from modelops.pipeline.results import Result
-from modelops.pipeline.sidecars import read_given
-from modelops.pipeline.source import open_source
-from modelops.pipeline.transform import run_request
-from modelops.pipeline.working_folder import anchored
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import InputError
+from modelops.engine.gates import Requirement
+from modelops.engine.parent_parameters import as_text
+from modelops.engine.plan import Call
+from modelops.engine.step import Step
+from modelops.jobs.check.behaviour import Validation
+from modelops.jobs.check.own_metrics import FUNCTION_FORM, EvalFunction
+from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
+from modelops.jobs.plugins.recipes import Recipe, read_recipe
+from modelops.jobs.plugins.working_folder import anchored
+from modelops.jobs.request import Request, repack_of
+from modelops.jobs.results import Result
+from modelops.jobs.source.other_parents import opening_parents, read_fit
+from modelops.jobs.source.resolve import RefLike
+from modelops.jobs.source.sidecars import read_given
+from modelops.jobs.source.source import open_source
+from modelops.jobs.transform import run_request
+from modelops.jobs.write.output import Output, local_output
 
 
 @checked_arguments

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from modelops.core.errors import InputError, StoreError
-from modelops.registry.attempts import disown_runs
-from modelops.registry.local_server import answers, local_server
-from modelops.registry.own_places import borrowed_location
-from modelops.registry.store import Store
+from modelops.base.errors import InputError, StoreError
+from modelops.registry.artifacts.own_places import borrowed_location
+from modelops.registry.client.local_server import answers, local_server
+from modelops.registry.client.store import Store
+from modelops.registry.publish.attempts import disown_runs
 
 DEFAULT_PORT = 5000
 

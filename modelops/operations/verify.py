@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 
-from modelops.core.arguments import checked_arguments
-from modelops.core.errors import CheckError, InputError, MissingError
-from modelops.core.findings import Check
-from modelops.pipeline.own_steps import OwnSteps, PluginLike
-from modelops.pipeline.replay import replay_problems
-from modelops.pipeline.resolve import RefLike, resolve
-from modelops.pipeline.verification import Verification, verify_origin
-from modelops.registry.store import Store
+from modelops.base.arguments import checked_arguments
+from modelops.base.errors import CheckError, InputError, MissingError
+from modelops.checkpoint.findings import Check
+from modelops.jobs.check.verification import Verification, verify_origin
+from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
+from modelops.jobs.replay import replay_problems
+from modelops.jobs.source.resolve import RefLike, resolve
+from modelops.registry.client.store import Store
 
 
 @checked_arguments

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from modelops.core.keys import job_key
-from modelops.registry.artifacts import artifact_location
-from modelops.registry.experiments import WRITE_RIGHT
-from modelops.registry.failures import DeniedError
-from modelops.registry.store import NotFoundError, Store
-from modelops.registry.versions import paged
+from modelops.records.job_key import job_key
+from modelops.registry.artifacts.locate import artifact_location
+from modelops.registry.client.experiments import WRITE_RIGHT
+from modelops.registry.client.failures import DeniedError
+from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.versions import paged
 from modelops.storage.transfer import upload_files
 
 

@@ -1,1 +1,1 @@
-"""Byte sources and sinks: local files, S3 and HTTP. The only importer of boto3."""
+"""Byte sources and sinks: local files, S3 and HTTP."""

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from modelops.core.errors import InputError
-from modelops.core.text import some
+from modelops.base.errors import InputError
+from modelops.base.text import some
 from modelops.storage.local import os_errors, sync_folder
 from modelops.storage.scratch import locked
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from modelops.core.errors import InputError
-from modelops.core.text import without_credentials
+from modelops.base.errors import InputError
+from modelops.base.text import without_credentials
 
 _AZURE_SCHEMES = ("wasb", "wasbs", "abfs", "abfss")
 

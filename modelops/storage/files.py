@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import filterfalse
 
-from modelops.core.errors import MissingError
-from modelops.core.file_table import StoredFile
-from modelops.core.limits import MIB
+from modelops.base.errors import MissingError
+from modelops.base.limits import MIB
+from modelops.records.file_table import StoredFile
 from modelops.storage.location import Location, OpenFile
 from modelops.storage.scratch import is_scratch
 from modelops.storage.transfer import copy_file

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from modelops.core.dtypes import Chunk
-from modelops.core.errors import InputError, MissingError, ModelopsError, PermanentError, StoreError
-from modelops.core.limits import MIB
-from modelops.core.streams import Sink, require_range
+from modelops.base.errors import InputError, MissingError, ModelopsError, PermanentError, StoreError
+from modelops.base.limits import MIB
 from modelops.storage.fence import NO_FENCE, Fence
 from modelops.storage.location import Location, safe_path
+from modelops.tensors.dtypes import Chunk
+from modelops.tensors.streams import Sink, require_range
 
 _WRITE_BACK_BYTES = 32 * MIB
 _USER_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)

@@ -3,8 +3,8 @@
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from modelops.core.errors import InputError
-from modelops.core.text import without_credentials
+from modelops.base.errors import InputError
+from modelops.base.text import without_credentials
 from modelops.storage.fence import Fence
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
@@ -14,12 +14,12 @@ def locate(uri: str, fence: Fence) -> Location:
     """Return the `Location` for a path or URL. It refuses places outside `fence`, even through links or redirects."""
     try:
         if uri.startswith("s3://"):
-            from modelops.storage.s3 import S3Location
+            from modelops.storage.s3.location import S3Location
 
             fence.require_inside(uri)
             return S3Location(uri)
         if uri.startswith(("http://", "https://")):
-            from modelops.storage.http import HttpLocation
+            from modelops.storage.http.location import HttpLocation
 
             fence.require_inside(uri)
             return HttpLocation(uri, fence)

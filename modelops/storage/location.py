@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Protocol
 
-from modelops.core.errors import InputError
-from modelops.core.limits import CHUNK_BYTES
-from modelops.core.streams import ByteSource, Sink, read_chunks
+from modelops.base.errors import InputError
+from modelops.base.limits import CHUNK_BYTES
+from modelops.tensors.streams import ByteSource, Sink, read_chunks
 
 
 class OpenFile(ByteSource, Protocol):

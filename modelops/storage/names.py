@@ -9,8 +9,8 @@ import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from modelops.core.streams import Sink
 from modelops.storage.location import Location, OpenFile, safe_path
+from modelops.tensors.streams import Sink
 
 _UNSAFE = re.compile(
     r"""[#?%:\\\x00-\x1f\x7f\ud800-\udfff]

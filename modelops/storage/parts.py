@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from modelops.core.dtypes import Chunk
-from modelops.core.errors import ModelopsError
-from modelops.core.limits import MAX_STRUCTURE_BYTES, MIB
-from modelops.core.streams import Sink
+from modelops.base.errors import ModelopsError
+from modelops.base.limits import MAX_STRUCTURE_BYTES, MIB
+from modelops.tensors.dtypes import Chunk
+from modelops.tensors.streams import Sink
 
 _SMALLEST_PART = 16 * MIB
 _MOST_PARTS = 10_000

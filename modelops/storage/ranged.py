@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 from weakref import WeakSet
 
-from modelops.core.dtypes import Chunk
-from modelops.core.limits import KIB, MIB
-from modelops.core.streams import require_range
+from modelops.base.limits import KIB, MIB
+from modelops.tensors.dtypes import Chunk
+from modelops.tensors.streams import require_range
 
 _SMALLEST = 16 * KIB
 _LARGEST = 8 * MIB

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-from modelops.core.dtypes import Chunk
-from modelops.core.errors import MissingError, StoreError, listed
-from modelops.core.file_table import size_problems
-from modelops.core.limits import MIB
-from modelops.core.progress import track
-from modelops.core.streams import ByteSource, Sink, ahead, read_chunks
-from modelops.core.text import ended
+from modelops.base.errors import MissingError, StoreError, listed
+from modelops.base.limits import MIB
+from modelops.base.progress import track
+from modelops.base.text import ended
+from modelops.records.file_table import size_problems
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
 from modelops.storage.names import EscapedNames
 from modelops.storage.scratch import scratch_folder
+from modelops.tensors.dtypes import Chunk
+from modelops.tensors.streams import ByteSource, Sink, ahead, read_chunks
 
 _SMALL_BYTES = 8 * MIB
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.families.generic.trained import weights
+from tests.general_steps.trained import weights
 from tests.support.command_line import cli, fails, ok
 
 HALF = ("transform", "--model", "in.pt", "--apply", "cast", "--dtype", "float16")

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from modelops.core.errors import StoreError
+from modelops.base.errors import StoreError
 from modelops.operations.export_poses import export_poses
-from modelops.registry import export_runs
-from modelops.registry.attempts import Attempt
-from modelops.registry.store import Store
+from modelops.registry.client.store import Store
+from modelops.registry.publish import export_runs
+from modelops.registry.publish.attempts import Attempt
 from tests.exports.trees import run_tree, tree
+
+pytestmark = pytest.mark.slow
 
 
 def export(**settings):

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from modelops.core.export_manifest import ExportManifest
 from modelops.exports import files
 from modelops.operations.export_features import export_features
+from modelops.records.export_manifest import ExportManifest
 from modelops.storage import atomic
 from tests.exports.trees import edit, manifest, tree
 from tests.support.command_line import COMMAND, fails, modules_imported_by, ok

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from modelops.registry.artifacts import artifact_location
-from modelops.registry.store import Store
+from modelops.registry.artifacts.locate import artifact_location
+from modelops.registry.client.store import Store
 
 
 def tree(folder):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.registry.store import Store
-from modelops.storage.s3 import s3_client
+from modelops.registry.client.store import Store
+from modelops.storage.s3.location import s3_client
 from tests.support.command_line import ok
 
 

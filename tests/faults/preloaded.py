@@ -1,7 +1,7 @@
 """What the fault tests' processes import once, before they are forked."""
 
 from modelops.operations import export_features, export_poses, import_checkpoint, transform  # noqa: F401
-from modelops.registry.store import import_mlflow
+from modelops.registry.client.store import import_mlflow
 from modelops.storage import s3  # noqa: F401
 
 import_mlflow()

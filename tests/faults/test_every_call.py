@@ -5,6 +5,8 @@ import pytest
 from tests.faults.injection import fault_at, run_with_fault
 from tests.support.command_line import ok
 
+pytestmark = pytest.mark.slow
+
 EXIT_CODES = {"before": (0, 4), "after": (0, 4), "interrupt": (0, 130)}
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.storage.s3 import s3_client
+from modelops.storage.s3.location import s3_client
 from tests.support import servers
 from tests.support.command_line import fails, ok
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

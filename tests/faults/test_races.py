@@ -4,9 +4,11 @@ import os
 
 import pytest
 
-from modelops.registry import drafts
+from modelops.registry.publish import drafts
 from tests.faults.injection import in_processes
 from tests.support.command_line import ok
+
+pytestmark = pytest.mark.slow
 
 
 def test_loser_withdraws_only_its_own_duplicate(make_jobs, monkeypatch):

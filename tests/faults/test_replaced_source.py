@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from modelops.registry.runs import Run
-from modelops.storage.s3 import s3_client
+from modelops.storage.s3.location import s3_client
 from tests.support.command_line import fails, ok
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("verb", [["transform", "--model"], ["import"]], ids=["transform", "import"])

@@ -17,9 +17,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelops.core.errors import CheckError, InputError
-from modelops.core.ledger import Contents
-from modelops.core.manifest import Manifest
+from modelops.base.errors import CheckError, InputError
+from modelops.engine.ledger import Contents
+from modelops.records.manifest import Manifest
 from tests.support.cases import DATA
 from tests.support.checkpoints import read, saved
 from tests.support.fuzzing import exercise

@@ -18,9 +18,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from modelops.core.ledger import Contents
-from modelops.core.manifest import Manifest
-from modelops.formats.torch_write import write_torch
+from modelops.engine.ledger import Contents
+from modelops.formats.torch.write import write_torch
+from modelops.records.manifest import Manifest
 from tests.support.checkpoints import assert_same, load, read, rewritten, saved
 
 TORCH_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)

@@ -13,7 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from modelops.core.errors import UnsupportedError
+from modelops.base.errors import UnsupportedError
 from tests.formats.test_round_trip import DTYPES, digest
 from tests.support.checkpoints import assert_same, load, read, rewritten, saved
 from tests.support.command_line import fails, ok

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.pipeline.plugins import catalogue
+from modelops.jobs.plugins.installed import catalogue
 from tests.support.checkpoints import flip_bit, stored_file
 from tests.support.command_line import cli, fails, ok
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from cryptography.fernet import Fernet
 
-from modelops.core.errors import InputError
-from modelops.registry.local_server import KEY_FILE, kept_key
+from modelops.base.errors import InputError
+from modelops.registry.client.local_server import KEY_FILE, kept_key
 from tests.conftest import Registry
 from tests.support.command_line import COMMAND, fails, ok
 from tests.support.servers import answers, free_port, running, wait_for

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.registry import drafts
-from modelops.registry.attempts import disown_runs, was_made_here
+from modelops.registry.client.store import Store
+from modelops.registry.publish import drafts
+from modelops.registry.publish.attempts import disown_runs, was_made_here
 from modelops.registry.runs import search_runs
-from modelops.registry.store import Store
 from tests.support.command_line import ok
 
 

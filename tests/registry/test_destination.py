@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from modelops.registry import drafts
+from modelops.registry.client.store import Store
 from modelops.registry.pages import markdown as md
-from modelops.registry.store import Store
+from modelops.registry.publish import drafts
 from tests.support.command_line import fails, ok
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from modelops.registry.store import Store
+from modelops.registry.client.store import Store
 from tests.support.command_line import cli, ok
 
 HTML_404 = (404, "<!doctype html>\n<html lang=en>\n<title>404 Not Found</title>")

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from modelops.registry import owners
-from modelops.registry.owners import is_alive, ownership
+from modelops.registry.client import owners
+from modelops.registry.client.owners import is_alive, ownership
 
 JOB = """
 import pathlib, sys
-from modelops.registry import owners
+from modelops.registry.client import owners
 if sys.argv[1:]:
     owners._BOOT_ID = pathlib.Path(sys.argv[1])
 with owners.ownership() as owner:

@@ -6,9 +6,9 @@ import pytest
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
-from modelops.core.errors import ModelopsError, PermanentError
-from modelops.registry.repository import RepositoryLocation
-from modelops.registry.store import Store
+from modelops.base.errors import ModelopsError, PermanentError
+from modelops.registry.artifacts.repository import RepositoryLocation
+from modelops.registry.client.store import Store
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 from modelops.cli.main import main
-from modelops.pipeline import transform
+from modelops.jobs import transform
 from registry_hooks import worker
 
 write_checked = transform.write_checked

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psycopg
 
-from modelops.registry.versions import Version
+from modelops.registry.client.versions import Version
 from registry_hooks.signature import sign
 from tests.support import servers
 

@@ -9,15 +9,17 @@ from pathlib import Path
 import pytest
 
 from examples import make_features, make_poses
-from modelops.registry.hook_tags import HookOutcome, outcomes
-from modelops.registry.store import Store
-from modelops.registry.versions import Version
+from modelops.registry.client.hook_tags import HookOutcome, outcomes
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version
 from registry_hooks.jobs import attempt, find_version
 from registry_hooks.queue import Task
 from registry_hooks.rules_file import read_rules
 from tests.registry_hooks.support import MIGRATE, holder, register, write_rules
 from tests.support.cases import case
 from tests.support.command_line import ok
+
+pytestmark = pytest.mark.slow
 
 REFUSED = "outside the places that this job may read"
 

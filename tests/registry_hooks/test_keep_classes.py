@@ -3,13 +3,15 @@
 import pytest
 import torch
 
-from modelops.core.errors import InputError
-from modelops.registry.store import Store
+from modelops.base.errors import InputError
+from modelops.registry.client.store import Store
 from registry_hooks.jobs import attempt
 from registry_hooks.queue import Task
 from registry_hooks.rules_file import read_rules
 from tests.operations.test_keep_class import STAGE, WEIGHTS, Stage, recorded
 from tests.registry_hooks.support import register, write_rules
+
+pytestmark = pytest.mark.slow
 
 
 def rules(extra=""):

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from modelops.core.errors import PermanentError, StoreError
-from modelops.registry.hook_tags import HookOutcome
-from modelops.registry.store import Store
+from modelops.base.errors import PermanentError, StoreError
+from modelops.registry.client.hook_tags import HookOutcome
+from modelops.registry.client.store import Store
 from registry_hooks import jobs, notices, service
 from registry_hooks import worker as worker_module
 from registry_hooks.limits import MAX_DEATHS
@@ -19,6 +19,8 @@ from registry_hooks.worker import Worker
 from tests.registry_hooks.support import MIGRATE, register, write_rules
 from tests.support.command_line import cli, fails, ok
 from tests.support.small_server import small_server
+
+pytestmark = pytest.mark.slow
 
 WAIT = ("hooks", "reconcile", "--wait")
 TASK, FAILED = Task("migrate", "jasper", 1, "id"), HookOutcome("failed", reason="no.", exit_code=2, rule_key="key")
@@ -166,7 +168,7 @@ def test_a_bad_url_is_named_at_the_start_and_leaves_the_jobs_own_error(source, m
 
 
 def test_a_results_warnings_reach_the_log_and_the_list_of_jobs(source, posted, monkeypatch):
-    monkeypatch.setattr("modelops.pipeline.register.tidy_up", lambda *_: ["See https://ana:secret@host/a."])
+    monkeypatch.setattr("modelops.jobs.register.tidy_up", lambda *_: ["See https://ana:secret@host/a."])
     assert "WARNING migrate on jasper@v1: See https://host/a." in cli(*WAIT).stderr
     assert "See https://host/a." in ok("hooks", "jobs", "--check")["jobs"][0]["warnings"]
     assert "Warning: See https://host/a." in cli("hooks", "jobs").stdout and posted == []

@@ -6,15 +6,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.core.errors import InputError
-from modelops.registry.store import Store
+from modelops.base.errors import InputError
+from modelops.registry.client.store import Store
 from registry_hooks.jobs import attempt
 from registry_hooks.queue import Task
 from registry_hooks.rules_file import read_rules
-from tests.pipeline.test_own_model import CHECKS
-from tests.pipeline.test_parents import PLUGIN, value_of
+from tests.jobs.check.test_own_model import CHECKS
+from tests.jobs.source.test_parents import PLUGIN, value_of
 from tests.registry_hooks.support import holder, register, write_rules
 from tests.support.command_line import ok
+
+pytestmark = pytest.mark.slow
 
 MERGE = "plugins: add.py, base: a@v1, destination: sum, alias: new, steps: [{step: add, with: {term: '{version}'}}]"
 

@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.core.errors import InputError
-from modelops.registry.store import Store
+from modelops.base.errors import InputError
+from modelops.registry.client.store import Store
 from registry_hooks.jobs import attempt
 from registry_hooks.queue import Task
 from registry_hooks.rules_file import read_rules
 from tests.registry_hooks.support import register, write_rules
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.registry.hook_tags import HookOutcome
+from modelops.registry.client.hook_tags import HookOutcome
 from registry_hooks.database import DEFAULT_FILE, LockTakenError
 from registry_hooks.queue import Task
 from tests.registry_hooks.support import MIGRATE, register, write_rules
 from tests.support.command_line import cli, ok
+
+pytestmark = pytest.mark.slow
 
 COLLECT = ("gc", "--older-than", "0", "--yes")
 

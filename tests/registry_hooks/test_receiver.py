@@ -11,12 +11,14 @@ import uvicorn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
 from registry_hooks.events import parse_event
 from registry_hooks.limits import MAX_BODY_BYTES
 from registry_hooks.receiver import build_receiver
 from tests.registry_hooks.support import SECRET, event_body, signed
 from tests.support.cases import DATA, case
+
+pytestmark = pytest.mark.slow
 
 NOW = 1_800_000_000
 POINTERS = {

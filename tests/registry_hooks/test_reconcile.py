@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from modelops.core.errors import StoreError
+from modelops.base.errors import StoreError
 from registry_hooks import jobs, worker
 from tests.registry_hooks.support import MIGRATE, holder, register, tags_of, write_rules
 from tests.support.command_line import cli, fails, modules_imported_by, ok
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.usefixtures("store"), pytest.mark.slow]
 
 
 def reconcile(code=0):

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
 from registry_hooks.events import Event
 from registry_hooks.rules_file import read_rules
 from tests.registry_hooks.support import MIGRATE, write_rules
 from tests.support.command_line import fails
+
+pytestmark = pytest.mark.slow
 
 RULE = "rules:\n  - name: one\n    model: jasper\n"
 EVERYTHING = """\

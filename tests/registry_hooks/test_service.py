@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from modelops.registry.store import Store
+from modelops.registry.client.store import Store
 from tests.conftest import Registry
 from tests.registry_hooks.support import MIGRATE, event_body, holder, postgres, register, signed, tags_of, write_rules
 from tests.support.command_line import COMMAND, cli, fails, ok
@@ -18,7 +18,7 @@ from tests.support.servers import free_port, mlflow_server, running, wait_for
 
 STALLING = [sys.executable, Path(__file__).with_name("stalling.py")]
 
-pytestmark = [pytest.mark.server, pytest.mark.usefixtures("secret")]
+pytestmark = [pytest.mark.server, pytest.mark.usefixtures("secret"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

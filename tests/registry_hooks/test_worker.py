@@ -3,8 +3,8 @@ from datetime import timedelta
 
 import pytest
 
-from modelops.registry.hook_tags import HookOutcome
-from modelops.registry.store import Store
+from modelops.registry.client.hook_tags import HookOutcome
+from modelops.registry.client.store import Store
 from registry_hooks import jobs
 from registry_hooks import queue as queue_module
 from registry_hooks import worker as worker_module
@@ -16,6 +16,8 @@ from registry_hooks.worker import Worker
 from tests.registry_hooks.support import MIGRATE, register, tags_of, write_rules
 from tests.support.command_line import ok
 from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
-from modelops.families.generic import cast
-from modelops.registry.versions import Version
+from modelops.general_steps import cast
+from modelops.registry.client.versions import Version
 from tests.support.cases import DATA
 from tests.support.command_line import fails, ok
 

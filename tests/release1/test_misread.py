@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from modelops.pipeline.plugins import catalogue
+from modelops.jobs.plugins.installed import catalogue
 from tests.release1.conftest import restore
 from tests.support.command_line import cli, fails, ok
 

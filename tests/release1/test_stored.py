@@ -8,7 +8,7 @@ import mlflow.pyfunc
 import pytest
 import torch
 
-from modelops.pipeline.plugins import catalogue
+from modelops.jobs.plugins.installed import catalogue
 from tests.release1.conftest import frozen
 from tests.support.checkpoints import stored_file
 from tests.support.command_line import cli, fails, ok

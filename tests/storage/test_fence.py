@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from modelops.core.errors import InputError
-from modelops.pipeline.resolve import resolve
-from modelops.registry.store import Store
+from modelops.base.errors import InputError
+from modelops.jobs.source.resolve import resolve
+from modelops.registry.client.store import Store
 from modelops.storage.fence import Fence
 from modelops.storage.locate import locate
 

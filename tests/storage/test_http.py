@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from modelops.core.errors import MissingError, PermanentError, StoreError
-from modelops.core.limits import MIB
+from modelops.base.errors import MissingError, PermanentError, StoreError
+from modelops.base.limits import MIB
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 from tests.support.command_line import ok

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlflow.utils.uri import validate_path_is_safe
 
-from modelops.registry.store import Store
+from modelops.registry.client.store import Store
 from modelops.storage.names import original_path, stored_path
 from tests.exports.trees import tree
 from tests.support.command_line import fails, ok

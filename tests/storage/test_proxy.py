@@ -21,13 +21,13 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from mlflow.utils import rest_utils
 
-from modelops.core.errors import MissingError, PermanentError, StoreError
-from modelops.core.limits import MIB
-from modelops.core.streams import read_chunks
-from modelops.registry.artifacts import artifact_location
-from modelops.registry.proxy import api
-from modelops.registry.store import Store
+from modelops.base.errors import MissingError, PermanentError, StoreError
+from modelops.base.limits import MIB
+from modelops.registry.artifacts.locate import artifact_location
+from modelops.registry.artifacts.proxy import api
+from modelops.registry.client.store import Store
 from modelops.storage.transfer import upload_files
+from modelops.tensors.streams import read_chunks
 from tests.conftest import Registry
 from tests.support import servers
 from tests.support.command_line import ok

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from modelops.core.errors import StoreError
-from modelops.core.limits import MIB
-from modelops.core.streams import read_chunks
-from modelops.storage.s3 import S3Location, s3_client
+from modelops.base.errors import StoreError
+from modelops.base.limits import MIB
+from modelops.storage.s3.location import S3Location, s3_client
+from modelops.tensors.streams import read_chunks
 
 CONTENT = random.Random(0).randbytes(40 * MIB + 5)
 

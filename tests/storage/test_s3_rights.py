@@ -5,9 +5,9 @@ import json
 import boto3
 import pytest
 
-from modelops.core.errors import MissingError, PermanentError
-from modelops.core.limits import MIB
-from modelops.storage.s3 import S3Location, require_answer, s3_client
+from modelops.base.errors import MissingError, PermanentError
+from modelops.base.limits import MIB
+from modelops.storage.s3.location import S3Location, require_answer, s3_client
 from tests.support import servers
 from tests.support.command_line import fails, ok
 

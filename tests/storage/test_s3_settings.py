@@ -8,9 +8,9 @@ import pytest
 import urllib3
 from botocore.response import StreamingBody
 
-from modelops.core.errors import MissingError, PermanentError, StoreError
-from modelops.core.limits import GIB, MIB
-from modelops.storage.s3 import S3Location, _Upload, s3_client
+from modelops.base.errors import MissingError, PermanentError, StoreError
+from modelops.base.limits import GIB, MIB
+from modelops.storage.s3.location import S3Location, _Upload, s3_client
 from tests.support.web import web_server
 
 FILE = S3Location("s3://models/a.pt")

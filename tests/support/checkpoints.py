@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from modelops.core.streams import MemorySource
 from modelops.formats.detection import read_checkpoint
-from modelops.formats.torch_write import write_torch
-from modelops.pipeline.plugins import catalogue
+from modelops.formats.torch.write import write_torch
+from modelops.jobs.plugins.installed import catalogue
+from modelops.tensors.streams import MemorySource
 
 
 def saved(tree, legacy=False, protocol=2):

@@ -2,16 +2,16 @@
 
 import io
 
-from modelops.core.errors import CheckError, InputError
-from modelops.core.ledger import Contents
-from modelops.core.manifest import Manifest
-from modelops.core.plan import make_plan
-from modelops.core.runner import apply_plan
-from modelops.core.streams import MemorySource
-from modelops.core.text import short_text
-from modelops.core.tree import leaves
-from modelops.formats.torch_write import write_torch
-from modelops.pipeline.plugins import catalogue
+from modelops.base.errors import CheckError, InputError
+from modelops.base.text import short_text
+from modelops.checkpoint.tree import leaves
+from modelops.engine.ledger import Contents
+from modelops.engine.plan import make_plan
+from modelops.engine.runner import apply_plan
+from modelops.formats.torch.write import write_torch
+from modelops.jobs.plugins.installed import catalogue
+from modelops.records.manifest import Manifest
+from modelops.tensors.streams import MemorySource
 from tests.support.checkpoints import index
 
 

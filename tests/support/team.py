@@ -10,7 +10,7 @@ from unittest import mock
 
 import requests
 
-from modelops.registry.store import import_mlflow
+from modelops.registry.client.store import import_mlflow
 from tests.registry_hooks.support import postgres
 from tests.support import servers
 

@@ -7,17 +7,17 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from modelops.core.dtypes import Array
-from modelops.core.errors import InputError
-from modelops.core.export_manifest import PREVIEW, Account, ExportInput
-from modelops.core.limits import GIB
-from modelops.core.progress import track
-from modelops.core.text import counted, some
+from modelops.base.errors import InputError
+from modelops.base.limits import GIB
+from modelops.base.progress import track
+from modelops.base.text import counted, some
 from modelops.exports.export import require_count
 from modelops.exports.features.config import Config
 from modelops.exports.features.recipe import KaldiRecipe
 from modelops.exports.features.tables import UNKNOWN_ID, Entry
 from modelops.exports.files import FileWriter, Piece
+from modelops.records.export_manifest import PREVIEW, Account, ExportInput
+from modelops.tensors.dtypes import Array
 
 Remainder: TypeAlias = Literal["drop", "keep", "pad"]
 MAX_BATCH_BYTES = 2 * GIB

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, fields
 
-from modelops.core.errors import InputError, listed
-from modelops.formats.yaml_text import YamlMap, load_yaml
+from modelops.base.errors import InputError, listed
+from modelops.base.yaml_text import YamlMap, load_yaml
 
 _MAX_SETTING = 1000
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelops.core.dtypes import Array
-from modelops.core.limits import KIB, MIB
-from modelops.core.streams import ByteSource
+from modelops.base.limits import KIB, MIB
+from modelops.tensors.dtypes import Array
+from modelops.tensors.streams import ByteSource
 
 MAX_VALUES = 1 << 27
 MAX_COLUMNS = 1 << 16

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from modelops.core.dtypes import Array
 from modelops.exports.pictures import Canvas
+from modelops.tensors.dtypes import Array
 
 _WIDTH, _HEIGHT, _MARGIN, _CAPTION = 640, 81, 12, 20
 

@@ -4,15 +4,15 @@ import hashlib
 from collections.abc import Iterator
 from typing import Protocol
 
-from modelops.core.dtypes import Array
-from modelops.core.errors import InputError, listed
-from modelops.core.export_manifest import ExportInput
-from modelops.core.limits import MIB
-from modelops.core.text import without_credentials
+from modelops.base.errors import InputError, listed
+from modelops.base.limits import MIB
+from modelops.base.text import without_credentials
 from modelops.exports.features.config import Config
 from modelops.exports.features.kaldi import MatrixError, read_matrix
 from modelops.exports.features.tables import Entry, is_command, parse_labels, parse_scp, parse_vocabulary
+from modelops.records.export_manifest import ExportInput
 from modelops.storage.location import Location, OpenFile
+from modelops.tensors.dtypes import Array
 
 MAX_TABLE_BYTES = 256 * MIB
 _OPEN_ARCHIVES = 100

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from modelops.core.errors import InputError, listed
-from modelops.core.text import decode_text
+from modelops.base.errors import InputError, listed
+from modelops.base.text import decode_text
 from modelops.exports.features.kaldi import Span
 
 RESERVED = ("blank", "UNK")

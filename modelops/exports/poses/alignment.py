@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from modelops.core.dtypes import Array
+from modelops.tensors.dtypes import Array
 
 
 def align(first: Array, second: Array) -> tuple[list[int], list[int]]:

@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from modelops.core.dtypes import Array
-from modelops.core.errors import InputError
-from modelops.core.export_manifest import PREVIEW, Account, ExportInput
-from modelops.core.progress import track
-from modelops.core.reading import ClassPolicy, class_patterns
-from modelops.core.streams import ByteSource, read_chunks
-from modelops.core.text import counted, some
+from modelops.base.errors import InputError
+from modelops.base.progress import track
+from modelops.base.text import counted, some
+from modelops.checkpoint.reading import ClassPolicy, class_patterns
 from modelops.exports.export import require_count
 from modelops.exports.files import FileWriter
 from modelops.exports.poses.clips import Clip, Clips
 from modelops.exports.poses.metrics import NAMES, Metrics
+from modelops.records.export_manifest import PREVIEW, Account, ExportInput
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import OpenFile
 from modelops.storage.scratch import scratch_folder
+from modelops.tensors.dtypes import Array
+from modelops.tensors.streams import ByteSource, read_chunks
 
 MAX_CHUNKS = 1_000_000
 _SIDES = ("generated", "reference")

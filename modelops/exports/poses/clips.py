@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core import limits
-from modelops.core.dtypes import Array
-from modelops.core.errors import InputError, listed
-from modelops.core.findings import notes_in
-from modelops.core.reading import ClassPolicy
-from modelops.core.streams import ByteSource
-from modelops.core.tensor import Tensor
+from modelops.base import limits
+from modelops.base.errors import InputError, listed
+from modelops.checkpoint.findings import notes_in
+from modelops.checkpoint.reading import ClassPolicy
 from modelops.exports.poses.pairing import Name, Side, pair_across, pair_within
 from modelops.formats.detection import read_file
+from modelops.tensors.dtypes import Array
+from modelops.tensors.streams import ByteSource
+from modelops.tensors.tensor import Tensor
 
 _NUMBERS = (int, float, np.integer, np.floating)
 

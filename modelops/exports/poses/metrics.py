@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from modelops.core.dtypes import Array
 from modelops.exports.poses.alignment import align
 from modelops.exports.poses.clips import Clip
+from modelops.tensors.dtypes import Array
 
 NAMES = ("mpjpe", "pck", "dtw_mje", "length_ratio", "frechet_raw_frames")
 MAX_ALIGNMENT_CELLS = 25_000_000

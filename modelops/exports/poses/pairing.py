@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from modelops.core.errors import InputError
-from modelops.core.tensor import Tensor
-from modelops.core.text import counted, some
+from modelops.base.errors import InputError
+from modelops.base.text import counted, some
+from modelops.tensors.tensor import Tensor
 
 MAX_CLIPS = 1_000_000
 _OUTPUTS, _REFERENCE, _WRAPPER = "outputs", "reference", "poses_3d"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from modelops.core.dtypes import Array
 from modelops.exports.pictures import Canvas
+from modelops.tensors.dtypes import Array
 
 _CELL, _COLUMNS, _MARGIN, _CAPTION = 128, 6, 12, 20
 _GENERATED, _REFERENCE = "#d55e00", "#0072b2"

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from modelops.core.findings import Note, warning
-from modelops.core.text import some
+from modelops.base.text import some
+from modelops.checkpoint.findings import Note, warning
 from modelops.families.diffsinger.configs import Config
 from modelops.families.diffsinger.selection import row_named
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from modelops.core.errors import InputError
-from modelops.core.text import counted
+from modelops.base.errors import InputError
+from modelops.base.text import counted
+from modelops.base.yaml_text import dump_yaml, load_yaml, plain
 from modelops.families.diffsinger.selection import row_named
 from modelops.families.diffsinger.sidecars import CONFIG, MAP, RIGHT_FILES, as_row, named
-from modelops.formats.yaml_text import dump_yaml, load_yaml, plain
 
 _OWN_KEYS = ("num_spk", "use_spk_id", "spk_ids", "raw_data_dir", "binary_data_dir", "base_config", "augmentation_args")
 _KEYS = {*_OWN_KEYS, "datasets", "speakers", "speaker", "spk_id", "test_prefixes", "task_cls", "binarizer_cls"}

@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from modelops.core.dtypes import Array
 from modelops.families.diffsinger.tables import Table
+from modelops.tensors.dtypes import Array
 
 Fill: TypeAlias = Literal["zeros", "random", "mean", "mean-kept", "cyclic"]
 

@@ -1,6 +1,6 @@
 """DiffSinger's two models. A voice usually has one of each."""
 
-from modelops.core.checkpoint import Checkpoint, Layout
+from modelops.checkpoint.checkpoint import Checkpoint, Layout
 from modelops.families.diffsinger.configs import configs_in_folder
 from modelops.families.diffsinger.report import describe
 from modelops.families.diffsinger.sidecars import SIDECARS

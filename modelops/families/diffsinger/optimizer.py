@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
-from modelops.core.tensor import Tensor
-from modelops.core.tensor_stream import distinct
-from modelops.core.text import counted
-from modelops.core.tree import holds_tensor, leaves, path_of
+from modelops.base.errors import InputError
+from modelops.base.text import counted
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.tree import holds_tensor, leaves, path_of
 from modelops.families.diffsinger.tables import main_weights
+from modelops.tensors.scanning import distinct
+from modelops.tensors.tensor import Tensor
 
 ENTRY = "optimizer_states"
 _BUFFERS = ("betas", "spec_min", "spec_max", "_float_tensor")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
 from modelops.families.diffsinger.configs import Config
 from modelops.families.diffsinger.sidecars import RIGHT_FILES, as_row
 

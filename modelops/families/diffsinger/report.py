@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.findings import Finding, Headline, Metric, Note
-from modelops.core.text import some
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Finding, Headline, Metric, Note
 from modelops.families.diffsinger.roster import Drop
 from modelops.families.diffsinger.sidecars import read_names
 from modelops.families.diffsinger.tables import Table, speaker_tables, table_keys

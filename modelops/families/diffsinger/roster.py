@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
-from modelops.core.findings import Note, warning
-from modelops.core.text import some
+from modelops.base.errors import InputError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Note, warning
 from modelops.families.diffsinger.config_edits import edit_warnings, without_speakers
 from modelops.families.diffsinger.configs import Config, read_configs
 from modelops.families.diffsinger.owners import OWNERS, Owners, read_owners

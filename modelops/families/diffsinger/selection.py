@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from modelops.core.errors import InputError
-from modelops.core.plan import raise_all
-from modelops.core.text import counted, some, suggest
+from modelops.base.errors import InputError
+from modelops.base.text import counted, some, suggest
+from modelops.engine.plan import raise_all
 
 Speaker: TypeAlias = int | str
 

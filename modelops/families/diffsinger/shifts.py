@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from modelops.core.errors import InputError
-from modelops.core.text import counted, some
+from modelops.base.errors import InputError
+from modelops.base.text import counted, some
 from modelops.families.diffsinger.configs import Config
 from modelops.families.diffsinger.owners import OWNERS, Owners
 from modelops.families.diffsinger.sidecars import MAP, RIGHT_FILES, as_row

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
-from modelops.core.bounds import parse_bounded
-from modelops.core.errors import InputError
-from modelops.core.text import counted, decode_text, invalid_json
+from modelops.base.bounds import parse_bounded
+from modelops.base.errors import InputError
+from modelops.base.text import counted, decode_text, invalid_json
 
 MAP, CONFIG = "spk_map.json", "config.yaml"
 SIDECARS = (MAP, CONFIG, "lang_map.json", "dictionary*.txt")

@@ -8,13 +8,11 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.data import Data
-from modelops.core.errors import InputError
-from modelops.core.findings import Finding, Metric, Note, warning
-from modelops.core.step import Effects, Params, step
-from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.base.errors import InputError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Finding, Metric, Note, warning
+from modelops.engine.step import Effects, Params, step
 from modelops.families.diffsinger import optimizer
 from modelops.families.diffsinger.fills import Fill, filled
 from modelops.families.diffsinger.report import speaker_findings
@@ -23,6 +21,8 @@ from modelops.families.diffsinger.selection import Speaker, dropped_rows, mislea
 from modelops.families.diffsinger.sidecars import CONFIG, MAP
 from modelops.families.diffsinger.tables import Table, find_copies, main_weights, speaker_tables
 from modelops.families.diffsinger.traces import Removal, trace_checks
+from modelops.tensors.data import Data
+from modelops.tensors.tensor import Tensor
 
 _Speakers = Annotated[
     tuple[Speaker, ...] | None, BeforeValidator(lambda value: None if value is None else parse_speakers(value))

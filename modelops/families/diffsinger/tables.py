@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.data import Computed
-from modelops.core.dtypes import FLOATS, Array, DType
-from modelops.core.errors import InputError
-from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.base.errors import InputError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.tensors.data import Computed
+from modelops.tensors.dtypes import FLOATS, Array, DType
+from modelops.tensors.tensor import Tensor
 
 TABLE_KEYS = {"acoustic": "model.fs2.spk_embed.weight", "variance": "model.spk_embed.weight"}
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.data import Data
-from modelops.core.dtypes import DTYPES, FLOATS, Array, Chunk, DType
-from modelops.core.findings import Check, Finding, StreamCheck, Watcher
-from modelops.core.inert import Object
-from modelops.core.tensor import Tensor
-from modelops.core.text import counted, size_text
-from modelops.core.tree import leaves
+from modelops.base.text import counted, size_text
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Check, Finding, StreamCheck, Watcher
+from modelops.checkpoint.inert import Object
+from modelops.checkpoint.tree import leaves
 from modelops.families.diffsinger.tables import Table
+from modelops.tensors.data import Data
+from modelops.tensors.dtypes import DTYPES, FLOATS, Array, Chunk, DType
+from modelops.tensors.tensor import Tensor
 
 _IN_TENSORS = "no dropped row survives in any tensor"
 _ELSEWHERE = "no dropped row survives in other values or sidecars"

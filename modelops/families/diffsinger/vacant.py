@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelops.core.dtypes import Array
 from modelops.families.diffsinger.fills import random_row
 from modelops.families.diffsinger.tables import Table
+from modelops.tensors.dtypes import Array
 
 _ROUNDING = 0.01
 """The tolerance for recognising a fill, relative to the row's norm.

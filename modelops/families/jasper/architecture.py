@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from modelops.core.errors import CheckError
-from modelops.core.tensor import Tensor
+from modelops.base.errors import CheckError
+from modelops.tensors.tensor import Tensor
 
 Shape = tuple[int, ...]
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, InputError
-from modelops.core.findings import Check, Finding, Metric, Note, warning
-from modelops.core.tensor import Tensor
-from modelops.core.text import counted, some
+from modelops.base.errors import CheckError, InputError
+from modelops.base.text import counted, some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Check, Finding, Metric, Note, warning
 from modelops.families.jasper.architecture import Architecture, read_architecture
 from modelops.families.jasper.config import SUFFIXES, config_files, read_config
 from modelops.families.jasper.keys import is_parameter, v2_name, weight_dicts
 from modelops.families.jasper.settings import PUBLISHED_ASSUMED, published_config
+from modelops.tensors.tensor import Tensor
 
 _VALID = "the keys and shapes are those of a v2 network"
 _MATCHES = "the weights match the config and its labels"

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
-from modelops.core.errors import CheckError, InputError, listed
-from modelops.core.text import counted, decode_text
+from modelops.base.errors import CheckError, InputError, listed
+from modelops.base.text import counted, decode_text
+from modelops.base.yaml_text import load_yaml
 from modelops.families.jasper.architecture import Architecture, Block, read_architecture
 from modelops.families.jasper.v1_config import feature_type, lower_case, read_toml, translate
-from modelops.formats.yaml_text import load_yaml
 
 SUFFIXES = (".yaml", ".yml", ".toml")
 SIDECARS = tuple(f"*{suffix}" for suffix in SUFFIXES)

@@ -6,17 +6,17 @@ from typing import Any
 
 from pydantic import Field
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CheckError, listed
-from modelops.core.findings import Note, warning
-from modelops.core.state_dicts import rename_keys
-from modelops.core.step import Effects, Params, step
-from modelops.core.tensor import Tensor
+from modelops.base.errors import CheckError, listed
+from modelops.base.yaml_text import dump_yaml, load_yaml
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Note, warning
+from modelops.checkpoint.state_dicts import rename_keys
+from modelops.engine.step import Effects, Params, step
 from modelops.families.jasper.architecture import read_architecture
 from modelops.families.jasper.config import config_files, read_config
 from modelops.families.jasper.keys import FRONT_END, RENAMES, TWIN, unwrapped, v2_name, weight_dicts
 from modelops.families.jasper.v1_config import lower_case, read_toml, translate
-from modelops.formats.yaml_text import dump_yaml, load_yaml
+from modelops.tensors.tensor import Tensor
 
 _EFFECTS = Effects(
     renames=("*module.*", *(f"*{prefix}*" for prefix in RENAMES)),

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from modelops.core.errors import InputError, listed
-from modelops.core.findings import Finding, Metric, warning
-from modelops.core.progress import track
-from modelops.core.text import counted, some
+from modelops.base.errors import InputError, listed
+from modelops.base.progress import track
+from modelops.base.text import counted, some
+from modelops.checkpoint.findings import Finding, Metric, warning
 from modelops.families.jasper.manifests import MAX_BYTES, Utterance, parse_manifest
 from modelops.families.jasper.network.audio import AudioError, AudioReader, Waveform
 from modelops.families.jasper.transcripts import normalise

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.state_dicts import is_state_dict
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.state_dicts import is_state_dict
 
 WEIGHTS = ("state_dict", "ema_state_dict")
 RENAMES = {"jasper_encoder.encoder.": "encoder.layers.", "jasper_decoder.decoder_layers.": "decoder.layers."}

@@ -1,6 +1,6 @@
 """Jasper's two layouts."""
 
-from modelops.core.checkpoint import Checkpoint, Layout
+from modelops.checkpoint.checkpoint import Checkpoint, Layout
 from modelops.families.jasper.checks import check_v1, check_v2, describe
 from modelops.families.jasper.config import SIDECARS
 from modelops.families.jasper.keys import WEIGHTS, is_v1, is_v2

@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modelops.core import limits
-from modelops.core.bounds import parse_bounded
-from modelops.core.errors import InputError, listed
-from modelops.core.text import decode_text, invalid_json
+from modelops.base import limits
+from modelops.base.bounds import parse_bounded
+from modelops.base.errors import InputError, listed
+from modelops.base.text import decode_text, invalid_json
 
 MAX_BYTES = 256 * limits.MIB
 MAX_TRANSCRIPT = 100_000

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from modelops.core.bundle import Bundle
-from modelops.core.checkpoint import Checkpoint, Runtime
-from modelops.core.dtypes import Array
-from modelops.core.findings import Finding, Note, warning
-from modelops.core.tensor import Tensor
+from modelops.checkpoint.bundle import Bundle
+from modelops.checkpoint.checkpoint import Checkpoint, Runtime
+from modelops.checkpoint.findings import Finding, Note, warning
 from modelops.families.jasper.keys import weight_dicts
 from modelops.families.jasper.settings import Setup, setup_of
+from modelops.tensors.dtypes import Array
+from modelops.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from modelops.families.jasper.network.model import Jasper

@@ -7,13 +7,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CannotRunError, InputError
-from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.base.errors import CannotRunError, InputError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.families.jasper.architecture import Architecture, Block
 from modelops.families.jasper.config import Config, faults_in, read_config
 from modelops.families.jasper.keys import weight_dicts
+from modelops.tensors.tensor import Tensor
 
 PUBLISHED_ASSUMED = (
     "There is no config, and the shapes are those of Jasper 10x5, so its published settings are assumed: ReLU, "

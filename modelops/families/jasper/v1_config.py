@@ -5,9 +5,9 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from modelops.core.bounds import parse_bounded
-from modelops.core.errors import InputError
-from modelops.core.text import decode_text, some
+from modelops.base.bounds import parse_bounded
+from modelops.base.errors import InputError
+from modelops.base.text import decode_text, some
 
 _BLOCK = {"kernel": "kernel_size"} | {
     key: key for key in ("filters", "repeat", "stride", "dilation", "dropout", "residual", "residual_dense")

@@ -15,14 +15,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import CannotRunError, InputError, listed
-from modelops.core.state_dicts import is_state_dict
-from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.base.errors import CannotRunError, InputError, listed
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.state_dicts import is_state_dict
 from modelops.families.stylegan.settings import AnySettings, DiscriminatorSettings, GeneratorSettings, problems_in
 from modelops.families.stylegan.shapes import misfits, shapes
 from modelops.families.stylegan.snapshot_file import NETWORKS
+from modelops.tensors.tensor import Tensor
 
 FORMAT = 1
 GENERATOR = "StyleGAN2 generator"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from modelops.core.text import some
+from modelops.base.text import some
 from modelops.families.stylegan.converted import STYLEGAN3_GENERATOR, Part
 
 EG3D_GENERATOR = "TriPlaneGenerator"

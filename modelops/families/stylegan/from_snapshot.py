@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
+from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.families.stylegan.converted import ATTRIBUTES, STYLEGAN3_GENERATOR, Part, assemble
 from modelops.families.stylegan.ignored import ignored_notes
 from modelops.families.stylegan.snapshot_file import RECORDS

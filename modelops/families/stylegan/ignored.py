@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from modelops.core.findings import Note
-from modelops.core.text import short_text
+from modelops.base.text import short_text
+from modelops.checkpoint.findings import Note
 
 
 def ignored_notes(options_by_network: Mapping[str, Mapping[str, Any]]) -> list[Note]:

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint, Layout
-from modelops.core.errors import InputError
-from modelops.core.findings import Check, Finding, Metric, Note, warning
-from modelops.core.tensor import Tensor
+from modelops.base.errors import InputError
+from modelops.checkpoint.checkpoint import Checkpoint, Layout
+from modelops.checkpoint.findings import Check, Finding, Metric, Note, warning
 from modelops.families.stylegan.converted import Part, is_converted, parts_of
 from modelops.families.stylegan.extracted import lost_attributes
-from modelops.families.stylegan.from_tf import refusals
 from modelops.families.stylegan.plain import as_json
 from modelops.families.stylegan.runtime import RUNTIME
 from modelops.families.stylegan.shapes import parameter_count
 from modelops.families.stylegan.snapshot_file import NETWORKS, is_snapshot
 from modelops.families.stylegan.steps import as_pytorch
-from modelops.families.stylegan.tf_file import is_tf
+from modelops.families.stylegan.tensorflow.convert import refusals
+from modelops.families.stylegan.tensorflow.file import is_tf
+from modelops.tensors.tensor import Tensor
 
 _FITS = "the tensors fit the settings"
 

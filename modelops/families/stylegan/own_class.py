@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from modelops.core.errors import CannotRunError, InputError, listed
-from modelops.core.tensor import Tensor
-from modelops.core.text import short_text, some
-from modelops.core.tree import map_tensors
+from modelops.base.errors import CannotRunError, InputError, listed
+from modelops.base.text import short_text, some
+from modelops.checkpoint.tree import map_tensors
 from modelops.families.stylegan.converted import Part
 from modelops.families.stylegan.extracted import LATE_BUFFERS, has_recorded_arguments, lost_attributes
 from modelops.families.stylegan.plain import plain
+from modelops.tensors.tensor import Tensor
 
 _ABSENT = object()
 _CALLER = 5

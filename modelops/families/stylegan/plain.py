@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.inert import Dropped
-from modelops.core.tensor import PLAIN, Tensor
-from modelops.core.tree import map_tensors
+from modelops.checkpoint.inert import Dropped
+from modelops.checkpoint.tree import map_tensors
+from modelops.tensors.tensor import PLAIN, Tensor
 
 _MAX_LISTED_ELEMENTS = 4096
 

@@ -10,13 +10,13 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from modelops.core.dtypes import Chunk
-from modelops.core.inert import Global
-from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.base.text import some
+from modelops.checkpoint.inert import Global
 from modelops.families.stylegan.converted import Part
 from modelops.families.stylegan.extracted import LATE_BUFFERS
 from modelops.families.stylegan.plain import literal
+from modelops.tensors.dtypes import Chunk
+from modelops.tensors.tensor import Tensor
 
 MAX_TENSOR_BYTES = (1 << 32) - 1
 """The longest byte string in pickle protocol 3."""

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError, UnsupportedError
-from modelops.core.file_formats import Reader
-from modelops.core.inert import Global, Object
-from modelops.core.streams import ByteSource
+from modelops.base.errors import InputError, UnsupportedError
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.file_formats import Reader
+from modelops.checkpoint.inert import Global, Object
 from modelops.families.stylegan.snapshot_file import NETWORKS, snapshot_checkpoint
-from modelops.families.stylegan.tf_file import read_network, tf_checkpoint
+from modelops.families.stylegan.tensorflow.file import read_network, tf_checkpoint
 from modelops.formats.pickles.modules import Module, is_module_state, module_record
 from modelops.formats.pickles.parse import Mentions, Pairs, parse
 from modelops.formats.pickles.read import Interpreter, StandIn, Vocabulary
-from modelops.formats.torch_read import vocabulary
+from modelops.formats.torch.read import vocabulary
+from modelops.tensors.streams import ByteSource
 
 # Forks move these into packages of their own, so each is matched by how its name ends.
 _TF_NETWORK = (".tflib.network.Network", ".tfutil.Network")

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.bundle import Bundle
-from modelops.core.checkpoint import Checkpoint, Runtime
-from modelops.core.dtypes import Array
-from modelops.core.errors import CannotRunError
-from modelops.core.findings import Check, Finding, Picture
-from modelops.core.tensor import Tensor
+from modelops.base.errors import CannotRunError
+from modelops.checkpoint.bundle import Bundle
+from modelops.checkpoint.checkpoint import Checkpoint, Runtime
+from modelops.checkpoint.findings import Check, Finding, Picture
 from modelops.families.stylegan.converted import Part, main_generator, part_named, parts_of
 from modelops.families.stylegan.settings import AnySettings, GeneratorSettings
+from modelops.tensors.dtypes import Array
+from modelops.tensors.tensor import Tensor
 
 MAX_FEATURE_VALUES = 1 << 30
 """The most values in one layer's output for one image. Config F at 1024 pixels has 2**25."""

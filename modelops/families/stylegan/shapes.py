@@ -6,8 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from modelops.core.dtypes import FLOATS, Array
-from modelops.core.tensor import Tensor
 from modelops.families.stylegan.settings import (
     USUAL_TAPS,
     AnySettings,
@@ -15,6 +13,8 @@ from modelops.families.stylegan.settings import (
     GeneratorSettings,
     MappingSettings,
 )
+from modelops.tensors.dtypes import FLOATS, Array
+from modelops.tensors.tensor import Tensor
 
 Shape: TypeAlias = tuple[int, ...]
 _Entries: TypeAlias = Iterator[tuple[str, Shape]]

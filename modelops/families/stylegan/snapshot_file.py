@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
-from modelops.core.text import some
-from modelops.core.tree import replace_values
+from modelops.base.errors import InputError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.tree import replace_values
 from modelops.families.stylegan.plain import literal, plain
 from modelops.formats.pickles.modules import Module
 

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.base.text import some
 from modelops.families.stylegan.settings import (
     MAX_RESOLUTION,
     MAX_TAPS,
@@ -26,6 +25,7 @@ from modelops.families.stylegan.settings import (
     problems_in,
 )
 from modelops.families.stylegan.shapes import FILTER, low_pass, misfits, shapes
+from modelops.tensors.tensor import Tensor
 
 _NESTED = ("mapping_kwargs", "block_kwargs", "epilogue_kwargs")
 _HARMLESS = {"fp16_channels_last", "channels_last", "kernel_size"}

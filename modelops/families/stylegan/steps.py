@@ -5,17 +5,17 @@ from typing import Any
 
 from pydantic import Field
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import NothingToDoError
-from modelops.core.findings import Headline, warning
-from modelops.core.step import Effects, Params, step
-from modelops.core.text import some
+from modelops.base.errors import NothingToDoError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Headline, warning
+from modelops.engine.step import Effects, Params, step
 from modelops.families.stylegan.converted import ATTRIBUTES, Part, stored_part
 from modelops.families.stylegan.extracted import FP16, is_nvidias
 from modelops.families.stylegan.from_snapshot import MOVED_ATTRIBUTES, from_snapshot
-from modelops.families.stylegan.from_tf import from_tf
 from modelops.families.stylegan.snapshot_file import NETWORKS, RECORDS, is_snapshot
-from modelops.families.stylegan.tf_file import HEADERS, is_tf
+from modelops.families.stylegan.tensorflow.convert import from_tf
+from modelops.families.stylegan.tensorflow.file import HEADERS, is_tf
 
 _SETTINGS = ("init_kwargs/*", "init_args/*", "kinds/*", "training_set_kwargs", "format")
 _VARIABLES = ("G/*", "D/*", "Gs/*")

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.errors import InputError
-from modelops.core.findings import Note, warning
-from modelops.core.reading import ClassPolicy
-from modelops.core.streams import ByteSource
-from modelops.core.tensor import Tensor
-from modelops.core.text import some
+from modelops.base.errors import InputError
+from modelops.base.text import some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Note, warning
+from modelops.checkpoint.reading import ClassPolicy
 from modelops.formats.pickles.modules import contents_of
 from modelops.formats.pickles.numpy_values import numpy_core
 from modelops.formats.pickles.parse import Mentions
 from modelops.formats.pickles.read import Interpreter, Storage, Vocabulary, tensors_in_a_cycle
 from modelops.formats.pickles.settings import ModuleSorter, UnkeptSetting
 from modelops.formats.pickles.unknown import NOTHING_RUN, OFFER_TO_DROP, UnknownClassError, keep_flags
+from modelops.tensors.streams import ByteSource
+from modelops.tensors.tensor import Tensor
 
 _KEEP_ALL = ClassPolicy(drop_unknown=True, keep=("*",))
 

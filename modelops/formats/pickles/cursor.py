@@ -1,9 +1,9 @@
 """Reading a pickle's bytes in order, through a small buffer."""
 
-from modelops.core import limits
-from modelops.core.errors import InputError, UnsupportedError
-from modelops.core.streams import ByteSource, require_range
+from modelops.base import limits
+from modelops.base.errors import InputError, UnsupportedError
 from modelops.formats.blocks import Block, block_at
+from modelops.tensors.streams import ByteSource, require_range
 
 _LAZY_BYTES = 16 * limits.KIB
 _BUFFER_BYTES = 16 * limits.KIB

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from modelops.core.inert import Dropped, Kept, Object
-from modelops.core.tensor import PLAIN, Tensor
+from modelops.checkpoint.inert import Dropped, Kept, Object
 from modelops.formats.pickles.names import RESULT_OF
 from modelops.formats.pickles.parse import Pairs
 from modelops.formats.pickles.read import Interpreter
+from modelops.tensors.tensor import PLAIN, Tensor
 
 
 @dataclass(frozen=True, eq=False)

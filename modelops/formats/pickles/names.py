@@ -2,7 +2,7 @@
 
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 
-from modelops.core.inert import Global
+from modelops.checkpoint.inert import Global
 
 RESULT_OF = "(...)"
 """The suffix of a maker's name when the result of a call is itself called. The inner call is the first argument."""

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.dtypes import BY_NUMPY, DType
-from modelops.core.inert import Dropped, Global, Object
-from modelops.core.reading import NUMPY_1_CORE
-from modelops.core.tensor import Form, Tensor
+from modelops.checkpoint.inert import Dropped, Global, Object
+from modelops.checkpoint.reading import NUMPY_1_CORE
 from modelops.formats.blocks import dense_strides
 from modelops.formats.pickles.parse import Mentions
 from modelops.formats.pickles.read import Interpreter, StandIn
 from modelops.formats.pickles.signatures import arguments, sequence
+from modelops.tensors.dtypes import BY_NUMPY, DType
+from modelops.tensors.tensor import Form, Tensor
 
 _CORES = (NUMPY_1_CORE, "numpy._core")
 _DTYPE = Global("numpy", "dtype")

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from modelops.core import limits
-from modelops.core.errors import InputError, UnsupportedError
-from modelops.core.inert import Global, Object
-from modelops.core.streams import ByteSource
+from modelops.base import limits
+from modelops.base.errors import InputError, UnsupportedError
+from modelops.checkpoint.inert import Global, Object
 from modelops.formats.blocks import damaged
 from modelops.formats.pickles.cursor import Cursor
 from modelops.formats.pickles.names import RESULT_OF, as_imported
+from modelops.tensors.streams import ByteSource
 
 _MAX_NAME = 1000
 _MAX_INTEGER_BYTES = 1024

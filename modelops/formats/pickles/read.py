@@ -6,20 +6,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from modelops.core import limits
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.dtypes import DType
-from modelops.core.errors import InputError, UnsupportedError
-from modelops.core.findings import Finding
-from modelops.core.inert import Dropped, Global, Kept, Object
-from modelops.core.reading import ClassPolicy, Reading
-from modelops.core.streams import ByteSource, MemorySource
-from modelops.core.tensor import Form
-from modelops.core.tree import holds_tensor, path_of
+from modelops.base import limits
+from modelops.base.errors import InputError, UnsupportedError
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Finding
+from modelops.checkpoint.inert import Dropped, Global, Kept, Object
+from modelops.checkpoint.reading import ClassPolicy, Reading
+from modelops.checkpoint.tree import holds_tensor, path_of
 from modelops.formats.blocks import Block, Views
 from modelops.formats.pickles.names import name_to_keep
 from modelops.formats.pickles.parse import Members, Mentions, Pairs, PersistentId, nodes_within
 from modelops.formats.pickles.unknown import Unknowns
+from modelops.tensors.dtypes import DType
+from modelops.tensors.streams import ByteSource, MemorySource
+from modelops.tensors.tensor import Form
 
 _SCALARS = frozenset({str, int, float, bool, type(None), bytes})
 _MAX_KEY_PARTS = 64

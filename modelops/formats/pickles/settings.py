@@ -7,8 +7,8 @@ A Module with the weights is read as a state dict. A setting is useful only as a
 from dataclasses import dataclass, field
 from typing import Any
 
-from modelops.core.inert import Dropped, Kept, Object
-from modelops.core.tree import Trail, holds_tensor, path_of, replace_along
+from modelops.checkpoint.inert import Dropped, Kept, Object
+from modelops.checkpoint.tree import Trail, holds_tensor, path_of, replace_along
 from modelops.formats.pickles.modules import Module, contents_of
 from modelops.formats.pickles.read import is_stored_as_code
 from modelops.formats.pickles.unknown import Unknowns

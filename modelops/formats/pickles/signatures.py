@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelops.core.inert import Object
+from modelops.checkpoint.inert import Object
 
 
 def arguments(call: Object, required: int, optional: int = 0, *, state: bool = False, pairs: bool = False) -> Any:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from types import NoneType
 from typing import Any
 
-from modelops.core.dtypes import DTYPES
-from modelops.core.inert import Global, Kept, Object
+from modelops.checkpoint.inert import Global, Kept, Object
 from modelops.formats.pickles.modules import is_module_state, module_record
 from modelops.formats.pickles.numpy_values import NUMPY_STAND_INS
 from modelops.formats.pickles.parse import Pairs
 from modelops.formats.pickles.read import Interpreter, StandIn, Vocabulary
 from modelops.formats.pickles.signatures import arguments, sequence
 from modelops.formats.pickles.torch_values import TORCH_STAND_INS, attributes_of
+from modelops.tensors.dtypes import DTYPES
 
 
 def _names(module: str, names: str) -> frozenset[str]:

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from modelops.core.dtypes import DTYPES, DType
-from modelops.core.inert import Dropped, Global, Object
-from modelops.core.tensor import PLAIN, Form, Tensor
-from modelops.core.tree import holds_tensor
+from modelops.checkpoint.inert import Dropped, Global, Object
+from modelops.checkpoint.tree import holds_tensor
 from modelops.formats.pickles.read import Interpreter, StandIn
 from modelops.formats.pickles.signatures import arguments
+from modelops.tensors.dtypes import DTYPES, DType
+from modelops.tensors.tensor import PLAIN, Form, Tensor
 
 _ORDERED_DICT = Global("collections", "OrderedDict")
 

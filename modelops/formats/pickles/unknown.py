@@ -4,11 +4,11 @@ import glob
 import shlex
 from collections.abc import Iterable
 
-from modelops.core.errors import UnsupportedError, listed
-from modelops.core.findings import Finding, Note, warning
-from modelops.core.inert import Dropped
-from modelops.core.reading import ClassPolicy, LeftOut
-from modelops.core.text import some
+from modelops.base.errors import UnsupportedError, listed
+from modelops.base.text import some
+from modelops.checkpoint.findings import Finding, Note, warning
+from modelops.checkpoint.inert import Dropped
+from modelops.checkpoint.reading import ClassPolicy, LeftOut
 
 NOTHING_RUN = "nothing was run."
 OFFER_TO_DROP = "Pass --drop-unknown to leave those values out, if the rest is what you need."

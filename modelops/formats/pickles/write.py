@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from modelops.core.data import Data
-from modelops.core.errors import CheckError, UnsupportedError
-from modelops.core.inert import Global, Object
-from modelops.core.reading import NUMPY_1_CORE
-from modelops.core.tensor import Tensor
-from modelops.core.tree import path_of
+from modelops.base.errors import CheckError, UnsupportedError
+from modelops.checkpoint.inert import Global, Object
+from modelops.checkpoint.reading import NUMPY_1_CORE
+from modelops.checkpoint.tree import path_of
 from modelops.formats.blocks import dense_strides
 from modelops.formats.pickles.names import RESULT_OF, fits_protocol_2
 from modelops.formats.pickles.stand_ins import WEIGHTS_ONLY
 from modelops.formats.pickles.torch_values import TORCH_STAND_INS
+from modelops.tensors.data import Data
+from modelops.tensors.tensor import Tensor
 
 _TENSOR_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _TENSOR_V3 = Global("torch._utils", "_rebuild_tensor_v3")

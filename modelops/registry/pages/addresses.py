@@ -1,9 +1,9 @@
 """Where a browser finds a version's page."""
 
-from modelops.core.text import without_credentials
+from modelops.base.text import without_credentials
+from modelops.registry.client.servers import is_http
+from modelops.registry.client.store import Store
 from modelops.registry.pages.markdown import version_url
-from modelops.registry.servers import is_http
-from modelops.registry.store import Store
 
 
 def version_address(store: Store, name: str, number: int) -> str | None:

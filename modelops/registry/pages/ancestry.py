@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
-from modelops.core.ancestry import Ancestry
-from modelops.core.checkpoint import UNKNOWN
-from modelops.core.record import Ancestor, Record
+from modelops.checkpoint.checkpoint import UNKNOWN
+from modelops.records.ancestry import Ancestry
+from modelops.records.lineage import Ancestor, Record
 
 _MOST_ROWS, _MOST_OTHERS = 8, 3
 _WIDTH, _OTHER_WIDTH, _HEIGHT, _GAP = 300, 200, 26, 26

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from modelops.core.text import some
-from modelops.registry import tags
-from modelops.registry.hook_tags import outcomes
+from modelops.base.text import some
+from modelops.registry.client import tags
+from modelops.registry.client.hook_tags import outcomes
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version, children_of
 from modelops.registry.pages import markdown as md
 from modelops.registry.runs import Run, search_runs
-from modelops.registry.store import Store
-from modelops.registry.versions import Version, children_of
 
 _MOST_FAILURES = 5
 _REASON_ROOM = 200

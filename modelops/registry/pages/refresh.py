@@ -4,15 +4,15 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from modelops.core.errors import StoreError
-from modelops.core.refs import VersionRef
-from modelops.registry import tags
-from modelops.registry.failures import DeniedError
+from modelops.base.errors import StoreError
+from modelops.base.refs import VersionRef
+from modelops.registry.client import tags
+from modelops.registry.client.failures import DeniedError
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version, edit_on, find_version, get_version, versions_from_run
 from modelops.registry.pages import markdown as md
 from modelops.registry.pages.lists import Relatives, Section
 from modelops.registry.runs import search_runs
-from modelops.registry.store import Store
-from modelops.registry.versions import Version, edit_on, find_version, get_version, versions_from_run
 
 _BEGIN, _END = "<!-- modelops:begin -->", "<!-- modelops:end -->"
 _BLOCK = re.compile(f"{_BEGIN}(?:(?!{_BEGIN}).)*?{_END}", re.S)

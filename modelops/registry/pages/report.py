@@ -4,17 +4,26 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from modelops.core.checkpoint import UNKNOWN
-from modelops.core.findings import Check, Finding, Picture, checks_in, failures_in, metrics_in, notes_in, pictures_in
-from modelops.core.ledger import Ledger
-from modelops.core.parents import origin_prefix
-from modelops.core.record import Ancestor, Record
-from modelops.core.refs import VersionRef, parse_ref
-from modelops.core.text import counted, number_text, some
+from modelops.base.refs import VersionRef, parse_ref
+from modelops.base.text import counted, number_text, some
+from modelops.checkpoint.checkpoint import UNKNOWN
+from modelops.checkpoint.findings import (
+    Check,
+    Finding,
+    Picture,
+    checks_in,
+    failures_in,
+    metrics_in,
+    notes_in,
+    pictures_in,
+)
+from modelops.engine.ledger import Ledger
+from modelops.engine.parent_parameters import origin_prefix
+from modelops.records.lineage import Ancestor, Record
+from modelops.registry.client.versions import Version
 from modelops.registry.pages import markdown as md
 from modelops.registry.pages.ancestry import ancestry_svg
 from modelops.registry.runs import Run
-from modelops.registry.versions import Version
 
 _DESCRIPTION_ROOM = 3400
 """How long a new description may be. MLflow's column holds 5,000 characters, and lists are added to it later."""

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelops.core.streams import MemorySource
 from modelops.exports.features.kaldi import MatrixError, Span, read_matrix
+from modelops.tensors.streams import MemorySource
 
 VALUES = np.arange(12, dtype="f4").reshape(4, 3)
 

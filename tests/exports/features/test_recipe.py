@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from examples import make_features
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
 from modelops.exports.features.batches import Batching
 from modelops.exports.features.config import parse_config
 from modelops.exports.features.tables import parse_labels, parse_scp, parse_vocabulary
+from modelops.jobs.export import Destination, run_feature_export
 from modelops.operations.export_features import export_features
-from modelops.pipeline.export import Destination, run_feature_export
-from modelops.registry.store import Store
+from modelops.registry.client.store import Store
 from tests.exports.trees import edit, manifest, tree
 from tests.support.command_line import fails, ok
 

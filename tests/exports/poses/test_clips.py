@@ -11,10 +11,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelops.core.errors import InputError
-from modelops.core.reading import STRICT
-from modelops.core.streams import MemorySource
+from modelops.base.errors import InputError
+from modelops.checkpoint.reading import STRICT
 from modelops.exports.poses.clips import Clips
+from modelops.tensors.streams import MemorySource
 from tests.exports.trees import manifest, tree
 from tests.support.command_line import fails, ok
 

@@ -6,7 +6,7 @@ import torch
 
 import modelops
 from examples import make_singer
-from modelops.core.limits import CHUNK_BYTES
+from modelops.base.limits import CHUNK_BYTES
 from modelops.families.diffsinger.fills import random_row
 from tests.families.diffsinger.singers import TABLE, edit, refusal, release, table_of
 from tests.support.checkpoints import assert_same

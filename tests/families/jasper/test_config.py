@@ -8,11 +8,11 @@ import yaml
 from hypothesis import given
 
 import modelops
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
+from modelops.base.yaml_text import dump_yaml
 from modelops.families.jasper.config import read_config
 from modelops.families.jasper.settings import Setup
 from modelops.families.jasper.v1_config import read_toml, translate
-from modelops.formats.yaml_text import dump_yaml
 from tests.families.jasper.samples import TONES, config, converted, damaged, seeded, tones
 
 TOML, YAML = ((TONES / name).read_text() for name in ("v1.toml", "v2.yaml"))

@@ -12,7 +12,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
 from modelops.families.jasper.evaluation import edit_distance
 from modelops.families.jasper.manifests import parse_manifest
 from modelops.families.jasper.transcripts import normalise

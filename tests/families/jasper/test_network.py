@@ -10,16 +10,16 @@ import soundfile
 import torch
 
 import modelops
-from modelops.core.checkpoint import Checkpoint
-from modelops.core.data import Computed
-from modelops.core.dtypes import dtype_named
-from modelops.core.errors import CannotRunError
-from modelops.core.findings import notes_in
-from modelops.core.tensor import Tensor
+from modelops.base.errors import CannotRunError
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import notes_in
 from modelops.families.jasper import V1, V2, runtime
 from modelops.families.jasper.network.front_end import FrontEnd
 from modelops.families.jasper.network.model import Jasper
 from modelops.families.jasper.settings import setup_of
+from modelops.tensors.data import Computed
+from modelops.tensors.dtypes import dtype_named
+from modelops.tensors.tensor import Tensor
 from tests.families.jasper.samples import HEARD, TONES, config, listing, saved, tones
 from tests.support.cases import cases
 

@@ -14,10 +14,12 @@ import soundfile
 import torch
 
 import modelops
-from modelops.registry.store import import_mlflow
+from modelops.registry.client.store import import_mlflow
 from tests.families.jasper.samples import HEARD, TONES, config, converted, saved, tones
 from tests.support.command_line import modules_imported_by
 from tests.support.servers import free_port, running
+
+pytestmark = pytest.mark.slow
 
 PATHS = [TONES / f"utt{index}.wav" for index in range(3)]
 FILES = [path.read_bytes() for path in PATHS]

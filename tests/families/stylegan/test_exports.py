@@ -18,6 +18,8 @@ from tests.families.stylegan.pickles import convert, flattened, load, save, tiny
 from tests.support.cases import case
 from tests.support.command_line import fails, ok
 
+pytestmark = pytest.mark.slow
+
 MODULES = {"stylegan2-ada-pytorch": "training.networks", "stylegan3": "training.networks_stylegan2"}
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import modelops
-from modelops.core.errors import CannotRunError
+from modelops.base.errors import CannotRunError
 from modelops.testing import check_step
 from tests.families.stylegan.checkout import Encoder, built, persistent, trained_eg3d
 from tests.families.stylegan.pickles import convert, load, outcomes, save

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import modelops
-from modelops.core.errors import InputError
+from modelops.base.errors import InputError
 from modelops.families.stylegan import settings
 from modelops.families.stylegan.network import discriminator, generator, layers
 from modelops.families.stylegan.shapes import shapes

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import modelops
-from modelops.core.errors import CannotRunError, InputError
+from modelops.base.errors import CannotRunError, InputError
 from modelops.families.stylegan.network.generator import Generator
 from modelops.families.stylegan.network.layers import Arguments
 from tests.families.stylegan.checkout import Encoder, TriPlaneGenerator, as_plain_class, built, persistent, trained_eg3d

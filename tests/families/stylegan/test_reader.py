@@ -13,14 +13,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import modelops
-from modelops.core.errors import CheckError, InputError
-from modelops.core.ledger import Contents
-from modelops.core.manifest import Manifest
-from modelops.core.plan import make_plan
-from modelops.core.reading import Reading
-from modelops.core.runner import apply_plan
-from modelops.core.streams import MemorySource
-from modelops.pipeline.plugins import catalogue
+from modelops.base.errors import CheckError, InputError
+from modelops.checkpoint.reading import Reading
+from modelops.engine.ledger import Contents
+from modelops.engine.plan import make_plan
+from modelops.engine.runner import apply_plan
+from modelops.jobs.plugins.installed import catalogue
+from modelops.records.manifest import Manifest
+from modelops.tensors.streams import MemorySource
 from tests.families.stylegan.pickles import Call, convert, load, named_class, save, tiny
 from tests.support.cases import case
 from tests.support.checkpoints import index

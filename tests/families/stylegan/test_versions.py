@@ -21,6 +21,8 @@ from tests.support import servers
 from tests.support.cases import case
 from tests.support.command_line import fails, ok
 
+pytestmark = pytest.mark.slow
+
 
 def as_pixels(images):
     return np.clip(127.5 * np.asarray(images) + 128, 0, 255).astype(np.uint8).transpose(0, 2, 3, 1)

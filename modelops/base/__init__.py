@@ -1,0 +1,1 @@
+"""What every other package needs: errors, limits, text, refs and progress. Nothing here knows of checkpoints."""

@@ -1,1 +1,0 @@
-"""The values that every other layer shares. Nothing here opens a file or a connection."""

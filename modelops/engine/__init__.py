@@ -1,0 +1,1 @@
+"""Steps: planning them, running them, and accounting for what they did."""

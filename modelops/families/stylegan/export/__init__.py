@@ -1,0 +1,1 @@
+"""Writing a generator in the formats of other repositories."""

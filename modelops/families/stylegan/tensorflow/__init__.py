@@ -1,0 +1,1 @@
+"""Reading and converting the pickles of the TensorFlow releases."""

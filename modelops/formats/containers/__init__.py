@@ -1,0 +1,1 @@
+"""How a checkpoint is laid out in files: one file, a model folder, an MLflow model or a distributed checkpoint."""

@@ -1,0 +1,1 @@
+"""torch's own files: zip and legacy checkpoints, and exported programs."""

@@ -1,0 +1,285 @@
+"""The step that averages several checkpoints."""
+
+import math
+import operator
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, model_validator
+
+from modelops.base.errors import InputError, NothingToDoError, listed
+from modelops.base.text import counted, some
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Finding, Headline, Metric, Note, warning
+from modelops.checkpoint.places import Place, keys_of, name_of, patterns_for, updated
+from modelops.checkpoint.tree import like, path_of
+from modelops.checkpoint.weights import State, find_weights, is_named_average, is_weight, outside_training_state
+from modelops.engine.parent_parameters import Parent
+from modelops.engine.step import Effects, Params, step
+from modelops.formats.containers.folders.configs import configs_named, is_quantised, is_training_file, model_config
+from modelops.formats.containers.folders.networks import parse_json
+from modelops.formats.containers.mlmodel import MLMODEL
+from modelops.general_steps.blockwise import BLOCK_VALUES, blocks, recomputed
+from modelops.general_steps.reach import optimizer_warnings, require_weights
+from modelops.general_steps.ties import Config, find_vocabulary, tied_groups
+from modelops.tensors.data import Data
+from modelops.tensors.dtypes import FLOATS, Chunk
+from modelops.tensors.tensor import Tensor
+
+_AVERAGED = (*FLOATS, "complex64", "complex128")
+_OF_ONE_SAVE = re.compile(r"_.*|(torch_)?dtype|.*_version|use_cache|transformers_weights")
+"""Config keys that describe one save and not what the weights mean, so differences in them are ignored."""
+
+
+def _numbers(value: object) -> object:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [
+        part for item in items for part in (re.split(r"\s*,\s*|\s+", item.strip()) if isinstance(item, str) else [item])
+    ]
+
+
+class Average(Params):
+    other: tuple[Parent, ...] = Field(min_length=1, description="A checkpoint to average with the model. Repeatable.")
+    weights: Annotated[tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...], BeforeValidator(_numbers)] = (
+        Field((), description="How much each counts, the model first, such as 2,1,1. All alike by default.")
+    )
+
+    @model_validator(mode="after")
+    def _has_a_weight_for_each(self) -> Self:
+        if self.weights and len(self.weights) != 1 + len(self.other):
+            raise ValueError(
+                f"--weights has {counted(len(self.weights), 'number')} for {1 + len(self.other)} checkpoints; "
+                "give one for --model, then one for each --other"
+            )
+        if self.weights and not any(self.weights):
+            raise ValueError("--weights are all zero")
+        return self
+
+    @property
+    def shares(self) -> list[float]:
+        weights = [weight / max(self.weights) for weight in self.weights] or [1.0] * (1 + len(self.other))
+        return [weight / math.fsum(weights) for weight in weights]
+
+
+@step("average", revision=1, effects=lambda checkpoint, _: Effects(changes=patterns_for(*find_weights(checkpoint))))
+def average(checkpoint: Checkpoint, params: Average) -> Checkpoint:
+    """Replace the weights by their mean over this checkpoint and others with the same keys and shapes.
+
+    The sum is taken in float64, and rounded to the type that the model has. Integer buffers, optimizer state and
+    all other files are the model's own.
+    """
+    weights, shares = require_weights(checkpoint), params.shares
+    _require_plain_floats(checkpoint, "the model")
+    others = [_pair_up(checkpoint, weights, parent) for parent in params.other]
+    if problems := [problem for other in others for problem in other.problems]:
+        raise InputError(
+            listed("the checkpoints do not have the same weights", problems, limit=len(problems)),
+            "compare them with `modelops diff`; rename-keys and drop-keys can make them alike.",
+        )
+    if not any(shares[1:]):
+        raise NothingToDoError("every --other has the weight 0, so the average is the model as it is.")
+
+    result, averaged, means = checkpoint, set[str](), dict[tuple[Data, ...], Data]()
+    for place, state in weights.items():
+        if not all(place in other.states for other in others):
+            continue
+        changed = {}
+        for key, tensor in _tensors(state).items():
+            if tensor.dtype.name in _AVERAGED:
+                terms = [tensor, *(other.states[place][key] for other in others)]
+                mean = _mean(terms, shares)
+                # Names that are tied in every parent stay tied.
+                changed[key] = replace(mean, data=means.setdefault(tuple(term.data for term in terms), mean.data))
+        result = updated(result, place, partial(_with_items, changed))
+        averaged |= {path_of(*place, key) for key in changed}
+    if not averaged:
+        raise NothingToDoError("it matched nothing: the checkpoint has no floating-point weights.")
+    return result.with_findings(
+        Headline(f"Averaged {len(shares)} checkpoints"),
+        Metric("average.checkpoints", len(shares)),
+        Metric("average.tensors", len(averaged)),
+        *(warning(text) for other in others for text in other.warnings),
+        *_about_the_rest(checkpoint, averaged),
+    )
+
+
+def _with_items(items: State, state: State) -> State:
+    return like(state, {**state, **items})
+
+
+def _mean(terms: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
+    dtype = terms[0].dtype
+    # A share of zero must not turn an infinite mask into NaN.
+    counting = [(term, share) for term, share in zip(terms, shares, strict=True) if share]
+    wide = np.float64 if dtype.is_floating else np.complex128
+
+    def make() -> Iterator[Chunk]:
+        # `strict` also reads each tensor to its end, where its checksum is checked.
+        for parts in zip(*(blocks(term, BLOCK_VALUES) for term, _ in counting), strict=True):
+            with np.errstate(all="ignore"):  # the runner reports a new NaN or infinity
+                scaled = (
+                    np.multiply(part, share, dtype=wide) for part, (_, share) in zip(parts, counting, strict=True)
+                )
+                total = reduce(operator.iadd, scaled)
+                # torch, too, reaches the 16-bit types by way of float32.
+                narrow = total.astype(np.float32) if dtype.size == 2 else total
+            yield dtype.encode(narrow)
+
+    return recomputed(terms[0], make, terms[1:])
+
+
+@dataclass
+class _Other:
+    """Another checkpoint's tensors, by the places and keys that they have in the model."""
+
+    states: dict[Place, Mapping[str, Tensor]] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _pair_up(base: Checkpoint, weights: Mapping[Place, State], parent: Parent) -> _Other:
+    """Match another parent's state dicts to the base's by name. The main weights match even if their names differ."""
+    other, checkpoint = _Other(), parent.checkpoint
+    _require_plain_floats(checkpoint, parent.ref)
+    theirs = find_weights(checkpoint)
+    by_keys = {keys_of(place): place for place in theirs}
+    twins = {place: by_keys.get(keys_of(place)) for place in weights}
+    main, spare = next(iter(weights)), [place for place in theirs if place not in twins.values()]
+    if twins[main] is None and spare:
+        twins[main] = spare.pop(0)
+    for place, twin in twins.items():
+        if twin is not None:
+            ours = _Side(_tensors(weights[place]), model_config(base, name_of(place))[1])
+            side = _Side(_tensors(theirs[twin]), model_config(checkpoint, name_of(twin))[1])
+            other.states[place], problems = _match(ours, side)
+            where = f"{parent}, {name_of(twin)}" if len(weights) > 1 else parent
+            other.problems += [f"{where}: {problem}" for problem in problems]
+        elif place != main and is_named_average(*place):
+            other.warnings.append(f"{name_of(place)} was not averaged, because {parent} has none.")
+        else:
+            other.problems.append(f"{parent} has no weights to go with those of {name_of(place)}.")
+    if spare:
+        other.warnings.append(f"These weights of {parent} are not in the average: {some(map(name_of, spare))}.")
+    if differences := list(_differing_sidecars(base, checkpoint)):
+        other.warnings.append(f"The result has the model's files, and those of {parent} differ: {some(differences)}.")
+    return other
+
+
+@dataclass(frozen=True)
+class _Side:
+    tensors: Mapping[str, Tensor]
+    config: Config
+
+    def ties(self, wanted: Sequence[str]) -> list[list[str]]:
+        return tied_groups(self.tensors, self.config, find_vocabulary(self.tensors, self.config, wanted), wanted)
+
+
+def _match(ours: _Side, theirs: _Side) -> tuple[dict[str, Tensor], list[str]]:
+    """Return their tensor for each of our keys, and any problems. One file may omit a tied name that the other has."""
+    found, problems = dict(theirs.tensors), []
+    extra = [key for key in found if key not in ours.tensors]
+    for group in theirs.ties(extra) if extra else ():
+        if any(name in ours.tensors for name in group):
+            extra = [key for key in extra if key not in group]
+    shared = {tensor.data: key for key, tensor in ours.tensors.items()}
+    doubtful = [key for key, tensor in ours.tensors.items() if key not in found or shared[tensor.data] != key]
+    for group in ours.ties(doubtful) if doubtful else ():
+        if stored := [name for name in group if name in found]:
+            first = found[stored[0]]
+            if all(found[name].equals(first) for name in stored):
+                found |= dict.fromkeys(group, first)
+            else:
+                problems.append(f"{some(stored)} differ, but are tied in the model.")
+    problems += [f"{key} is not in the model." for key in extra]
+    for key, tensor in ours.tensors.items():
+        if key not in found:
+            problems.append(f"{key} is missing.")
+        elif _kind(found[key]) != _kind(tensor):
+            problems.append(f"{key} is {found[key]!r}, but {tensor!r} in the model.")
+    return found, problems
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype.is_floating, tensor.dtype.name in _AVERAGED
+
+
+def _tensors(state: State) -> dict[str, Tensor]:
+    return {key: item for key, item in state.items() if isinstance(item, Tensor)}
+
+
+def _require_plain_floats(checkpoint: Checkpoint, name: str) -> None:
+    """Refuse quantised or sparse weights. They would be copied like buffers, with only their scales averaged."""
+    unfit = [key for state in find_weights(checkpoint).values() for key, item in state.items() if _is_packed(key, item)]
+    if unfit or is_quantised(checkpoint):
+        evidence = some(unfit, 3) or "its config says so"
+        raise InputError(
+            f"{name} has quantised or sparse weights, which cannot be averaged: {evidence}.",
+            "average the checkpoints that it was made from, and quantise the result.",
+        )
+
+
+def _is_packed(key: str, item: Any) -> bool:
+    if not isinstance(item, Tensor):
+        return is_weight(item) or "_packed_params" in key
+    is_weight_of_integers = key.endswith("weight") and item.dtype.name not in ("int64", "bool")
+    is_buffer = item.dtype.numpy is not None and not is_weight_of_integers
+    return item.dtype.name not in _AVERAGED and not is_buffer
+
+
+def _differing_sidecars(base: Checkpoint, other: Checkpoint) -> Iterator[str]:
+    """Yield the sidecars that differ.
+
+    Weights of equal shape may mean different things under another config or list of speakers.
+    """
+    ours, theirs = _sidecars_by_role(base), _sidecars_by_role(other)
+    for role in [role for role in ours if role in theirs and role[1] != MLMODEL]:
+        (path, content), (_, their_content) = ours[role], theirs[role]
+        if path in base.configs and other.configs:
+            if keys := list(_differing_settings(parse_json(content, path), parse_json(their_content, path))):
+                yield f"{path} ({some(keys, 4)})"
+        elif content != their_content:
+            yield path
+
+
+def _sidecars_by_role(checkpoint: Checkpoint) -> dict[tuple[str | None, str], tuple[str, bytes]]:
+    return {
+        (checkpoint.configs.get(path), posixpath.basename(path)): (path, content)
+        for path, content in checkpoint.sidecars.items()
+    }
+
+
+def _differing_settings(ours: Any, theirs: Any) -> Iterator[str]:
+    """Yield the keys that both configs set, to different values.
+
+    A key in only one is ignored, since each release of a library writes out different defaults.
+    """
+    for key in ours if isinstance(ours, dict) and isinstance(theirs, dict) else ():
+        if key not in theirs or ours[key] == theirs[key] or _OF_ONE_SAVE.fullmatch(key):
+            continue
+        if isinstance(ours[key], dict) and isinstance(theirs[key], dict):
+            yield from (f"{key}.{inner}" for inner in _differing_settings(ours[key], theirs[key]))
+        elif key != "target_modules":  # PEFT writes a set, in any order
+            yield key
+
+
+def _about_the_rest(checkpoint: Checkpoint, averaged: set[str]) -> Iterator[Finding]:
+    yield from optimizer_warnings(checkpoint, "is that of --model, and not the average's.")
+    if files := list(filter(is_training_file, checkpoint.carried)):
+        yield warning(
+            f"The optimizer state in {some(files)} is that of --model, and not the average's. "
+            "To remove it, add --apply strip-training-state."
+        )
+    if rest := [path for path, _ in outside_training_state(checkpoint.tree) if path not in averaged]:
+        yield Note(f"These tensors are those of --model, and not averages: {some(rest)}.")
+    if any(path.endswith("running_var") for path in averaged):
+        yield Note("Batch norm statistics were averaged too. Measuring them anew on data is usually more accurate.")
+    if configs_named(checkpoint, "adapter_config.json"):
+        yield warning(
+            "The mean of adapters' factors does not give the mean of their changes. "
+            "For that, merge each adapter, and average the results."
+        )

@@ -1,0 +1,1 @@
+"""Averaged (EMA) weights, and the step that puts them in use."""

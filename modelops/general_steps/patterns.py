@@ -1,0 +1,55 @@
+"""Regular expressions as parameters."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from modelops.base.errors import InputError, NoMatchError
+from modelops.base.text import some
+from modelops.engine.plan import raise_all
+
+Rule = tuple[re.Pattern[str], str]
+"""A pattern and its replacement."""
+
+
+def texts(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    # Flags and YAML both read `[12]` as a list of one number, which as a pattern would match other keys.
+    if not all(isinstance(item, str) and item for item in items):
+        raise ValueError("give text that is not empty; a lone [12] is read as a list, so write (?:[12])")
+    return tuple(map(str, items))
+
+
+def compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        is_glob = pattern.startswith("*")
+        raise ValueError(f"not a regular expression ({error})" + "; for any text write .*" * is_glob) from None
+
+
+def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:
+    return InputError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
+
+
+def apply_rules(flag: str, rules: Iterable[Rule], keys: list[str]) -> tuple[list[str], list[InputError]]:
+    """Apply each rule to the result of the one before. Returns the new names, and an error for each unmatched rule."""
+    names, problems = keys, []
+    for pattern, replacement in rules:
+        if not any(map(pattern.search, names)):
+            problems.append(matches_nothing(flag, pattern.pattern, names))
+        names = [pattern.sub(replacement, name) for name in names]
+    return names, problems
+
+
+def require_matches(heading: str, problems: Sequence[InputError], *, has_any: bool) -> None:
+    """Raise the `problems`, if any. Without `has_any` the error is a `NoMatchError`, which skips an optional step."""
+    try:
+        raise_all(heading, problems)
+    except InputError as error:
+        raise error if has_any else NoMatchError(error.message, error.hint) from None
+
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [compiled(text).pattern for text in texts(value)])]

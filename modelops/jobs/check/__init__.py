@@ -1,0 +1,1 @@
+"""What a job checks, with a file for each thing."""

@@ -1,0 +1,328 @@
+"""Checks by behaviour: running the network, and the gates on what that measures."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from modelops.base.errors import CannotRunError, InputError
+from modelops.base.text import counted, ended
+from modelops.checkpoint.bundle import Bundle
+from modelops.checkpoint.checkpoint import UNKNOWN, Checkpoint, Runtime
+from modelops.checkpoint.findings import Check, Finding, Metric, Note, failures_in, metrics_in, warning
+from modelops.engine.fitting import Fit
+from modelops.engine.gates import DRIFT, PARENT, Requirement
+from modelops.engine.ledger import Contents
+from modelops.engine.non_finite import non_finite_findings
+from modelops.engine.plan import make_plan
+from modelops.engine.runner import apply_plan, layout_findings, size_metrics
+from modelops.formats.pickles.write import Pickler
+from modelops.jobs.check.own_metrics import EvalFunction, Evaluator
+from modelops.jobs.plugins.installed import catalogue
+from modelops.jobs.source.source import Source
+from modelops.storage.local import os_errors
+from modelops.tensors.tensor import Tensor
+
+DEFAULT_SAMPLES = 4
+_OWN_FUNCTION = "leave --eval out, or give it a function of your own as FILE.py:FUNCTION."
+_DRIFT = "drift from the parent"
+_IDENTICAL = "The weights and settings are bit-identical to the parent's, so its outputs are too."
+
+
+@dataclass(frozen=True)
+class NoParent:
+    """Why there is nothing to compare a result with."""
+
+    reason: str
+    skips_gates: bool = False
+    """Whether a gate that needs a parent is not run. Otherwise it fails."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What to measure beyond the structural checks, and the bounds that the metrics must keep."""
+
+    evaluate: Path | None = None
+    part: str | None = None
+    drift: bool = False
+    samples: int | None = None
+    """How many samples to generate. With None, a new result gets the default number and an existing one gets none."""
+    requirements: tuple[Requirement, ...] = ()
+    function: Evaluator | None = None
+    """The user's own evaluation function, which runs instead of the family's evaluation on a manifest."""
+    fit: Fit | None = None
+    parent: Source | NoParent | None = None
+    """What the result is compared with if it is the job's source itself. With None, it is compared with the source."""
+
+    @classmethod
+    def of(
+        cls,
+        evaluate: str | os.PathLike[str] | EvalFunction | None,
+        part: str | None,
+        drift: bool,
+        samples: int | None,
+        requirements: Iterable[Requirement],
+    ) -> "Validation":
+        """`evaluate` is what `--eval` takes: a manifest, or a function."""
+        function = None if evaluate is None else Evaluator.parse(evaluate)
+        manifest = None if evaluate is None or callable(evaluate) or function else Path(evaluate)
+        return cls(manifest, part, drift, samples, tuple(requirements), function)
+
+    def __post_init__(self) -> None:
+        if self.evaluate is not None and not self.evaluate.is_file():
+            problem = "is not a file" if self.evaluate.exists() else "does not exist"
+            raise InputError(
+                f"the manifest {self.evaluate} {problem}.",
+                "--eval takes the path of a local manifest, or FILE.py:FUNCTION.",
+            )
+        if self.part is not None and self.evaluate is None and not self.drift:
+            raise InputError("--eval-part chooses the weights for --eval MANIFEST or --drift, and neither was given.")
+        if self.samples is not None and not 0 <= self.samples <= 64:
+            raise InputError(f"--samples is from 0 to 64, not {self.samples}.")
+
+    @property
+    def runs_the_network(self) -> bool:
+        """Whether the network must be run even if the result already exists."""
+        return bool(self.evaluate or self.function or self.drift or self.samples)
+
+    @property
+    def refers_to_parent(self) -> bool:
+        return any(requirement.needs_from_parent for requirement in self.requirements)
+
+    @property
+    def compares(self) -> bool:
+        """Whether anything is measured on the parent."""
+        return bool(self.evaluate or self.function or self.drift or self.refers_to_parent)
+
+    @property
+    def gated_metrics(self) -> list[str]:
+        """The names of the metrics that the requirements mention."""
+        return [name for gate in self.requirements for name in gate.names]
+
+    def describe(self) -> str:
+        """What is measured, and on which data, in a few words."""
+        data = self.evaluate and f"{self.evaluate.name} (SHA-256 {_short_hash(self.evaluate)})"
+        parts: list[object] = [
+            data,
+            self.function and self.function.name,
+            self.drift and "drift",
+            self.part and f"part {self.part}",
+        ]
+        parts += [self.samples and counted(self.samples, "sample"), self.fit and f"fit to {self.fit.label}"]
+        return ", ".join(str(part) for part in parts if part) or "gates"
+
+    def structure(self, result: Checkpoint) -> list[Check]:
+        return [] if self.fit is None else [self.fit.check(result)]
+
+    def gates(self, metrics: Mapping[str, float], parent: Source | NoParent) -> list[Check]:
+        """Check each requirement.
+
+        A `parent.*` metric that is not in `metrics` is computed from the parent if possible.
+        """
+        if isinstance(parent, NoParent):
+            return [_without_parent(gate, metrics, parent) for gate in self.requirements]
+        if any(name.lower().startswith(PARENT) and name not in metrics for name in self.gated_metrics):
+            metrics = {**_structural_metrics(parent.checkpoint), **metrics}
+        return [gate.check(metrics) for gate in self.requirements]
+
+    def require_possible(self, layout: str) -> None:
+        """Refuse, before any copying, an evaluation that could never run."""
+        target = catalogue().layouts.get(catalogue().newest(layout))
+        if self.evaluate is not None and not (target and target.runtime and target.runtime.evaluate):
+            raise CannotRunError(f"modelops has no evaluation for a checkpoint of layout {layout}.", _OWN_FUNCTION)
+
+    def require_ready(self, result: Checkpoint) -> None:
+        """Refuse, before any copying, a manifest or a part that `result` could not be measured with."""
+        if self.evaluate is None and self.part is None:
+            return
+        try:
+            result, runtime = runnable(result)
+            if runtime.prepare is not None:
+                runtime.prepare(result, self.evaluate, self.part)
+        except CannotRunError:
+            # Drift that cannot be measured is reported as not run.
+            if self.evaluate is not None:
+                raise
+
+    def standing(self, recorded: Mapping[str, float]) -> dict[str, float]:
+        """The recorded metrics, without the `parent.*` and `drift.*` ones that are about to be measured again."""
+        stale = (PARENT,) * bool(self.evaluate or self.function) + (DRIFT,) * self.drift
+        return {name: value for name, value in recorded.items() if not name.startswith(stale)}
+
+
+def _without_parent(gate: Requirement, metrics: Mapping[str, float], parent: NoParent) -> Check:
+    if gate.needs_from_parent and parent.skips_gates:
+        return Check(gate.title, "not run", parent.reason)
+    if missing := [name for name in gate.needs_from_parent if name not in metrics and name.lower() not in metrics]:
+        way_out = "Use a gate with a number as its bound."
+        return Check(gate.title, "failed", f"{missing[0]} was not measured: {ended(parent.reason)} {way_out}")
+    return gate.check(metrics)
+
+
+def _short_hash(file: Path) -> str:
+    with os_errors("read", file), file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()[:12]
+
+
+def _structural_metrics(parent: Checkpoint) -> dict[str, float]:
+    findings = list(non_finite_findings(contents := Contents.of(parent)))
+    with suppress(InputError):
+        findings += layout_findings(parent.without_unknown())
+    with suppress(InputError):  # an old layout may be measured only as the one that it converts to
+        findings = [*layout_findings(runnable(parent)[0]), *findings]
+    return {PARENT + name: value for name, value in metrics_in([*size_metrics(contents), *findings]).items()}
+
+
+def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
+    """The checkpoint with its runtime, after converting it in memory if only a later layout has one."""
+    layout = checkpoint.layout.name
+    if checkpoint.layout.runtime is None and catalogue().newest(layout) != layout:
+        outcome = apply_plan(catalogue(), "it", checkpoint, make_plan(catalogue(), "it", layout, None, (), {}))
+        if failures := failures_in(outcome.findings):
+            raise CannotRunError(f"this {layout} checkpoint cannot be converted to be run: {failures[0].detail}")
+        checkpoint = outcome.result
+    if checkpoint.layout.runtime is None:
+        raise CannotRunError(f"modelops has no network for a checkpoint of layout {layout}.")
+    return checkpoint.without_unknown(), checkpoint.layout.runtime
+
+
+def bundle_of(checkpoint: Checkpoint, opens_with_torch_load: bool) -> tuple[Bundle | None, Note]:
+    """The code that makes a version a pyfunc (or None), and a note that says how it loads or why it has no pyfunc."""
+    runtime = checkpoint.layout.runtime
+    try:
+        if runtime is None or runtime.bundle is None:
+            raise CannotRunError(_why_no_bundle(checkpoint.layout.name))
+        if not opens_with_torch_load or checkpoint.has_unknown or Pickler(checkpoint.tree).not_weights_only:
+            raise CannotRunError("its file does not open with torch.load(weights_only=True).")
+        return runtime.bundle(checkpoint), Note("This version loads with mlflow.pyfunc.load_model.")
+    except CannotRunError as error:
+        return None, Note(f"This version holds weights only, and has no pyfunc flavour: {error.message}")
+
+
+def _why_no_bundle(layout: str) -> str:
+    newest = catalogue().layouts.get(catalogue().newest(layout))
+    if newest and newest.runtime and newest.runtime.bundle:
+        return f"a {layout} checkpoint runs once it is converted to {newest.name}."
+    return f"modelops has no network for {'it' if layout == UNKNOWN.name else f'layout {layout}'}."
+
+
+def sample(checkpoint: Checkpoint, count: int | None) -> Iterator[Finding]:
+    runtime = checkpoint.layout.runtime
+    if runtime is None or runtime.sample is None:
+        if count:
+            yield warning(f"--samples does nothing for layout {checkpoint.layout.name}.")
+    elif count == 0:
+        yield Check("the network runs", "not run", "--samples 0")
+    else:
+        try:
+            yield from runtime.sample(checkpoint, count or DEFAULT_SAMPLES)
+        except CannotRunError as error:
+            yield Check("the network runs", "not run", error.message)
+
+
+def _beside(parent: Source, child: Checkpoint) -> Checkpoint:
+    """The parent as it can be run beside `child`. Without sidecars of its own, it borrows the child's."""
+    checkpoint = parent.checkpoint.with_sidecars(parent.lent_sidecars)
+    return checkpoint if checkpoint.sidecars else replace(checkpoint, sidecars=child.sidecars)
+
+
+def behaviour(validation: Validation, result: Checkpoint, base: Source | NoParent) -> Iterator[Finding]:
+    """Run the family's evaluation and measure drift, as requested."""
+    if isinstance(base, NoParent) and (validation.evaluate or validation.function):
+        yield Note(f"No parent was evaluated: {base.reason}")
+    if validation.evaluate is None and not validation.drift:
+        return
+    try:
+        child, runtime = runnable(result)
+    except CannotRunError as error:
+        if validation.evaluate is not None:
+            raise
+        yield from _not_run(_DRIFT, error.message)
+        return
+    measured = [] if validation.evaluate is None else list(_evaluate(runtime, child, validation, ""))
+    yield from measured
+    if isinstance(base, NoParent):
+        yield from _not_run(_DRIFT, base.reason) if validation.drift else ()
+        return
+    is_evaluated = False
+    try:
+        parent = runnable(_beside(base, result))[0]
+        if _same_network(parent, child, validation.part):
+            yield Note(_IDENTICAL)
+            if validation.refers_to_parent:
+                yield from (Metric(PARENT + name, value) for name, value in metrics_in(measured).items())
+            if validation.drift:
+                yield Check(_DRIFT, "not run", "there can be none: the ledger proves the weights identical")
+            return
+        assert parent.layout.runtime is not None
+        if validation.evaluate is not None:
+            yield from _evaluate(parent.layout.runtime, parent, validation, PARENT)
+            is_evaluated = True
+        if validation.drift:
+            yield from _drift(parent, child, validation.part)
+    except InputError as error:
+        # The parent may be the faulty checkpoint that this job mends, which is no reason to refuse the child.
+        if validation.evaluate is not None and not is_evaluated:
+            yield from _not_run("evaluation of the parent", error.message)
+        if validation.drift:
+            yield from _not_run(_DRIFT, error.message)
+
+
+def _not_run(name: str, reason: str) -> list[Finding]:
+    return [Check(name, "not run", reason), warning(f"The {name} was not measured: {reason}")]
+
+
+def _evaluate(runtime: Runtime, checkpoint: Checkpoint, validation: Validation, prefix: str) -> Iterator[Finding]:
+    if runtime.evaluate is None or validation.evaluate is None:
+        raise CannotRunError(f"modelops has no evaluation for layout {checkpoint.layout.name}.", _OWN_FUNCTION)
+    for finding in runtime.evaluate(checkpoint, validation.evaluate, validation.part):
+        if isinstance(finding, Metric):
+            yield Metric(prefix + finding.name, finding.value)
+        elif not prefix:
+            yield finding
+
+
+def _drift(parent: Checkpoint, child: Checkpoint, part: str | None) -> Iterator[Finding]:
+    outputs = []
+    for checkpoint in (parent, child):
+        runtime = checkpoint.layout.runtime
+        if runtime is None or runtime.probe is None:
+            raise CannotRunError(f"modelops has no fixed input for layout {checkpoint.layout.name}.")
+        outputs.append(np.asarray(runtime.probe(checkpoint, part), np.float64))
+    before, after = outputs
+    if before.shape != after.shape:
+        raise CannotRunError(f"the outputs have shapes {list(before.shape)} and {list(after.shape)}.")
+    with np.errstate(invalid="ignore"):
+        difference = np.abs(after - before)
+    yield Metric("drift.max_abs", float(difference.max()))
+    yield Metric("drift.mean_abs", float(difference.mean()))
+
+
+def _same_network(parent: Checkpoint, child: Checkpoint, part: str | None) -> bool:
+    """Whether hashes prove that the parent and the child run the same weights with the same settings."""
+    runtime = child.layout.runtime
+    if runtime is not None and runtime.in_use is not None and parent.layout.runtime is runtime:
+        (before, old_settings), (after, new_settings) = runtime.in_use(parent, part), runtime.in_use(child, part)
+        same_outline = old_settings == new_settings and before.keys() == after.keys()
+        return same_outline and all(tensor.equals(before[key]) for key, tensor in after.items())
+    old, new = (_weights_in_use(checkpoint, part) for checkpoint in (parent, child))
+    if not new or old.keys() != new.keys() or parent.sidecars != child.sidecars:
+        return False
+    old_values, new_values = Contents.of(parent).values, Contents.of(child).values
+    same_values = all(old_values.get(path) == sha256 for path, sha256 in new_values.items())
+    return same_values and all(tensor.equals(old[key]) for key, tensor in new.items())
+
+
+def _weights_in_use(checkpoint: Checkpoint, part: str | None) -> dict[tuple[object, str], Tensor]:
+    # Only the family knows which entry a part's name means, so with a part given, all of them count.
+    states = list(checkpoint.state_dicts().items())
+    return {
+        (entry, key): tensor
+        for entry, state in (states if part else states[:1])
+        for key, tensor in state.items()
+        if isinstance(tensor, Tensor)
+    }

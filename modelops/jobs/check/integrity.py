@@ -1,0 +1,109 @@
+"""Whether what is read is still what was recorded."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+
+from modelops.base.errors import CheckError, listed
+from modelops.base.text import counted, ended
+from modelops.checkpoint.findings import Check
+from modelops.engine.ledger import Contents
+from modelops.jobs.source.resolve import Origin
+from modelops.jobs.source.source import Source
+from modelops.records.manifest import Manifest
+from modelops.registry.artifacts.version_files import ModelFolder
+from modelops.storage.files import Files
+from modelops.tensors.scanning import scan
+from modelops.tensors.tensor import Tensor
+
+READ_ANEW = "its file and sidecars are as they were imported, though this modelops reads it to another digest"
+_READ_FURTHER = "its file and sidecars are as they were imported, when fewer of its classes were kept"
+
+
+def content_problems(origin: Origin, contents: Contents) -> list[str]:
+    """Read whatever is still unread, which checks its CRCs, and list the departures from the recorded digest."""
+    try:
+        scan(contents.tensors.values(), "Checking")
+    except CheckError:
+        if corrupt := [f"tensor {path} fails its CRC" for path, item in contents.tensors.items() if _is_corrupt(item)]:
+            return corrupt
+        raise
+    found = Manifest.of(contents)
+    if origin.stored is None or origin.recorded_digest == found.digest:
+        return []
+    if found.sidecars == origin.stored.manifest.sidecars and is_intact_import(origin):
+        return []
+    return origin.stored.manifest.differences(found) or ["the version's digest tag does not match its files"]
+
+
+def is_intact_import(origin: Origin) -> bool:
+    """Whether the origin is an import whose file still has its recorded SHA-256, however that file is read today."""
+    folder = origin.stored
+    if folder is None or folder.record.file_sha256 is None or folder.manifest.digest != origin.recorded_digest:
+        return False
+    if folder.flavour.folder is not None:
+        return not file_problems(folder, origin.files, {path: path for path in folder.expected_sizes()})
+    return origin.files.sha256(folder.flavour.checkpoint) == folder.record.file_sha256
+
+
+def source_problems(source: Source, contents: Contents) -> list[str]:
+    """List a source's departures from its recorded digest.
+
+    A part of a version has no digest of its own, so the whole version is checked instead.
+    """
+    if source.is_part:
+        scan(contents.tensors.values(), "Checking")
+        contents = Contents.of(Source.pick(source.origin, None, drop_unknown=True).checkpoint)
+    return content_problems(source.origin, contents)
+
+
+def check_source(source: Source, contents: Contents, name: str = "the source") -> Check:
+    problems = source_problems(source, contents)
+    if source.origin.recorded_digest:
+        is_read_anew = (
+            not (problems or source.is_part) and Manifest.of(contents).digest != source.origin.recorded_digest
+        )
+        why = _READ_FURTHER if source.newly_kept else READ_ANEW
+        detail = why if is_read_anew else counted(len(contents.tensors), "tensor")
+        return Check.of(f"{name} matches its recorded digest", problems, detail)
+    covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())
+    if problems or covered:
+        return Check.of(f"{name} passes its CRCs", problems, counted(covered, "tensor"))
+    return Check(f"{name} passes its CRCs", "not run", f"this {source.packing.format} file has none")
+
+
+def file_problems(folder: ModelFolder, files: Files, paths: Mapping[str, str]) -> list[str]:
+    """List the files that differ from their recorded hashes, apart from tensor data.
+
+    `paths` maps each path in `files` to its path in the version.
+    """
+    return [
+        f"file {stored_as} differs" for path, stored_as in paths.items() if not _matches(folder, stored_as, files, path)
+    ]
+
+
+def _matches(folder: ModelFolder, stored_as: str, files: Files, path: str) -> bool:
+    if folder.manifest.files is None:
+        # Release 1 hashed only the sidecars and an imported file.
+        if stored_as in folder.flavour.sidecars:
+            return folder.manifest.sidecars.get(posixpath.basename(stored_as)) == files.sha256(path)
+        imported = folder.record.file_sha256 if stored_as == folder.flavour.checkpoint else None
+        return imported is None or imported == files.sha256(path)
+    if (entry := folder.manifest.files.get(stored_as)) is None:
+        return False
+    return entry.matches(files.open(path)) if entry.tensor_spans else entry.sha256 == files.sha256(path)
+
+
+def require_intact(origin: Origin, problems: Sequence[str]) -> None:
+    if problems:
+        raise CheckError(
+            listed(f"{origin.label} is corrupt", map(ended, problems)),
+            "its stored files have been changed or damaged; restore them from a good copy.",
+        )
+
+
+def _is_corrupt(tensor: Tensor) -> bool:
+    try:
+        tensor.sha256()
+    except CheckError:
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""Where steps come from: installed packages, a user's files, and recipes."""

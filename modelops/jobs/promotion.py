@@ -1,0 +1,82 @@
+"""The one way in which an alias moves: to a version whose files have just been written and checked, or verified."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from modelops.base.errors import MissingError, ModelopsError
+from modelops.jobs.check.verification import DamageError, require_verified
+from modelops.registry.aliases.history import Alias
+from modelops.registry.aliases.turns import alias_turn
+from modelops.registry.client.hook_tags import recency
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version, find_version
+from modelops.registry.publish.attempts import chore, refresh_pages
+from modelops.registry.publish.destination import require_edit
+
+How: TypeAlias = Literal["move", "offer", "undo"]
+"""How an alias moves.
+
+"offer" leaves it on a holder whose source is newer. "undo" takes the last move off the history.
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AliasMove:
+    """The result of `promote` or `rollback`: which version holds the alias now, and which held it before."""
+
+    name: str
+    alias: str
+    version: int
+    """The alias's holder now."""
+    previous: int | None
+    warnings: Sequence[str]
+
+
+def move_alias(
+    store: Store,
+    version: Version,
+    name: str,
+    how: How = "move",
+    *,
+    file: str | None = None,
+    is_just_written: bool = False,
+) -> AliasMove:
+    """Point the alias `name` at `version`. Raises `DamageError`, and moves nothing, if its files are damaged."""
+    if not is_just_written:  # verifying reads every file, so a refusal should come first
+        require_edit(store, version.name, f"move the alias {name}")
+    warnings = [] if is_just_written else _verify(store, version, how, file)
+    with alias_turn(store, version.name, name) as alias:
+        previous, holder = alias.holder, version.number
+        if how == "undo":
+            previous = alias.last_move()[0].after
+            alias.undo(version)
+        elif how == "offer" and previous is not None and _is_newer(store, previous, version):
+            holder = previous
+        elif previous != holder:
+            alias.move_to(version)
+        if previous != holder:
+            with chore(f"The move of {alias}", f"note it on {version.ref}", warnings):
+                alias.log(holder, previous)
+    if previous != holder and not is_just_written:
+        refresh_pages(store, [version])
+    return AliasMove(name=version.name, alias=name, version=holder, previous=previous, warnings=warnings)
+
+
+def previous_holder(store: Store, model: str, name: str) -> Version:
+    return Alias.read(store, model, name).last_move()[1]
+
+
+def _verify(store: Store, version: Version, how: How, file: str | None) -> list[str]:
+    try:
+        return list(require_verified(store, version, file, "the alias was not moved."))
+    except ModelopsError as error:
+        # A rollback must still be able to reach a version that modelops did not make and cannot read.
+        if how != "undo" or version.has_our_tags or isinstance(error, DamageError | MissingError):
+            raise
+        return [f"{version.ref} was not verified: {error.message}"]
+
+
+def _is_newer(store: Store, number: int, version: Version) -> bool:
+    holder = find_version(store, version.name, number)
+    return holder is not None and recency(store, holder) > recency(store, version)

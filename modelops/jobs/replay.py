@@ -1,0 +1,91 @@
+"""Deriving a version again from its parents, to see whether that gives what is stored."""
+
+import glob
+from dataclasses import replace
+
+from modelops.base.errors import CheckError, InputError
+from modelops.base.text import some
+from modelops.checkpoint.findings import failures_in
+from modelops.engine.catalogue import Catalogue
+from modelops.engine.ledger import Contents
+from modelops.engine.plan import Call, make_plan
+from modelops.formats.containers.folders.sharding import Repack
+from modelops.jobs.check.integrity import is_intact_import
+from modelops.jobs.source.other_parents import Opener, opening_parents
+from modelops.jobs.source.source import Source, open_source
+from modelops.jobs.write.derivation import Derivation
+from modelops.records.lineage import Record
+from modelops.records.manifest import Manifest
+from modelops.registry.artifacts.version_files import ModelFolder
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version
+from modelops.registry.relatives import find_ancestor
+from modelops.tensors.scanning import scan
+
+
+def replay_problems(store: Store, folder: ModelFolder, known: Catalogue) -> tuple[list[str], list[str]]:
+    """The differences from the recorded manifest, and warnings about steps that have changed since."""
+    record = folder.record
+    warnings = [
+        f"{step['step']} was at revision {step['revision']} and is now at {installed.revision}."
+        for step in record.steps
+        if (installed := known.steps.get(step["step"])) and installed.revision != step["revision"]
+    ]
+    parents = [record.parent, *(line.parent for line in record.other_parents)]
+    found = {parent.ref: find_ancestor(store, parent) for parent in parents}
+    if gone := [
+        f"the parent {ref} has been deleted" + ", and its number reused" * (flag == "number reused")
+        for ref, (_, flag) in found.items()
+        if flag is not None
+    ]:
+        return gone, warnings
+
+    def locate(ref: str) -> tuple[Store, str | Version]:
+        if ref not in found:
+            raise InputError(f"a step names {ref}, which is not among the recorded parents.")
+        return store, found[ref][0] or ref
+
+    kept = [glob.escape(name) for name in record.parent_kept_classes]
+    kept_in_others = [glob.escape(name) for line in record.other_parents for name in line.kept_classes]
+    try:
+        with (
+            open_source(*locate(record.parent.ref), record.parent_file, drop_unknown=True, keep_classes=kept) as parent,
+            opening_parents(store, True, kept_in_others, locate) as opener,
+        ):
+            problems = _derive(parent, record, folder, known, opener)
+            if problems and folder.manifest.files is None and (misread := parent.checkpoint.reading.corrections):
+                problems.insert(0, f"release 1 made this version, and misread {some(misread)} in {parent.label}")
+    except (InputError, CheckError) as error:
+        problems = [error.message]
+    return (problems + warnings if problems else []), warnings
+
+
+def _derive(parent: Source, record: Record, folder: ModelFolder, known: Catalogue, opener: Opener) -> list[str]:
+    checkpoint, given = parent.checkpoint, folder.given_sidecars()
+    # Release 1 found a folder's sidecars by name alone, so its jobs never saw those found by their contents.
+    unseen = parent.found_by_contents.keys() - folder.manifest.sidecars.keys()
+    checkpoint = replace(checkpoint, sidecars={k: v for k, v in checkpoint.sidecars.items() if k not in unseen})
+    if record.operation == "import":
+        before = Contents.of(checkpoint)
+        after = Contents.of(checkpoint.with_sidecars(given))
+        # An import copies bytes, so the same bytes replay it, even if a corrected reader gives them another digest.
+        if after.file_hashes() == folder.manifest.sidecars and parent.file_sha256 == record.file_sha256:
+            return []
+    else:
+        calls = [Call(step["step"], step["params"]) for step in record.steps]
+        plan = make_plan(known, parent.label, checkpoint.layout.name, None, calls, {}) if calls else ()
+        derivation = Derivation(known, parent, plan, given, unseen=unseen).with_parents(opener, record.into)
+        packaged = derivation.package(Repack(record.output_format, record.max_shard_bytes))
+        outcome = packaged.outcome
+        if failures := failures_in(outcome.findings):
+            return [f"{check.name}: {check.detail}" for check in failures]
+        before, after = outcome.before, Contents.of(packaged.container.arrange(outcome.result, packaged.like))
+    scan(after.tensors.values(), "Replaying")
+    problems = folder.manifest.differences(Manifest.of(after))
+    if problems and not parent.is_part and record.parent.digest not in (None, Manifest.of(before).digest):
+        why = "is read otherwise by this modelops" if is_intact_import(parent.origin) else "has changed since"
+        problems.insert(0, f"the parent {parent.label} {why}")
+    for recorded in (line.parent for line in record.other_parents) if problems else ():
+        if Manifest.of(Contents.of(opener.open(recorded.ref).checkpoint)).digest != recorded.digest:
+            problems.insert(0, f"the parent {recorded.ref} has changed since")
+    return problems

@@ -1,0 +1,112 @@
+"""Applying a request's checks and gates to a result that already exists."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+from modelops.base.errors import PermanentError
+from modelops.checkpoint.findings import (
+    Finding,
+    Note,
+    checks_in,
+    failures_in,
+    metrics_in,
+    notes_in,
+    pictures_in,
+    require_passed,
+    warning,
+)
+from modelops.engine.gates import PARENT
+from modelops.jobs.check.behaviour import NoParent, Validation, behaviour, sample
+from modelops.jobs.check.evaluation import evaluate_stored
+from modelops.jobs.check.own_metrics import STRUCTURAL
+from modelops.jobs.results import Result
+from modelops.jobs.source.source import Source
+from modelops.registry.client.store import Store
+from modelops.registry.publish.attempts import refresh_pages
+from modelops.registry.publish.evaluations import later_metrics, log_evaluation
+from modelops.registry.runs import Run, safe_key
+
+
+def revalidate(
+    store: Store, result: Result, run: Run | None, stored: Source, source: Source, validation: Validation
+) -> Result:
+    """Measure what `validation` asks for on a stored, verified checkpoint, log the results, and enforce the gates.
+
+    `source` is the job's, and is `stored` itself if no step had to run.
+    """
+    version, parent = stored.origin.version, validation.parent or source
+    known = _earlier_metrics(store, result, run, stored, validation)
+    findings = _measure(stored, parent, validation, _taken_names(result, stored))
+    measured = metrics_in(findings)
+    findings += validation.gates(known | measured, parent)
+    hint, report = "it stays as it is, and no alias was moved.", None
+    if version is not None and (measured or pictures_in(findings) or failures_in(findings)):
+        base = None if source is stored else source.origin.version
+        try:
+            report = log_evaluation(store, version, validation.describe(), findings, base).id
+            findings.append(Note(where := f"The report is in run {report}."))
+            hint = f"{hint} {where}"
+        except PermanentError as error:
+            findings.append(warning(f"What was measured could not be logged: {error.message}"))
+        if run is not None and measured and run.metrics.keys().isdisjoint(map(safe_key, measured)):
+            with suppress(PermanentError):  # a first measurement overwrites nothing, and lets MLflow compare versions
+                run.log(measured, model_id=version.model_id)
+        refresh_pages(store, [version, base if failures_in(findings) else None])
+    checks, notes = checks_in(findings), notes_in(findings, warnings=False)
+    require_passed(checks, f"{stored.label} did not pass", hint, report)
+    return replace(
+        result,
+        metrics=known | measured,
+        asked_for=tuple(measured),
+        checks=list({check.name: check for check in (*result.checks, *checks)}.values()),
+        notes=list(dict.fromkeys([*result.notes, *notes])),
+        warnings=list(dict.fromkeys([*result.warnings, *notes_in(findings, warnings=True)])),
+    )
+
+
+def _earlier_metrics(
+    store: Store, result: Result, run: Run | None, stored: Source, validation: Validation
+) -> dict[str, float]:
+    """The figures that a gate may use if this command does not measure them."""
+    version, record = stored.origin.version, stored.origin.stored.record if run and stored.origin.stored else None
+    known = {**result.metrics, **(record.metrics if record else {})}
+    # In a store of release 2, a function's figure may stand under one of our names.
+    for name in STRUCTURAL.intersection(record.evaluated if record else ()):
+        del known[name]
+    if validation.function is not None:
+        # A figure that the function no longer returns must not pass its gate on an old value.
+        return validation.standing({name: known[name] for name in known if not record or name not in record.evaluated})
+    logged = [run.metrics] if run else []
+    if run is not None and version is not None and validation.requirements:
+        logged += later_metrics(store, version)
+    spellings = {safe_key(name): name for name in (*validation.gated_metrics, *known)}  # a run has `acc_1` for `acc@1`
+    for figures in logged:
+        named = {spellings.get(key, key): value for key, value in figures.items() if key not in STRUCTURAL}
+        # A parent's figure is comparable only with the one that was measured along with it.
+        known = {name: value for name, value in known.items() if name.removeprefix(PARENT) not in named} | named
+    return validation.standing(known)
+
+
+def _taken_names(result: Result, stored: Source) -> set[str]:
+    """The metrics that come from the result's structure and steps, which no evaluation may replace."""
+    if stored.origin.stored is None:
+        return set(result.metrics)
+    record = stored.origin.stored.record
+    # Release 1 did not record which metrics it evaluated, but it had only these.
+    return {*result.metrics, *record.metrics}.difference(record.evaluated or ("wer", "cer"))
+
+
+def _measure(
+    stored: Source, parent: Source | NoParent, validation: Validation, taken: Collection[str]
+) -> list[Finding]:
+    if not (validation.runs_the_network or validation.fit):
+        return []
+    checkpoint = stored.checkpoint.without_unknown().with_sidecars(stored.lent_sidecars)
+    findings: list[Finding] = [*validation.structure(checkpoint)]
+    if validation.runs_the_network:
+        findings += sample(checkpoint, validation.samples) if validation.samples else ()
+        findings += behaviour(validation, checkpoint, parent)
+    if validation.function is not None:
+        findings += evaluate_stored(validation.function, stored, parent, {*taken, *metrics_in(findings)})
+    return findings

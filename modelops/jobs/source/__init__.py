@@ -1,0 +1,1 @@
+"""From a ref to the checkpoint that a job reads."""

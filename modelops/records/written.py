@@ -1,0 +1,34 @@
+"""A checkpoint that has been written and checked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelops.checkpoint.bundle import Bundle
+from modelops.checkpoint.findings import Finding
+from modelops.engine.ledger import Ledger
+from modelops.records.file_table import StoredFile
+from modelops.records.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Written:
+    """The outcome of writing a checkpoint.
+
+    The files are kept only if no check among the findings failed. If one did, the fields with defaults may be unset.
+    """
+
+    findings: Sequence[Finding]
+    ledger: Ledger | None
+    """None for an import, which changes nothing."""
+    entry: str = ""
+    """The path of the checkpoint's file, or of a model folder's first weight file or index."""
+    files: Mapping[str, StoredFile] = field(default_factory=dict)
+    """The files that were written, by path: one checkpoint, or a whole model folder."""
+    manifest: Manifest | None = None
+    sidecars: Mapping[str, bytes] = field(default_factory=dict)
+    """The sidecars that are still to be stored. For a model folder that is only `MLmodel`, which gains our flavour."""
+    parent_digests: Sequence[str] = ()
+    """The digest of each parent, starting with the base."""
+    bundle: Bundle | None = None
+    evaluated: Sequence[str] = ()
+    """The names of the metrics that running the network gave."""

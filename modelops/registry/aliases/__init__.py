@@ -1,0 +1,1 @@
+"""Aliases, their history, and taking turns at moving them."""

@@ -1,0 +1,1 @@
+"""Where a store keeps files, and which files a version has."""

@@ -1,0 +1,183 @@
+"""The files of a version that modelops made: an MLflow model with the `modelops` flavour.
+
+MLmodel, manifest.json, lineage.json
+data/      the checkpoint and its sidecars, or a model folder
+given/     sidecars as `--with` gave them, for replay
+code/      the network, if the version runs as a pyfunc
+
+An MLflow model of another flavour keeps its own layout instead, so that MLflow still loads it. Our files join it at the
+top, and an import keeps the original MLmodel as given/MLmodel.
+
+A name that MLflow cannot carry is stored escaped. Only MLmodel has such names; every other record has the original.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from modelops.base import limits
+from modelops.base.errors import CheckError, InputError, listed
+from modelops.base.text import ended
+from modelops.formats.containers.mlmodel import (
+    FLAVOUR,
+    MLMODEL,
+    ORIGINAL_NAMES,
+    dump_mlmodel,
+    parse_mlmodel,
+    read_flavours,
+    with_stored_names,
+    without_our_flavour,
+)
+from modelops.records.file_table import StoredFile, size_problems
+from modelops.records.lineage import Record
+from modelops.records.manifest import Manifest
+from modelops.records.stored import read_record
+from modelops.records.written import Written
+from modelops.registry.artifacts.pyfunc import PYFUNC, pyfunc_files, pyfunc_parts
+from modelops.storage.files import Files
+from modelops.storage.location import Location
+from modelops.storage.names import EscapedNames, original_path
+
+FORMAT = 2
+DATA = "data"
+MANIFEST = "manifest.json"
+RESTORE = "restore the version's files from a good copy."
+_LINEAGE = "lineage.json"
+_GIVEN = "given"
+
+
+@dataclass(frozen=True)
+class Flavour:
+    """Our entry in MLmodel."""
+
+    checkpoint: str
+    sidecars: tuple[str, ...]
+    layout: str
+    digest: str
+    folder: str | None = None
+    """Where the model folder is: `data`, or `.` for the top of the version. None for a lone checkpoint."""
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """A version's stored files. Each part is read on first use, and raises `CheckError` if it is missing or damaged."""
+
+    files: Files
+    manifest_sha256: str | None
+    """The manifest's hash according to the version's tag, or None. Release 1 did not set that tag."""
+
+    @cached_property
+    def flavour(self) -> Flavour:
+        try:
+            flavours = read_flavours(self.files)
+        except InputError as error:
+            raise CheckError(error.message) from None
+        if FLAVOUR not in flavours:
+            raise CheckError(f"the files in {self.files.root} are incomplete: there is no MLmodel of ours.", RESTORE)
+        return read_record(Flavour, flavours[FLAVOUR], f"{self.files.root}/MLmodel", FORMAT)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        raw, name = self._read(MANIFEST), f"{self.files.root}/{MANIFEST}"
+        if self.manifest_sha256 not in (None, StoredFile.of(raw).sha256):
+            raise CheckError(f"{name} does not match the hash in the version's tag.", RESTORE)
+        manifest = Manifest.from_json(raw, name)
+        if self.manifest_sha256 is None and manifest.digest != self.flavour.digest:
+            raise CheckError(f"{name} does not match the recorded digest.", RESTORE)
+        return manifest
+
+    @cached_property
+    def record(self) -> Record:
+        return Record.from_json(self._read_checked(_LINEAGE), f"{self.files.root}/{_LINEAGE}")
+
+    def given_sidecars(self) -> dict[str, bytes]:
+        return {name: self._read_checked(f"{_GIVEN}/{name}") for name in self.record.given_sidecars}
+
+    @cached_property
+    def content(self) -> Files:
+        """The stored model folder, without our own files."""
+        if problems := size_problems(self.expected_sizes(), self.files.sizes):
+            raise CheckError(listed(f"the files in {self.files.root} are incomplete", map(ended, problems)), RESTORE)
+        paths = [path for path in self.expected_sizes() if not is_ours(path)]
+        return self.files.within(self.prefix.rstrip("/"), paths)
+
+    @property
+    def prefix(self) -> str:
+        """The path from the top of the version to its model folder: `data/`, or empty."""
+        return f"{DATA}/" if self.flavour.folder == DATA else ""
+
+    def own_mlmodel(self) -> bytes:
+        """The MLmodel of a stored MLflow model, as it would be without modelops."""
+        if self.record.operation == "import":
+            return self._read_checked(f"{_GIVEN}/{MLMODEL}")
+        return dump_mlmodel(without_our_flavour(parse_mlmodel(self._read_checked(MLMODEL))))
+
+    def expected_sizes(self) -> dict[str, int | None]:
+        """The recorded size of every file but the manifest.
+
+        Release 1 recorded no file table, so its versions' paths are worked out from MLmodel and the record, and their
+        sizes are None.
+        """
+        if self.manifest.files is not None:
+            return {path: file.size for path, file in self.manifest.files.items()}
+        given = [f"{_GIVEN}/{name}" for name in self.record.given_sidecars]
+        served = pyfunc_files(read_flavours(self.files).get(PYFUNC))
+        return dict.fromkeys([self.flavour.checkpoint, *self.flavour.sidecars, *given, *served])
+
+    def _read_checked(self, path: str) -> bytes:
+        raw, table = self._read(path), self.manifest.files
+        if table is not None and table.get(path) != StoredFile.of(raw):
+            raise CheckError(f"{self.files.root}/{path} does not match its recorded hash.", RESTORE)
+        return raw
+
+    def _read(self, path: str) -> bytes:
+        if path not in self.files.sizes:
+            raise CheckError(f"{self.files.root}/{path} is missing.", RESTORE)
+        return self.files.location(path).read_bytes(limits.MAX_STRUCTURE_BYTES)
+
+
+def files_at(root: Location) -> Files:
+    """The files at `root`, under their original names if they are a version of ours that had to escape some."""
+    files = Files(root)
+    if all(original_path(path) == path for path in files.sizes):
+        return files
+    with suppress(InputError):  # whoever needs the MLmodel reports its damage
+        if isinstance(ours := read_flavours(files).get(FLAVOUR), dict) and ORIGINAL_NAMES in ours:
+            return Files(EscapedNames(root))
+    return files
+
+
+def is_ours(path: str) -> bool:
+    """Whether a file at the top of a version is one that modelops adds to a model."""
+    return path in (MANIFEST, _LINEAGE) or path.startswith(f"{_GIVEN}/")
+
+
+def model_files(
+    record: Record, written: Written, prefix: str, given: Mapping[str, bytes], ids: Mapping[str, str]
+) -> dict[str, bytes]:
+    """Everything that is still to be stored beside what was written at `prefix`. `ids` name the run and the model."""
+    manifest, bundle, checkpoint = written.manifest, written.bundle, prefix + written.entry
+    assert manifest is not None
+    files = {prefix + name: content for name, content in written.sidecars.items()}
+    flavour = {"format": record.format, "checkpoint": checkpoint, "layout": record.layout, "digest": manifest.digest}
+    flavour |= {"folder": prefix.rstrip("/") or ".", "sidecars": []} if record.is_folder else {"sidecars": list(files)}
+    mlmodel: dict[str, Any] = {"flavors": {}, "mlflow_version": record.provenance.get("mlflow")}
+    if MLMODEL in files:
+        size = sum(file.size for path, file in written.files.items() if path != MLMODEL)
+        created = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+        mlmodel = {**parse_mlmodel(files[MLMODEL]), "model_size_bytes": size, "utc_time_created": created}
+        given = {**given, MLMODEL: files[MLMODEL]} if record.operation == "import" else given
+    mlmodel["flavors"][FLAVOUR] = flavour
+    files |= {f"{_GIVEN}/{name}": content for name, content in given.items()}
+    if bundle is not None:
+        mlmodel["flavors"][PYFUNC], code = pyfunc_parts(bundle, checkpoint)
+        mlmodel["signature"] = dict(bundle.signature)
+        files |= code
+    table = {prefix + name: file for name, file in written.files.items()}
+    stored = with_stored_names({**mlmodel, **ids}, [*table, *files])
+    files |= {_LINEAGE: record.to_json(), MLMODEL: dump_mlmodel(stored)}
+    table |= {path: StoredFile.of(content) for path, content in files.items()}
+    return files | {MANIFEST: replace(manifest, files=table).to_json(record.format)}

@@ -1,0 +1,1 @@
+"""Talking to an MLflow store: connecting, finding versions, and explaining failures."""

@@ -1,0 +1,1 @@
+"""Finding the stored folders that no version refers to."""

@@ -1,0 +1,1 @@
+"""Objects on S3. The only importer of boto3."""

@@ -1,0 +1,1 @@
+"""Lazy tensors: their types, the bytes behind them, and reading many in one pass."""
