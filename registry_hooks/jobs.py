@@ -136,7 +136,7 @@ def _transform(store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: 
             name=name,
             alias=rule.alias,
             offers_alias=True,
-            repack=rule.repack,
+            output_format=rule.output_format,
             into=rule.into,
             own_steps=rule.own_steps,
             validation=replace(rule.validation, fit=fit),

@@ -11,9 +11,9 @@ from typing import Any
 from modelops.jobs.for_hooks import (
     LAYOUT,
     OWN_PREFIX,
+    OutputFormat,
     OwnSteps,
     Recipe,
-    Repack,
     Validation,
     Version,
     catalogue,
@@ -46,7 +46,7 @@ class Rule:
     file: str | None = None
     drop_unknown: bool = False
     keep_classes: tuple[str, ...] = ()
-    repack: Repack = field(default_factory=Repack)
+    output_format: OutputFormat = field(default_factory=OutputFormat)
     base: str | None = None
     """The ref to transform, when the version that triggered the rule is only another parent."""
     into: str | None = None
@@ -101,7 +101,7 @@ class Rule:
         if isinstance(self.action, ExportAction):
             return _key(self.action.kind, self.action.params, self.file)
         calls = [(call.step, call.params, *["optional"] * call.optional) for call in self.action.calls]
-        repack = [] if self.repack == Repack() else [asdict(self.repack)]
+        repack = [] if self.output_format == OutputFormat() else [asdict(self.output_format)]
         plugins = [plugin.identity for plugin in self.own_steps.behind(call.step for call in self.action.calls)]
         later = _those_set(base=self.base, into=self.into, plugins=plugins)
         return _key(self.action.to, calls, self.file, self.destination, *sorted(self.keep_classes), *repack, *later)

@@ -10,20 +10,20 @@ from modelops.jobs.for_hooks import (
     FUNCTION_FORM,
     UNKNOWN,
     Catalogue,
+    OutputFormat,
     OwnSteps,
     Recipe,
-    Repack,
     Request,
     Validation,
     check_alias,
     check_model_name,
     class_patterns,
     make_plan,
+    output_format_of,
     parents_in,
     parse_params,
     read_recipe,
     recipe_in,
-    repack_of,
 )
 from registry_hooks.rules import VERSION, Rule
 from registry_hooks.rules_reader import Reader
@@ -48,7 +48,7 @@ def with_transform(rule: Rule, entry: Reader) -> Rule:
         own_steps=own_steps or OwnSteps(),
         drop_unknown=bool(entry.get("drop_unknown", bool)),
         keep_classes=_keep_classes(entry),
-        repack=_repack(entry),
+        output_format=_repack(entry),
         destination=entry.get("destination", str, _check_destination) or "{model}",
         alias=entry.get("alias", str, check_alias),
         validation=_validation(entry, recipe, layout),
@@ -122,12 +122,12 @@ def _recipe(entry: Reader, layout: str | None, steps: Catalogue) -> Recipe:
     return recipe
 
 
-def _repack(entry: Reader) -> Repack:
+def _repack(entry: Reader) -> OutputFormat:
     size = entry.values.parsed("max_shard_size")
     size = size if type(size) is int else entry.get("max_shard_size", str)
     with entry.about("as" if size is None else "max_shard_size"):
-        return Request(repack=repack_of(entry.get("as", str), size)).repack
-    return Repack()
+        return Request(output_format=output_format_of(entry.get("as", str), size)).output_format
+    return OutputFormat()
 
 
 def _names_a_function(entry: Reader) -> bool:

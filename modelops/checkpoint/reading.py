@@ -1,8 +1,9 @@
 """How a reader treats the Python classes that a file names, and its report of what it kept and left out."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 from modelops.base.errors import InputError
 
@@ -48,6 +49,8 @@ class Reading:
     left_out: tuple[LeftOut, ...] = ()
     corrections: tuple[str, ...] = ()
     """The kinds of value in this file that release 1 read wrongly."""
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The metadata of a lone safetensors file, which a safetensors file that is made from it keeps."""
     numpy_core: str = NUMPY_1_CORE
     """The name that the file uses for NumPy's core package. An allow-list for `torch.load` must use the same."""
 

@@ -12,7 +12,7 @@ from modelops.engine.parent_parameters import parents_in
 from modelops.engine.plan import make_plan, parse_params, raise_all
 from modelops.exports.features.batches import Batching
 from modelops.exports.poses.chunks import Chunking
-from modelops.formats.containers.folders.sharding import Repack
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.check.own_metrics import FUNCTION_FORM
 from modelops.jobs.export import Destination, Exported, run_feature_export, run_pose_export
@@ -20,7 +20,7 @@ from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.own_steps import OwnSteps
 from modelops.jobs.plugins.recipes import Recipe, read_recipe, recipe_in
 from modelops.jobs.pruners import Pruned
-from modelops.jobs.request import Request, repack_of
+from modelops.jobs.request import Request, output_format_of
 from modelops.jobs.source.other_parents import opening_parents, read_fit
 from modelops.jobs.source.resolve import resolve
 from modelops.jobs.source.source import Source, open_source

@@ -110,8 +110,8 @@ class Registration:
             if operation == "import"
             else _still_named(kept_classes([source, *self.other_parents]), result),
             parent_kept_classes=kept,
-            output_format=request.repack.format,
-            max_shard_bytes=request.repack.max_shard_bytes,
+            output_format=request.output_format.format,
+            max_shard_bytes=request.output_format.max_shard_bytes,
             is_folder=folder is not None,
             parent_runs={item.id: item.run_id for item in self._parents if item and item.run_id},
             headline=self._headline(operation),
@@ -132,7 +132,7 @@ class Registration:
 
     def _headline(self, operation: str) -> str:
         """A headline for the version's description, which is used when no step supplies one."""
-        repack, source = self.request.repack, self.source
+        repack, source = self.request.output_format, self.source
         if operation == "import":
             return f"Imported {source.origin.label.rstrip('/').rpartition('/')[2]}"
         if repack.max_shard_bytes is not None:

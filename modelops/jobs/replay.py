@@ -9,7 +9,7 @@ from modelops.checkpoint.findings import failures_in
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.ledger import Contents
 from modelops.engine.plan import Call, make_plan
-from modelops.formats.containers.folders.sharding import Repack
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.integrity import is_intact_import
 from modelops.jobs.source.other_parents import Opener, opening_parents
 from modelops.jobs.source.source import Source, open_source
@@ -75,7 +75,7 @@ def _derive(parent: Source, record: Record, folder: ModelFolder, known: Catalogu
         calls = [Call(step["step"], step["params"]) for step in record.steps]
         plan = make_plan(known, parent.label, checkpoint.layout.name, None, calls, {}) if calls else ()
         derivation = Derivation(known, parent, plan, given, unseen=unseen).with_parents(opener, record.into)
-        packaged = derivation.package(Repack(record.output_format, record.max_shard_bytes))
+        packaged = derivation.package(OutputFormat(record.output_format, record.max_shard_bytes))
         outcome = packaged.outcome
         if failures := failures_in(outcome.findings):
             return [f"{check.name}: {check.detail}" for check in failures]

@@ -6,13 +6,12 @@ from typing import Any
 
 from modelops.base.errors import InputError
 from modelops.base.refs import check_alias, check_model_name
-from modelops.formats.containers.folders.sharding import Repack, parse_size
+from modelops.formats.containers.output_format import OutputFormat, parse_size
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.own_steps import OwnSteps
 from modelops.jobs.plugins.recipes import Recipe
 from modelops.jobs.write.output import Output
-from modelops.jobs.write.packing import FOLDER_FORMATS
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Request:
     offers_alias: bool = False
     """Set by hooks: leave the alias alone if its holder's source is newer, or if the job ends without a version."""
     output: Output | None = None
-    repack: Repack = field(default_factory=Repack)
+    output_format: OutputFormat = field(default_factory=OutputFormat)
     into: str | None = None
     own_steps: OwnSteps = field(default_factory=OwnSteps)
     dry_run: bool = False
@@ -41,14 +40,14 @@ class Request:
             check_model_name(self.name)
         if self.alias is not None:
             check_alias(self.alias)
-        if self.output is None and self.repack.format not in (None, *FOLDER_FORMATS):
+        if self.output is None and not self.output_format.fits_a_version:
             raise InputError(
-                f"a version is stored as {' or '.join(FOLDER_FORMATS)}, not as {self.repack.format}.",
+                f"a version is stored as torch or safetensors, not as {self.output_format.format}.",
                 "add --output PATH to write a file in that format.",
             )
 
 
-def repack_of(format_name: str | None, max_shard_size: str | int | None) -> Repack:
+def output_format_of(format_name: str | None, max_shard_size: str | int | None) -> OutputFormat:
     """Parse the values of `--as` and `--max-shard-size`."""
     name = None if format_name is None else catalogue().writer(format_name).name
-    return Repack(name, None if max_shard_size is None else parse_size(max_shard_size))
+    return OutputFormat(name, None if max_shard_size is None else parse_size(max_shard_size))

@@ -28,7 +28,7 @@ from modelops.engine.plan import Planned, make_plan
 from modelops.engine.runner import Outcome, measure
 from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.folders.finding import DISTRIBUTED
-from modelops.formats.containers.folders.sharding import Repack
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import NoParent
 from modelops.jobs.check.integrity import check_source
 from modelops.jobs.check.recorded_parent import recorded_parent
@@ -108,7 +108,7 @@ def _plan(source: Source, request: Request) -> tuple[Planned, ...]:
             return make_plan(known, source.label, UNKNOWN.name, None, recipe.calls, request.settings)
     layout = source.layout
     is_distributed = source.model is not None and source.model.kind == DISTRIBUTED
-    is_carried = request.given or source.drop_unknown or source.keep_classes or request.repack != Repack()
+    is_carried = request.given or source.drop_unknown or source.keep_classes or request.output_format != OutputFormat()
     has_other_work = is_carried or is_distributed or request.into or validation.function or validation.fit
     if layout == UNKNOWN.name and has_other_work and not (recipe.to or recipe.calls or request.settings):
         return ()
@@ -145,13 +145,15 @@ class _Transformation:
             return False
         checkpoint = self.source.checkpoint
         # A lone file that --output merely writes in another format counts as unchanged.
-        is_repacked = (self.source.model or not self.request.output) and repacks(self.source, self.request.repack)
+        is_repacked = (self.source.model or not self.request.output) and repacks(
+            self.source, self.request.output_format
+        )
         return not (checkpoint.has_unknown or is_repacked) and self.request.given.items() <= checkpoint.sidecars.items()
 
     @property
     def writes_one_file(self) -> bool:
         output = self.request.output
-        return output is not None and not output.is_folder(self.derivation.packed_like, self.request.repack)
+        return output is not None and not output.is_folder(self.derivation.packed_like, self.request.output_format)
 
     def dry_run(self) -> Result:
         outcome = self._package().outcome
@@ -224,7 +226,7 @@ class _Transformation:
         job = registration.job("transform", entry, outcome.result, like, self.steps, self.derivation.into)
         with draft_version(store, replace(job, planned_ledger=self._planned_ledger(outcome))) as draft:
             written = write_checked(source, packaged, request.validation, draft.folder)
-            is_torch_file = request.repack.format in (None, TORCH.name)
+            is_torch_file = request.output_format.format in (None, TORCH.name)
             version = draft.commit(with_loading_note(written, outcome.result, like, is_torch_file=is_torch_file))
         return replace(registration.finish(draft, version, written.ledger), asked_for=written.evaluated)
 
@@ -243,8 +245,8 @@ class _Transformation:
             name,
         ]
         is_folder = self.derivation.packed_like.model is not None  # a lone file is written as torch's in any case
-        if request.repack != Repack() and (is_folder or request.repack != Repack(TORCH.name)):
-            parts.append(asdict(request.repack))
+        if request.output_format != OutputFormat() and (is_folder or request.output_format != OutputFormat(TORCH.name)):
+            parts.append(asdict(request.output_format))
         if kept := source.newly_kept:
             parts.append({"kept": kept})
         if others:
@@ -265,7 +267,7 @@ class _Transformation:
     def _package(self) -> Package:
         require_distinct_paths(self.source.checkpoint.tree, self.source.label)
         packaged, validation = (
-            self.derivation.package(self.request.repack, as_one_file=self.writes_one_file),
+            self.derivation.package(self.request.output_format, as_one_file=self.writes_one_file),
             self.request.validation,
         )
         outcome = packaged.outcome

@@ -9,8 +9,8 @@ from modelops.base.arguments import checked_arguments
 from modelops.base.text import some
 from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.folders.earlier import earlier_files, holds_weights
-from modelops.formats.containers.folders.sharding import Repack
-from modelops.jobs.request import repack_of
+from modelops.formats.containers.output_format import OutputFormat
+from modelops.jobs.request import output_format_of
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import open_source, purpose_to_show
 from modelops.jobs.write.fetch import fetch
@@ -62,10 +62,10 @@ def pull(
         CheckError: The stored files do not match what was recorded.
         StoreError: The registry or the storage failed.
     """
-    folder, repack = local_output(output), repack_of(output_format, max_shard_size)
-    purpose = purpose_to_show(ref) if repack == Repack() else "use"
+    folder, repack = local_output(output), output_format_of(output_format, max_shard_size)
+    purpose = purpose_to_show(ref) if repack == OutputFormat() else "use"
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose) as source:
-        if repack == Repack():  # the names are known, so a refusal need not wait for the copy
+        if repack == OutputFormat():  # the names are known, so a refusal need not wait for the copy
             _displaced(folder, [source.entry if source.model else Path(source.entry).name], overwrite)
         with staged_for(folder, inside=True) as staged:
             paths, warnings = fetch(source, repack, LocalLocation(staged.path))

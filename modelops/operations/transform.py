@@ -17,7 +17,7 @@ from modelops.jobs.check.own_metrics import FUNCTION_FORM, EvalFunction
 from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
 from modelops.jobs.plugins.recipes import Recipe, read_recipe
 from modelops.jobs.plugins.working_folder import anchored
-from modelops.jobs.request import Request, repack_of
+from modelops.jobs.request import Request, output_format_of
 from modelops.jobs.results import Result
 from modelops.jobs.source.other_parents import opening_parents, read_fit
 from modelops.jobs.source.resolve import RefLike
@@ -122,7 +122,7 @@ def transform(
             name=name,
             alias=alias,
             output=None if target is None else Output(target, overwrite),
-            repack=repack_of(output_format, max_shard_size),
+            output_format=output_format_of(output_format, max_shard_size),
             into=None if into is None else as_text(here.ref(into)),
             own_steps=own_steps,
             dry_run=dry_run,

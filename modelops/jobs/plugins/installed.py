@@ -13,7 +13,7 @@ from modelops.engine.plan import param_for
 from modelops.engine.step import Effects, Step
 from modelops.formats.containers.container import TORCH, Container, OneFile, TorchZip
 from modelops.formats.containers.folders.folder import Folder
-from modelops.formats.containers.folders.sharding import Repack
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.plugins.step_info import describe_step
 
 GROUP = "modelops.plugins"
@@ -31,8 +31,8 @@ def container(format_name: str = TORCH.name) -> Container:
     return {TORCH.name: TorchZip}.get(writer.name, OneFile)(readers, writer)
 
 
-def folder_container(repack: Repack | None = None) -> Folder:
-    return Folder(catalogue().readers.values(), repack or Repack())
+def folder_container(repack: OutputFormat | None = None) -> Folder:
+    return Folder(catalogue().readers.values(), repack or OutputFormat())
 
 
 def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:

@@ -10,7 +10,7 @@ from modelops.engine.ledger import Contents, with_own_origins
 from modelops.engine.plan import Planned
 from modelops.engine.runner import Outcome, apply_plan, layout_findings
 from modelops.formats.containers.folders.finding import DISTRIBUTED
-from modelops.formats.containers.folders.sharding import Repack
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.plugins.installed import container
 from modelops.jobs.source.other_parents import Opener, as_parent, bind_parents
 from modelops.jobs.source.source import Source
@@ -55,7 +55,7 @@ class Derivation:
         sidecars = {name: content for name, content in source.checkpoint.sidecars.items() if name not in self.unseen}
         return apply_plan(self.catalogue, source.label, replace(source.checkpoint, sidecars=sidecars), self.plan, given)
 
-    def package(self, repack: Repack, *, as_one_file: bool = False) -> Package:
+    def package(self, repack: OutputFormat, *, as_one_file: bool = False) -> Package:
         outcome = self.apply()
         if self.into is None:
             packaged = package(self.source, outcome, repack, as_one_file=as_one_file)
@@ -63,7 +63,7 @@ class Derivation:
             packaged = self._package_into(self.into, outcome, repack, as_one_file)
         return replace(packaged, other_parents=self.others)
 
-    def _package_into(self, into: Source, outcome: Outcome, repack: Repack, as_one_file: bool) -> Package:
+    def _package_into(self, into: Source, outcome: Outcome, repack: OutputFormat, as_one_file: bool) -> Package:
         if failures_in(outcome.findings):
             return Package(outcome, container(), self.source.found)
         target = as_parent(into, [other is into for other in self.others].index(True) + 1).checkpoint

@@ -8,7 +8,7 @@ from modelops.checkpoint.findings import checks_in, notes_in, require_passed
 from modelops.engine.runner import apply_plan
 from modelops.formats.containers.container import TORCH, Packing
 from modelops.formats.containers.folders.finding import CHECKPOINT
-from modelops.formats.containers.folders.sharding import Repack
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.check.copies import copy_verified, write_sidecars
 from modelops.jobs.plugins.installed import catalogue
@@ -18,20 +18,20 @@ from modelops.jobs.write.write import write_checked
 from modelops.storage.local import LocalLocation
 
 
-def fetch(source: Source, repack: Repack, folder: LocalLocation) -> tuple[list[str], list[str]]:
+def fetch(source: Source, repack: OutputFormat, folder: LocalLocation) -> tuple[list[str], list[str]]:
     """Download `source` into `folder`. Returns the paths written, the checkpoint's first, and warnings."""
-    if repack != Repack():
+    if repack != OutputFormat():
         return _convert(source, repack, folder)
     paths, stored = copy_verified(source, folder), source.origin.stored
     is_child = stored is not None and stored.record.operation == "transform"
     if is_child and source.model and source.model.kind == CHECKPOINT and source.checkpoint.is_program:
         # Whoever pulls a result expects weights that torch.load opens without running anything.
-        paths = [_convert(source, Repack(TORCH.name), folder, keeps_name=True)[0][0], *paths]
+        paths = [_convert(source, OutputFormat(TORCH.name), folder, keeps_name=True)[0][0], *paths]
     return list(dict.fromkeys(paths)), notes_in(source.warnings() if source.model else (), warnings=True)
 
 
 def _convert(
-    source: Source, repack: Repack, folder: LocalLocation, keeps_name: bool = False
+    source: Source, repack: OutputFormat, folder: LocalLocation, keeps_name: bool = False
 ) -> tuple[list[str], list[str]]:
     # A faulty checkpoint can be pulled too, so its layout's checks are not run.
     checkpoint = source.checkpoint

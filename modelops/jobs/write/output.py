@@ -11,8 +11,8 @@ from modelops.base.text import some
 from modelops.checkpoint.findings import failures_in, warning
 from modelops.formats.containers.container import has_checkpoint_suffix
 from modelops.formats.containers.folders.finding import DISTRIBUTED
-from modelops.formats.containers.folders.sharding import Repack
 from modelops.formats.containers.mlmodel import MLMODEL
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.source.sidecars import stale_neighbours
 from modelops.jobs.source.source import Source
@@ -29,7 +29,7 @@ class Output:
     path: Path
     overwrite: bool
 
-    def is_folder(self, source: Source, repack: Repack) -> bool:
+    def is_folder(self, source: Source, repack: OutputFormat) -> bool:
         """Whether the output is a folder.
 
         It is if the source is a model folder, unless the output's name or format is that of a file.

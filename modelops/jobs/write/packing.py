@@ -15,8 +15,8 @@ from modelops.formats.containers.container import TORCH, Container, Packing, has
 from modelops.formats.containers.folders.configs import is_training_file, model_class, model_config, stated_sizes
 from modelops.formats.containers.folders.finding import CHECKPOINT, DISTRIBUTED, FolderPacking
 from modelops.formats.containers.folders.folder import PatchedProgram
-from modelops.formats.containers.folders.sharding import Repack
 from modelops.formats.containers.mlmodel import MLMODEL
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.formats.torch.patching import why_not_patchable
 from modelops.jobs.plugins.installed import catalogue, container, folder_container
 from modelops.jobs.source.source import Source
@@ -43,7 +43,7 @@ class Package:
         return isinstance(self.like, FolderPacking)
 
 
-def package(source: Source, outcome: Outcome, repack: Repack, *, as_one_file: bool = False) -> Package:
+def package(source: Source, outcome: Outcome, repack: OutputFormat, *, as_one_file: bool = False) -> Package:
     model = source.packing
     is_folder = isinstance(model, FolderPacking) and model.kind != DISTRIBUTED and not as_one_file
     networks = model.networks if isinstance(model, FolderPacking) and is_folder else ()
@@ -72,7 +72,7 @@ def package(source: Source, outcome: Outcome, repack: Repack, *, as_one_file: bo
     return Package(_with_files(outcome, writer.arrange(outcome.result, model)), writer, model)
 
 
-def repacks(source: Source, repack: Repack) -> bool:
+def repacks(source: Source, repack: OutputFormat) -> bool:
     """Whether `repack` would change the source's format or sharding, even in a job without steps."""
     model = source.packing
     if not isinstance(model, FolderPacking):
@@ -90,7 +90,7 @@ def _has_format(found: str | None, wanted: str) -> bool:
     return str(found).startswith(wanted)
 
 
-def _changes_format(source: Source, repack: Repack) -> bool:
+def _changes_format(source: Source, repack: OutputFormat) -> bool:
     """Whether `--as` changes the format of an MLflow model's one checkpoint.
 
     There, `torch` means a plain state dict.
@@ -100,7 +100,7 @@ def _changes_format(source: Source, repack: Repack) -> bool:
     )
 
 
-def _why_untrue(source: Source, model: FolderPacking, outcome: Outcome, repack: Repack) -> str | None:
+def _why_untrue(source: Source, model: FolderPacking, outcome: Outcome, repack: OutputFormat) -> str | None:
     """Why the MLflow flavours' loaders could not be trusted to load the result, or None if they can."""
     checkpoint = source.checkpoint
     if model.kind == CHECKPOINT:
@@ -129,7 +129,7 @@ def _why_untrue(source: Source, model: FolderPacking, outcome: Outcome, repack: 
     return f"its weights no longer have the same names and shapes ({some(moved, 3)})" if moved else None
 
 
-def _as_one_file(source: Source, model: FolderPacking, outcome: Outcome, repack: Repack) -> Package:
+def _as_one_file(source: Source, model: FolderPacking, outcome: Outcome, repack: OutputFormat) -> Package:
     result, own = outcome.result, source.checkpoint
     sidecars = {name: content for name, content in result.sidecars.items() if name not in own.sidecars}
     lent = {source.family_files[name] for name in source.lent_sidecars}

@@ -20,8 +20,9 @@ from modelops.formats.containers.distributed import read_distributed
 from modelops.formats.containers.folders.configs import dump_json
 from modelops.formats.containers.folders.finding import DISTRIBUTED, FolderPacking, find_model
 from modelops.formats.containers.folders.networks import Network, parse_json, read_network
-from modelops.formats.containers.folders.sharding import Repack, plan_network
+from modelops.formats.containers.folders.sharding import plan_network
 from modelops.formats.containers.mlmodel import MLMODEL, as_sidecar, read_mlmodel
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.formats.detection import read_file
 from modelops.formats.safetensors import tie_warnings, write_safetensors
 from modelops.formats.torch.patching import write_patched
@@ -53,7 +54,7 @@ class CarriedFile(Data):
 @dataclass(frozen=True)
 class Folder:
     readers: Collection[Reader]
-    repack: Repack = field(default_factory=Repack)
+    repack: OutputFormat = field(default_factory=OutputFormat)
 
     def find(self, files: Files) -> list[Packing]:
         return list(filter(None, [find_model(files)]))
@@ -104,7 +105,7 @@ class Folder:
         for old in like.networks:
             state = _state_of(checkpoint, like, old)
             is_flat = isinstance(state, dict) and state and all(isinstance(item, Tensor) for item in state.values())
-            is_torch_file = old.format != "safetensors" and not old.is_sharded and self.repack == Repack()
+            is_torch_file = old.format != "safetensors" and not old.is_sharded and self.repack == OutputFormat()
             if not (is_flat or is_torch_file):
                 raise InputError(f"what is to go in {old.entry} is not a flat state dict.", _AS_ONE_FILE)
             planned.append(plan_network(old, like.place_of(old), state, self.repack) if old.naming and is_flat else old)

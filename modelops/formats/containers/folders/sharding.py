@@ -1,38 +1,19 @@
 """Which file each tensor of a network goes to."""
 
 import posixpath
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from modelops.base.errors import InputError
 from modelops.checkpoint.tree import path_of
 from modelops.engine.ledger import main_origin
 from modelops.formats.containers.folders.networks import Network
+from modelops.formats.containers.output_format import OutputFormat
 from modelops.tensors.data import Data
 from modelops.tensors.tensor import Tensor
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
-
-@dataclass(frozen=True)
-class Repack:
-    """The requested changes to how a result is stored: `--as` and `--max-shard-size`."""
-
-    format: str | None = None
-    max_shard_bytes: int | None = None
-
-
-def parse_size(size: str | int) -> int:
-    """Parse a number of bytes, or text such as `2GB`. `GB` and the like are decimal, and `GiB` and the like binary."""
-    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) *([kmgt]i?|)b?", str(size).strip().lower())
-    if found is None or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
-        raise InputError(f"--max-shard-size {size!r} is not a size.", "write it like 2GB, 500MB or 30kB.")
-    return count
-
-
-def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any], repack: Repack) -> Network:
+def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any], repack: OutputFormat) -> Network:
     """Plan the files that will hold `state`. Without a new size limit, each tensor stays in its original shard."""
     assert old.naming is not None
     naming = replace(old.naming, is_safetensors=repack.format == "safetensors") if repack.format else old.naming
