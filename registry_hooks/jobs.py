@@ -141,6 +141,7 @@ def _transform(store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: 
             own_steps=rule.own_steps,
             validation=replace(rule.validation, fit=fit),
             tags=tags,
+            has_work_without_steps=True,
         )
         done = run_request(widened_to_results(reading), source, request, opener)
     warnings = tuple(done.warnings)

@@ -34,6 +34,8 @@ class Request:
     validation: Validation = field(default_factory=Validation)
     tags: Mapping[str, str] = field(default_factory=dict)
     """Tags that the new version is created with."""
+    has_work_without_steps: bool = False
+    """Whether something was asked for that makes sense with no step, such as another format or a sidecar."""
 
     def __post_init__(self) -> None:
         if self.name is not None:

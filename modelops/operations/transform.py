@@ -127,6 +127,9 @@ def transform(
             own_steps=own_steps,
             dry_run=dry_run,
             force=force,
+            has_work_without_steps=any(
+                (sidecars, drop_unknown, keep_classes, output_format, max_shard_size, into, has_function, fits)
+            ),
             validation=Validation.of(evaluate, eval_part, drift, samples, requirements),
         )
         if fits is not None:
