@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from weakref import WeakSet
 
 from modelops.base.errors import InputError, MissingError, ModelopsError, PermanentError, StoreError
 from modelops.base.limits import MIB
@@ -19,6 +20,7 @@ from modelops.tensors.streams import Sink, require_range
 
 _WRITE_BACK_BYTES = 32 * MIB
 _USER_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
+_held_open: "WeakSet[LocalFile]" = WeakSet()
 
 
 def os_error(error: OSError, action: str, path: object) -> ModelopsError:
@@ -122,10 +124,10 @@ class LocalLocation(Location):
         self._private.append(Path(error.filename))
 
     def open(self) -> "LocalFile":
-        return LocalFile(self.path)
+        return LocalFile(self.path, may_reopen=True)
 
     def open_once(self) -> "LocalFile":
-        return _PassingFile(self.path)
+        return _PassingFile(self.path, may_reopen=True)
 
     @contextmanager
     def create(self, size: int = 0) -> Iterator[Sink]:
@@ -169,43 +171,66 @@ def _regular_size(path: Path) -> int | None:
 
 
 class LocalFile:
+    """A regular file, which must not change while it is being read.
+
+    A model may have more files than a process can hold open. Once a quarter of that limit is taken, a further file
+    that `may_reopen` is opened anew for each read. A temporary copy may not, since it is deleted once it is open.
+    """
+
     identity = None
 
-    def __init__(self, path: Path, name: str | None = None) -> None:
+    def __init__(self, path: Path, name: str | None = None, *, may_reopen: bool = False) -> None:
         self.name = name or str(path)
         with os_errors("read", self.name):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(f"{self.name} is not a regular file.")
-            self._file = path.open("rb", buffering=0)
-        self._stamp = self._current_stamp()
+            self._path, self._file = path.absolute(), path.open("rb", buffering=0)
+        self._stamp = _stamp(self._file.fileno())
         self.size = self._stamp[0]
+        if may_reopen and len(_held_open) >= os.sysconf("SC_OPEN_MAX") // 4:
+            self._file.close()
+        else:
+            _held_open.add(self)
 
     def read(self, offset: int, length: int) -> Chunk:
         require_range(self, offset, length)
         try:
-            content = os.pread(self._file.fileno(), length, offset)
+            if not self._file.closed:
+                return self._read(self._file.fileno(), offset, length)
+            with self._path.open("rb", buffering=0) as file:
+                return self._read(file.fileno(), offset, length)
+        except FileNotFoundError:
+            raise self._changed() from None
         except OSError as error:
             raise os_error(error, "read", self.name) from error
-        if len(content) != length or self._current_stamp() != self._stamp:
-            raise StoreError(
-                f"{self.name} changed while it was being read.", "run it again once nothing is writing to it."
-            )
-        return content
 
     def close(self) -> None:
         self._file.close()
+        _held_open.discard(self)
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+    def _read(self, descriptor: int, offset: int, length: int) -> Chunk:
+        content = os.pread(descriptor, length, offset)
+        if len(content) != length or _stamp(descriptor) != self._stamp:
+            raise self._changed()
+        return content
+
+    def _changed(self) -> StoreError:
+        return StoreError(
+            f"{self.name} changed while it was being read.", "run it again once nothing is writing to it."
+        )
 
 
 class _PassingFile(LocalFile):
-    def read(self, offset: int, length: int) -> Chunk:
-        content = super().read(offset, length)
+    def _read(self, descriptor: int, offset: int, length: int) -> Chunk:
+        content = super()._read(descriptor, offset, length)
         if length >= MIB:
-            _release(self._file.fileno(), offset + length)
+            _release(descriptor, offset + length)
         return content
+
+
+def _stamp(descriptor: int) -> tuple[int, int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 def _release(descriptor: int, size: int) -> None:

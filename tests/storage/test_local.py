@@ -1,0 +1,58 @@
+"""Local files, of which a model may have more than a process can hold open."""
+
+import os
+import resource
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from modelops.base.errors import StoreError
+from modelops.storage.files import Files
+from modelops.storage.local import LocalFile, LocalLocation
+
+COUNT = 400
+
+
+@pytest.fixture
+def shards():
+    """400 files, all opened under macOS's default limit of 256."""
+    Path("model").mkdir()
+    for number in range(COUNT):
+        Path(f"model/{number}").write_text(f"{number:03}")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        with closing(Files(LocalLocation(Path("model")))) as files:
+            yield [files.open(str(number)) for number in range(COUNT)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_more_files_than_may_be_open_are_read_even_from_another_folder(shards, monkeypatch):
+    monkeypatch.chdir("model")
+    assert [int(file.read(0, 3)) for file in shards] == list(range(COUNT))
+
+
+@pytest.mark.parametrize("number", [0, COUNT - 1])
+def test_file_that_is_rewritten_in_mid_read_is_noticed(shards, number):
+    Path(f"model/{number}").write_text("longer")
+    with pytest.raises(StoreError, match="changed while it was being read"):
+        shards[number].read(0, 3)
+
+
+def test_file_that_is_deleted_or_replaced_by_one_of_the_same_size_and_date_is_noticed(shards):
+    last = Path(f"model/{COUNT - 1}")
+    Path("other").write_text("new")
+    os.utime("other", ns=(0, last.stat().st_mtime_ns))
+    for change in (lambda: os.replace("other", last), last.unlink):
+        change()
+        with pytest.raises(StoreError, match="changed while it was being read"):
+            shards[-1].read(0, 3)
+
+
+def test_temporary_copy_outlives_its_path_however_many_files_are_open(shards):
+    Path("copy").write_text("abc")
+    with closing(LocalFile(Path("copy"))) as file:
+        Path("copy").unlink()
+        assert file.read(0, 3) == b"abc"
