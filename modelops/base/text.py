@@ -16,15 +16,21 @@ _QUERY = re.compile(r"(\b(?:https?|postgres|mysql|mssql)[\w+]*://[^\s?'\"]*|url:
 
 
 def decode_text(raw: bytes, name: str) -> str:
-    """Decode UTF-8, or the UTF-16 or UTF-32 that a byte order mark announces, with plain newlines."""
+    """Decode UTF-8, with or without a byte order mark, to text with plain newlines."""
     try:
-        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+        text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: the text is not UTF-8.", "save the file as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{name} holds NUL bytes, so it is not text.", "save the file as UTF-8.")
-    return text.removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
+    if found := re.search("[\0\x1a]", text):  # valid UTF-8, but a reader would take it for part of a word
+        line = text.count("\n", 0, found.start()) + 1
+        raise InputError(f"{name}, line {line}: {found[0]!a} is not text.", "save the file as plain UTF-8.")
+    return text
+
+
+def ascii_in(raw: bytes) -> str:
+    """The ASCII characters of a file, to search for a key in. A config is then refused for its encoding, not missed."""
+    return raw.decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")
 
 
 def invalid_json(name: object, error: json.JSONDecodeError, hint: str) -> InputError:

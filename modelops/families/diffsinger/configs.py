@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelops.base.errors import InputError
-from modelops.base.text import counted
+from modelops.base.text import ascii_in, counted
 from modelops.base.yaml_text import dump_yaml, load_yaml, plain
 from modelops.families.diffsinger.selection import row_named
 from modelops.families.diffsinger.sidecars import CONFIG, MAP, RIGHT_FILES, as_row, named
@@ -17,7 +17,7 @@ from modelops.families.diffsinger.sidecars import CONFIG, MAP, RIGHT_FILES, as_r
 _OWN_KEYS = ("num_spk", "use_spk_id", "spk_ids", "raw_data_dir", "binary_data_dir", "base_config", "augmentation_args")
 _KEYS = {*_OWN_KEYS, "datasets", "speakers", "speaker", "spk_id", "test_prefixes", "task_cls", "binarizer_cls"}
 _KEYS |= {"fixed_pitch_shifting", "enabled", "targets"}
-_TELLING_KEY = re.compile(rf"""\b({"|".join(_OWN_KEYS)}|speakers?)["']?[ \t]*:""".encode(), re.I)
+_TELLING_KEY = re.compile(rf"""\b({"|".join(_OWN_KEYS)}|speakers?)["']?[ \t]*:""", re.I)
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -115,8 +115,7 @@ def configs_in_folder(files: Sequence[str], read: Callable[[str], bytes]) -> lis
 
 
 def _is_config(file: str, raw: bytes) -> bool:
-    letters = raw.replace(b"\0", b"")  # so that keys show in UTF-16 too
-    if file.lower() in (MAP, "lang_map.json") or not _TELLING_KEY.search(letters):
+    if file.lower() in (MAP, "lang_map.json") or not _TELLING_KEY.search(ascii_in(raw)):
         return False
     with suppress(InputError):
         if not isinstance(settings := _load(file, raw), dict):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
 from modelops.base.errors import CheckError, InputError, listed
-from modelops.base.text import counted, decode_text
+from modelops.base.text import ascii_in, counted
 from modelops.base.yaml_text import load_yaml
 from modelops.families.jasper.architecture import Architecture, Block, read_architecture
 from modelops.families.jasper.v1_config import feature_type, lower_case, read_toml, translate
@@ -17,7 +17,7 @@ from modelops.families.jasper.v1_config import feature_type, lower_case, read_to
 SUFFIXES = (".yaml", ".yml", ".toml")
 SIDECARS = tuple(f"*{suffix}" for suffix in SUFFIXES)
 _NETWORK_SECTION = re.compile(
-    rb"""^[ \t]*(\[\[[ \t]*)?["']?jasper["']?[ \t]*(\]\]|[:=])|[{,][ \t]*["']?jasper["']?[ \t]*:""", re.I | re.M
+    r"""^[ \t]*(\[\[[ \t]*)?["']?jasper["']?[ \t]*(\]\]|[:=])|[{,][ \t]*["']?jasper["']?[ \t]*:""", re.I | re.M
 )
 
 
@@ -45,14 +45,7 @@ class Config:
 def config_files(sidecars: Mapping[str, bytes], suffixes: tuple[str, ...] = SUFFIXES) -> list[str]:
     """The sidecars that describe a Jasper network. A folder may bring along YAML files of other kinds."""
     named = [name for suffix in suffixes for name in sorted(sidecars) if name.lower().endswith(suffix)]
-    return [name for name in named if _has_network_section(sidecars[name], name)]
-
-
-def _has_network_section(raw: bytes, name: str) -> bool:
-    # Unrelated files may be in any encoding. A Jasper config in a bad one is refused later, when it is read.
-    with suppress(InputError):
-        raw = decode_text(raw, name).encode()
-    return bool(_NETWORK_SECTION.search(raw.replace(b"\0", b"").replace(b"\r", b"\n")))
+    return [name for name in named if _NETWORK_SECTION.search(ascii_in(sidecars[name]))]
 
 
 def read_config(sidecars: Mapping[str, bytes]) -> Config | None:

@@ -23,7 +23,6 @@ from tests.support.command_line import fails, ok
 CONF, SCP, LABELS, UNITS = "conf/ctc_config.yaml", "data/dev/fbank.scp", "data/dev/phn_text", "data/units"
 UNTIDY = {
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "UTF-16": lambda text: text.encode("utf-16"),
     "tabs and blank lines": lambda text: ("\n" + text.replace(" ", "\t").replace("\n", " \n\n")).encode(),
     "no last newline": lambda text: text.replace(" ", "  ").rstrip().encode(),
 }
@@ -42,6 +41,20 @@ def test_untidy_files_read_as_clean_ones(features, untidy):
         path.write_bytes(untidy(path.read_text()))
     ok(*features, "--output", "out")
     assert_same_export("out", "clean")
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        ("a\nb\n".encode("utf-16"), "line 1: the text is not UTF-8"),
+        ("a\nb\n".encode("utf-16-le"), "line 1: '.x00' is not text"),
+        (b"\xef\xbb\xbfa\r\n\xe9\r\n", "line 2: the text is not UTF-8"),
+        (b"a\nb\n\x1a", "line 3: '.x1a' is not text"),
+    ],
+)
+def test_table_that_is_not_utf8_text_is_refused_with_its_line(raw, cause):
+    with pytest.raises(InputError, match=f"units, {cause}"):
+        parse_vocabulary(raw, "units")
 
 
 def test_settings_may_be_quoted_or_in_another_case():

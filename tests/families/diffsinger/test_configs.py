@@ -26,16 +26,22 @@ def test_every_config_of_this_model_is_edited_whatever_its_name():
     assert {name: saved_config(name) for name in others} == others and "b.yaml is for the variance model" in warning
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_is_found_as_editors_save_it(encoding):
+def test_a_config_is_found_as_editors_save_it():
     experiment(release(), NAMES, {})
     text = yaml.safe_dump(CONFIG).replace("datasets", "Datasets").replace("speaker: ", "SPEAKER:\t")
-    Path("singer/mine.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    Path("singer/mine.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     drop_in_folder("--drop", "bass", given=["mine.yaml"])
     assert saved_config("mine.yaml") == {"datasets": [ALTO]}
 
 
-@pytest.mark.parametrize(("raw", "cause"), [(b"num_spk: [", "not valid YAML"), (b"speakers: [\xd0\xa1\xd3]", "UTF-8")])
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (b"num_spk: [", "not valid YAML"),
+        (b"speakers: [\xd0\xa1\xd3]", "UTF-8"),
+        ("num_spk: 5".encode("utf-16"), "UTF-8"),
+    ],
+)
 def test_a_config_that_cannot_be_read_is_not_passed_over(raw, cause):
     experiment(release(), NAMES, {})
     Path("mine.yaml").write_bytes(raw)

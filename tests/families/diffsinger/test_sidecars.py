@@ -74,9 +74,7 @@ def test_a_config_that_contradicts_the_map_is_refused():
         edited({"datasets": [{"speaker": "bass", "spk_id": 2}]}, {1})
 
 
-@pytest.mark.parametrize(
-    "raw", [codecs.BOM_UTF8 + '{\r\n\t"小雨": "1"}\r\n'.encode(), '{"小雨": 1.0}'.encode("utf-16")]
-)
+@pytest.mark.parametrize("raw", [codecs.BOM_UTF8 + '{\r\n\t"小雨": "1"}\r\n'.encode(), '{"小雨": 1.0}'.encode()])
 def test_a_map_is_read_as_editors_save_it(raw):
     assert read_names({"SPK_MAP.JSON": raw}, 2) == {"小雨": 1}
 

@@ -161,9 +161,10 @@ def test_anchors_and_merges_are_followed():
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.TOML", TOML), ("a.yaml", YAML)])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_reads_the_same(name, text, encoding):
-    assert read_config({name: text.replace("\n", "\r\n").encode(encoding)}) == read_config({name: text.encode()})
+def test_a_config_saved_on_windows_reads_the_same_unless_it_is_not_utf8(name, text):
+    assert read_config({name: text.replace("\n", "\r\n").encode("utf-8-sig")}) == read_config({name: text.encode()})
+    with pytest.raises(InputError, match=f"{name}, line 1: the text is not UTF-8"):
+        read_config({name: text.encode("utf-16")})
 
 
 def test_other_files_in_a_folder_are_not_read_as_configs():

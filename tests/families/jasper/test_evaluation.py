@@ -46,7 +46,7 @@ def assert_scores_as_the_case_does(path):
         LINES.encode(),
         json.dumps(OWN_FORM, indent=2).encode(),
         f"\n{LINES}".replace("\n", " \r\n\r\n").encode("utf-8-sig"),
-        LINES.upper().replace("UTT", "utt").replace("WAV", "wav").encode("utf-16"),
+        LINES.upper().replace("UTT", "utt").replace("WAV", "wav").encode(),
         LINES.replace("fox", "Fox!").replace("dog's", "dog\u2019s -").replace("utt", ".\\\\utt").encode(),
         LINES.replace('"text"', '"duration": 0.1, "text"').encode(),
     ],
