@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -18,8 +18,7 @@ from modelops.checkpoint.findings import (
     notes_in,
 )
 from modelops.records.stored import read_record, stored_json
-
-FORMAT = 2
+from modelops.records.upgrades import FORMAT, upgraded_lineage
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,8 @@ class Code:
 
 @dataclass(frozen=True)
 class Record:
+    format: ClassVar[int] = FORMAT
+
     operation: Literal["import", "transform"]
     name: str
     job: str
@@ -109,11 +110,6 @@ class Record:
     evaluated: tuple[str, ...] = ()
     """The names of the metrics that came from running the network, as opposed to its structure."""
     metrics_shown_as: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def format(self) -> int:
-        """The lowest format number that can hold this record, so that release 1 can read as many as possible."""
-        return 2 if self.is_folder or self.other_parents else 1
 
     @property
     def parent(self) -> Ancestor:
@@ -160,8 +156,8 @@ class Record:
         return replace(self, digest=own, ancestors=known(self.ancestors, parents[0]), lines=tuple(lines))
 
     def to_json(self) -> bytes:
-        return json.dumps({"format": self.format, **asdict(self)}, indent=1).encode()
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "Record":
-        return read_record(cls, stored_json(raw, name), name, FORMAT)
+        return read_record(cls, upgraded_lineage(stored_json(raw, name)), name, FORMAT)

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from modelops.engine.ledger import Contents
 from modelops.records.file_table import StoredFile
 from modelops.records.stored import read_record, stored_json
-
-FORMAT = 2
+from modelops.records.upgrades import FORMAT
 
 
 class TensorHash(NamedTuple):
@@ -50,7 +49,7 @@ class Manifest:
             *_compare("sidecar", self.sidecars, found.sidecars),
         ]
 
-    def to_json(self, format_number: int = 1) -> bytes:
+    def to_json(self, format_number: int = FORMAT) -> bytes:
         tensors = {path: item._asdict() for path, item in self.tensors.items()}
         body = {"digest": self.digest, "tensors": tensors, "values": self.values, "sidecars": self.sidecars}
         files = {path: vars(file) for path, file in self.files.items()} if self.files else None

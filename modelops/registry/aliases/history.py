@@ -6,13 +6,11 @@ are enough. Who moved the alias, and when, is in a tag of the version that took 
 
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from modelops.base.errors import CheckError, InputError
 from modelops.base.refs import VersionRef
-from modelops.records.stored import read_record, stored_json
+from modelops.records.upgrades import JsonMove, read_json_moves
 from modelops.registry.client import tags
 from modelops.registry.client.provenance import now, user
 from modelops.registry.client.store import Store, registry_of
@@ -41,22 +39,6 @@ class Move:
 
 
 @dataclass(frozen=True)
-class _JsonMove:
-    """A move as release 1 stored it, in a JSON tag on the model."""
-
-    before: Annotated[int | None, Field(alias="from")]
-    to: int
-    by: str
-    at: str
-    undoing: bool = False
-
-
-@dataclass(frozen=True)
-class _JsonHistory:
-    moves: tuple[_JsonMove, ...]
-
-
-@dataclass(frozen=True)
 class Alias:
     """One alias of one model, as it was when it was read."""
 
@@ -65,7 +47,7 @@ class Alias:
     name: str
     holder: int | None
     moves: tuple[Move, ...]
-    _json_moves: tuple[_JsonMove, ...] | None
+    _json_moves: tuple[JsonMove, ...] | None
 
     @classmethod
     def read(cls, store: Store, model: str, name: str) -> "Alias":
@@ -77,7 +59,7 @@ class Alias:
         model, label = found.name, f"the history of {found.name}@{name}"
         moves, json_moves = _parse_moves(found.tags.get(_tag(tags.ALIAS_MOVES, name), ""), label), None
         if text := found.tags.get(_tag(tags.ALIAS_LOG, name)):
-            json_moves = read_record(_JsonHistory, stored_json(text.encode(), label), label, 1).moves
+            json_moves = read_json_moves(text, label)
             # Both tags are there if release 1 has moved the alias since, or if `_migrate` was cut short.
             older = tuple(Move(move.before, move.to, move.undoing) for move in json_moves)
             moves = moves if moves[-len(older) :] == older else moves + older

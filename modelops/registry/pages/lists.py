@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from modelops.base.text import some
+from modelops.records.upgrades import without_parent_figures
 from modelops.registry.client import tags
 from modelops.registry.client.hook_tags import outcomes
 from modelops.registry.client.store import Store
@@ -15,7 +16,6 @@ from modelops.registry.runs import Run, search_runs
 
 _MOST_FAILURES = 5
 _REASON_ROOM = 200
-_PARENT_FIGURE = re.compile(r", (?:and )?parent\.[^,;]*(?:,[0-9]{3})*")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Relatives:
+class Listing:
     """The versions and runs that one version's page lists."""
 
     children: Sequence[Version]
@@ -40,7 +40,7 @@ class Relatives:
     """The runs of exports, evaluations and failed attempts, newest first."""
 
     @classmethod
-    def of(cls, store: Store, version: Version) -> "Relatives":
+    def of(cls, store: Store, version: Version) -> "Listing":
         exported = f"tags.`{tags.PARENT_ID}` = '{version.id}' AND tags.`{tags.EXPORT}` != ''"
         conditions = (f"{exported} AND attributes.status = 'FINISHED'", f"tags.`{tags.LISTED}{version.id}` != ''")
         return cls(children_of(store, version), search_runs(store, *conditions, everywhere=True)[::-1])
@@ -106,8 +106,8 @@ def _report(run: Run) -> str:
 
 def _summary(run: Run) -> str:
     summary = run.tags.get(tags.SUMMARY, "")
-    if tags.OWN_PARENT in run.tags:  # release 2 logged the version's own figures as its parent's
-        summary = _PARENT_FIGURE.sub("", summary)
+    if tags.OWN_PARENT in run.tags:
+        summary = without_parent_figures(summary)
     return md.text(summary[:_REASON_ROOM])
 
 
