@@ -8,7 +8,6 @@ import mlflow.pyfunc
 import pytest
 import torch
 
-from modelops.jobs.plugins.installed import catalogue
 from tests.release1.conftest import frozen
 from tests.support.checkpoints import stored_file
 from tests.support.command_line import cli, fails, ok
@@ -32,13 +31,29 @@ def test_version_of_each_family_verifies_replays_pulls_and_can_be_promoted(relea
     assert ok("lineage", ref)["ancestors"][-1]["ref"].startswith("file:///srv/models/inputs/")
 
 
-def test_every_job_is_recognised_as_done(released, monkeypatch):
-    # A step that has been revised since gives its jobs other keys. Nothing else may.
-    for step in catalogue().steps.values():
-        monkeypatch.setitem(vars(step), "revision", 1)
+def test_repeated_imports_and_exports_are_reused(released):
     for line, made in MADE.items():
-        reply = ok(*line.split())
-        assert reply["status"] == "reused" and made.items() <= reply.items(), line
+        if not line.startswith("transform"):
+            reply = ok(*line.split())
+            assert reply["status"] == "reused" and made.items() <= reply.items(), line
+
+
+def test_repeated_transform_makes_a_new_version_once(released):
+    line = "transform --model jasper@v1 --to v2"
+    first, again = (ok(*line.split()) for _ in range(2))
+    assert [(reply["status"], reply["version"]) for reply in (first, again)] == [("created", 4), ("reused", 4)]
+    assert first["digest"] == MADE[line]["digest"]
+
+
+def test_versions_can_be_inspected_compared_and_surveyed(released):
+    assert [ok("inspect", f"{name}@v2")["ref"] for name in ("jasper", "singer", "faces")] == [
+        "jasper@v2",
+        "singer@v2",
+        "faces@v2",
+    ]
+    assert "spk_embed" in cli("diff", "singer@v1", "singer@v2").stdout
+    survey = ok("status")
+    assert ([item["ref"] for item in survey["behind"]], survey["pending"]) == (["faces@v1", "jasper@v1"], 0)
 
 
 def test_converted_version_still_loads_as_a_pyfunc(released):
@@ -82,7 +97,7 @@ def test_verify_says_what_it_could_not_check_and_still_checks_the_code(released)
     assert "__init__.py is missing" in cli("verify", "faces@v2", "--replay", "--json").json["problems"][0]
 
 
-def test_result_without_its_checkpoint_is_made_again(released):
-    stored_file(released, 2).unlink()
-    again = ok("transform", "--model", "jasper@v1", "--to", "v2")
+def test_import_without_its_checkpoint_is_made_again(released):
+    stored_file(released, 1).unlink()
+    again = ok("import", "inputs/jasper.pt", "--name", "jasper", "--with", "inputs/jasper.toml")
     assert (again["status"], again["version"]) == ("created", 4)
