@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from modelops.base.errors import InputError
-from modelops.exports.files import FileWriter
+from modelops.exports.writer import FileWriter
 from modelops.records.export_manifest import MANIFEST, Account, ExportInput, ExportManifest
 from modelops.records.job_key import job_key
 from modelops.storage.local import LocalLocation

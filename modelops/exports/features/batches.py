@@ -15,7 +15,7 @@ from modelops.exports.export import require_count
 from modelops.exports.features.config import Config
 from modelops.exports.features.recipe import KaldiRecipe
 from modelops.exports.features.tables import UNKNOWN_ID, Entry
-from modelops.exports.files import FileWriter, Piece
+from modelops.exports.writer import FileWriter, Piece
 from modelops.records.export_manifest import PREVIEW, Account, ExportInput
 from modelops.tensors.dtypes import Array
 

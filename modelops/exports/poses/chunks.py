@@ -17,9 +17,9 @@ from modelops.base.progress import track
 from modelops.base.text import counted, some
 from modelops.checkpoint.reading import ClassPolicy, class_patterns
 from modelops.exports.export import require_count
-from modelops.exports.files import FileWriter
 from modelops.exports.poses.clips import Clip, Clips
 from modelops.exports.poses.metrics import NAMES, Metrics
+from modelops.exports.writer import FileWriter
 from modelops.records.export_manifest import PREVIEW, Account, ExportInput
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import OpenFile

@@ -12,7 +12,7 @@ from modelops.base import limits
 from modelops.base.errors import InputError, listed
 from modelops.checkpoint.findings import notes_in
 from modelops.checkpoint.reading import ClassPolicy
-from modelops.exports.poses.pairing import Name, Side, pair_across, pair_within
+from modelops.exports.poses.sides import Name, Side, pair_across, pair_within
 from modelops.formats.detection import read_file
 from modelops.tensors.dtypes import Array
 from modelops.tensors.streams import ByteSource

@@ -34,7 +34,7 @@ def require_supported(uri: str) -> None:
             )
 
 
-def require_answer(uri: str) -> None:
+def require_reachable(uri: str) -> None:
     """Fail at once where MLflow's client would retry for minutes. Only an HTTP URI can be tried."""
     if not is_http(uri):
         return

@@ -142,7 +142,7 @@ class Store:
                 "set MLFLOW_TRACKING_URI or --tracking-uri, or start a store with `modelops import`.",
             )
         for uri in {self.tracking_uri, self.registry_uri}:
-            servers.require_answer(uri)
+            servers.require_reachable(uri)
         from mlflow import MlflowClient
 
         return MlflowClient(self.tracking_uri, self.registry_uri)

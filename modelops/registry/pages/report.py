@@ -22,7 +22,7 @@ from modelops.engine.parent_parameters import origin_prefix
 from modelops.records.lineage import Ancestor, Record
 from modelops.registry.client.versions import Version
 from modelops.registry.pages import markdown as md
-from modelops.registry.pages.ancestry import ancestry_svg
+from modelops.registry.pages.family_tree import ancestry_svg
 from modelops.registry.runs import Run
 
 _DESCRIPTION_ROOM = 3400

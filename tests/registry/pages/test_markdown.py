@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from modelops.records.lineage import Ancestor, Record
 from modelops.registry.pages import markdown as md
-from modelops.registry.pages.ancestry import ancestry_svg
+from modelops.registry.pages.family_tree import ancestry_svg
 
 AWKWARD = [
     "<BLANK>",
