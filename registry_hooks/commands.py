@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelops.base.errors import CheckError, InputError
-from modelops.cli.options import EPILOG, TrackingUri, command_group
+from modelops.cli.options import EPILOG, Command, TrackingUri, command_group
 from modelops.cli.replies import Reply, announce, columns, logging_to_stderr
 from registry_hooks.limits import DEFAULT_CONCURRENCY
 
@@ -30,14 +30,15 @@ _CACHE_NOTE = "MLflow caches its list of webhooks for up to 60 s; a sweep catche
 _WORKER_NOTE = "`modelops hooks serve`, `worker` or `reconcile --wait` runs the queued jobs."
 
 
-@app.command(epilog=EPILOG)
+@app.command(cls=Command, epilog=EPILOG)
 def install(
     url: Annotated[str, typer.Option("--url", metavar="URL", help="The receiver, as the MLflow server reaches it.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The webhook's name in MLflow.")] = "modelops",
     tracking_uri: TrackingUri = None,
 ) -> Reply:
     """Create or update the webhook in MLflow, and test it."""
-    from modelops.jobs.for_hooks import Store, require_delivery, save_webhook
+    from modelops.registry.client.store import Store
+    from modelops.registry.client.webhooks import require_delivery, save_webhook
     from registry_hooks.signature import read_secrets
 
     if not (parts := re.fullmatch(r"(https?://[^/?#\s]+)(/[^?#\s]*)?(\?\S*)?", url.strip(), re.I)):
@@ -51,7 +52,7 @@ def install(
     return Reply(data, f"{status} the webhook '{name}', and {webhook.url} accepted its test event.\n{_CACHE_NOTE}")
 
 
-@app.command(epilog=EPILOG)
+@app.command(cls=Command, epilog=EPILOG)
 def serve(
     rules: RulesFile = _RULES,
     host: Annotated[str, typer.Option("--host", metavar="HOST", help="The address to listen on.")] = "127.0.0.1",
@@ -67,7 +68,8 @@ def serve(
     The secret is MODELOPS_WEBHOOK_SECRET; during a rotation, MODELOPS_WEBHOOK_SECRET_PREVIOUS is accepted too.
     Jobs that fail are posted to MODELOPS_NOTIFY_URL.
     """
-    from modelops.jobs.for_hooks import NEEDS_SERVER, listen, url_of
+    from modelops.registry.client.local_server import listen, url_of
+    from modelops.registry.client.webhooks import NEEDS_SERVER
     from registry_hooks.signature import read_secrets
 
     secrets = read_secrets()
@@ -82,7 +84,7 @@ def serve(
             receive(listener, worker, secrets)
 
 
-@app.command(epilog=EPILOG)
+@app.command(cls=Command, epilog=EPILOG)
 def worker(
     rules: RulesFile = _RULES, concurrency: Concurrency = DEFAULT_CONCURRENCY, tracking_uri: TrackingUri = None
 ) -> None:
@@ -96,7 +98,7 @@ def worker(
         threading.Event().wait()
 
 
-@app.command(epilog=EPILOG)
+@app.command(cls=Command, epilog=EPILOG)
 def reconcile(
     rules: RulesFile = _RULES,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the jobs that are due; write nothing.")] = False,
@@ -107,7 +109,8 @@ def reconcile(
     tracking_uri: TrackingUri = None,
 ) -> Reply:
     """Apply the rules to the versions that already exist."""
-    from modelops.jobs.for_hooks import Store, counted
+    from modelops.base.text import counted
+    from modelops.registry.client.store import Store
     from registry_hooks.queue import open_queue
     from registry_hooks.reconcile import reconcile
     from registry_hooks.rules_file import read_rules
@@ -124,12 +127,11 @@ def reconcile(
     return Reply(summary, "\n".join(lines), max(codes, default=0))
 
 
-@app.command(epilog=EPILOG)
+@app.command(cls=Command, epilog=EPILOG)
 def jobs(
     failed: Annotated[bool, typer.Option("--failed", help="Only those that failed.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Also those whose rule turned out not to apply.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Exit with 3 if a job has failed.")] = False,
-    tracking_uri: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> Reply:
     """List the jobs, with their results, warnings or errors."""
     from registry_hooks.listing import list_jobs
@@ -145,12 +147,11 @@ def jobs(
     return Reply({"jobs": shown}, "\n".join(_job_lines(shown)) or f"no such jobs in {queue.database!r}.", code)
 
 
-@app.command(epilog=EPILOG)
+@app.command(cls=Command, epilog=EPILOG)
 def retry(
     wanted: Annotated[
         list[str] | None, typer.Argument(metavar="[JOB]...", help="A job's id, a rule or NAME@vN. Else all.")
     ] = None,
-    tracking_uri: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> Reply:
     """Queue failed jobs again. They run by the rules that the workers have now."""
     from registry_hooks.listing import retry_jobs
@@ -164,7 +165,7 @@ def retry(
 @contextmanager
 def _service(rules_file: str, tracking_uri: str | None) -> Iterator[Worker]:
     """A worker for a command that runs until it is told to stop, which is then no error."""
-    from modelops.jobs.for_hooks import Store
+    from modelops.registry.client.store import Store
     from registry_hooks.queue import open_queue
     from registry_hooks.rules_file import read_rules
     from registry_hooks.worker import Worker

@@ -16,7 +16,8 @@ from dbos import DBOS
 from dbos import error as dbos_errors
 
 from modelops.base.errors import InputError, StoreError
-from modelops.jobs.for_hooks import locked, without_credentials
+from modelops.base.text import without_credentials
+from modelops.storage.scratch import locked
 
 URL_SETTING = "MODELOPS_QUEUE_URL"
 DEFAULT_FILE = "modelops-queue.db"

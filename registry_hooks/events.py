@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from modelops.base.errors import InputError
-from modelops.jobs.for_hooks import OWN_PREFIX
+from modelops.registry.client.hook_tags import OWN_PREFIX
 
 Kind: TypeAlias = Literal["version", "alias", "tag"]
 

@@ -1,54 +1,56 @@
 """Rules that export one of a version's files."""
 
 import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import StringConstraints, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, StringConstraints, ValidationInfo, create_model
 
 from modelops.base.errors import InputError
-from modelops.jobs.for_hooks import (
-    Batching,
-    Chunking,
-    Destination,
-    HookOutcome,
-    Store,
-    Version,
-    YamlMap,
-    run_feature_export,
-    run_pose_export,
-    suggest,
-    widened_to_results,
-)
-from registry_hooks.rules import ExportAction
+from modelops.base.forms import Form
+from modelops.base.text import suggest
+from modelops.base.yaml_text import YamlMap, parsed
+from modelops.exports.features.batches import Batching
+from modelops.exports.poses.chunks import Chunking
+from modelops.jobs.export import Destination, run_feature_export, run_pose_export
+from modelops.registry.artifacts.own_places import widened_to_results
+from modelops.registry.client.hook_tags import HookOutcome
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version
 
 # Each export with the class of its settings. Only those can be given, so a rule cannot name a place to write to.
 _KINDS: dict[str, type[Any]] = {"features": Batching, "poses": Chunking}
 _REFERENCE = "reference"
 
 
-def export_of(kind: str, given: YamlMap | None, problems: list[InputError]) -> ExportAction:
-    """What a rule's `export` and `with` ask for. Faults of single settings are added to `problems`."""
-    kind = kind.strip().lower()
-    if kind not in _KINDS:
+@dataclass(frozen=True)
+class ExportAction:
+    kind: str
+    params: Mapping[str, Any]
+
+
+class _Settings(Form, strict=True):
+    pass
+
+
+def known_export(given: str, _: ValidationInfo) -> str:
+    if (kind := given.strip().lower()) not in _KINDS:
         raise InputError(f"there is no export named '{kind}'.", suggest(kind, _KINDS))
-    settings = _KINDS[kind]
-    declared = inspect.signature(settings).parameters
-    types = {name: parameter.annotation for name, parameter in declared.items()}
+    return kind
+
+
+def export_of(kind: str, given: YamlMap) -> ExportAction:
+    """What a rule's `export` and `with` ask for."""
+    fields: dict[str, Any] = {}
+    for name, each in inspect.signature(_KINDS[kind]).parameters.items():
+        hint = each.annotation if name == "keep_classes" else Annotated[each.annotation, BeforeValidator(parsed)]
+        fields[name] = (hint, ... if each.default is each.empty else each.default)
     if kind == "poses":
-        types[_REFERENCE] = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-    known, params = len(problems), {}
-    if given is not None:
-        given = given.with_known_keys(types, problems)
-        for name, value in given.items():
-            try:
-                params[name] = TypeAdapter(types[name]).validate_python(value, strict=True)
-            except ValidationError as error:
-                problems.append(InputError(f"{given.where(name)}: {name}: {error.errors()[0]['msg'].lower()}."))
-    if len(problems) == known:
-        values = {name: params.get(name, parameter.default) for name, parameter in declared.items()}
-        if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
-            raise InputError(f"this export needs `{missing[0]}`.", f"add `with: {{{missing[0]}: ...}}`.")
-        settings(**values)
+        fields[_REFERENCE] = (Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], None)
+    settings = create_model(kind, __base__=_Settings, **fields).read(given, "the export's settings are not valid")
+    params = {name: getattr(settings, name) for name in settings._written}
+    _KINDS[kind](**{name: value for name, value in params.items() if name != _REFERENCE})
     return ExportAction(kind, params)
 
 

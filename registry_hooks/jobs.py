@@ -5,34 +5,21 @@ from contextlib import suppress
 from dataclasses import replace
 
 from modelops.base.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError
-from modelops.jobs.for_hooks import (
-    HookOutcome,
-    NotFoundError,
-    Recipe,
-    Request,
-    Source,
-    Store,
-    Version,
-    aliases,
-    children_of,
-    fenced_to_source,
-    find_version,
-    open_source,
-    opening_parents,
-    outcomes,
-    output_tags,
-    read_fit,
-    record_outcome,
-    refresh_pages,
-    resolve,
-    run_request,
-    widened_to_results,
-    without_credentials,
-)
-from registry_hooks.exports import run_export
+from modelops.base.text import without_credentials
+from modelops.jobs.request import Request
+from modelops.jobs.source.other_parents import opening_parents, read_fit
+from modelops.jobs.source.resolve import resolve
+from modelops.jobs.source.source import Source, open_source
+from modelops.jobs.transform import run_request
+from modelops.registry.artifacts.own_places import fenced_to_source, widened_to_results
+from modelops.registry.client.hook_tags import HookOutcome, outcomes, output_tags, record_outcome
+from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.versions import Version, aliases, children_of, find_version
+from modelops.registry.publish.attempts import refresh_pages
+from registry_hooks.exports import ExportAction, run_export
 from registry_hooks.queue import Task
 from registry_hooks.refs import Refs
-from registry_hooks.rules import VERSION, ExportAction, Rule, Rules
+from registry_hooks.rules import VERSION, Rule, Rules
 
 _MAX_REASON = 1500
 
@@ -100,16 +87,16 @@ def wrong_layout(store: Store, rules: Rules, rule: Rule, version: Version) -> st
     if rule.layout is None:
         return None
     # An export's `file` is its data, and not the checkpoint.
-    file = None if isinstance(rule.action, ExportAction) or rule.has_other_base else rule.file
+    file = None if rule.export or rule.has_other_base else rule.file
     reading = fenced_to_source(store, version, rules.allow_sources)
     with open_source(reading, version, file, rule.drop_unknown, rule.keep_classes) as source:
         return _mismatch(rule, source)
 
 
 def _apply(store: Store, rules: Rules, rule: Rule, version: Version) -> HookOutcome:
-    if isinstance(rule.action, ExportAction):
-        return _export(store, rules, rule, rule.action, version)
-    return _deleted_result(store, rule, version) or _transform(store, rules, rule, rule.action, version)
+    if rule.export is not None:
+        return _export(store, rules, rule, rule.export, version)
+    return _deleted_result(store, rule, version) or _transform(store, rules, rule, version)
 
 
 def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, version: Version) -> HookOutcome:
@@ -120,7 +107,7 @@ def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, versio
     return run_export(reading, export, version, rule.file)
 
 
-def _transform(store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: Version) -> HookOutcome:
+def _transform(store: Store, rules: Rules, rule: Rule, version: Version) -> HookOutcome:
     refs = Refs(store, rules, rule, version)
     reading, base = refs.locate(rule.base or VERSION)
     name, tags = rule.destination_for(version.name), output_tags(version, rule.name)
@@ -130,19 +117,9 @@ def _transform(store: Store, rules: Rules, rule: Rule, recipe: Recipe, version: 
     ):
         if reason := _mismatch(rule, opener.open(VERSION) if rule.has_other_base else source):
             return HookOutcome("skipped", reason=reason)
-        fit = None if rule.fits is None else read_fit(*refs.locate_example(rule.fits))
-        request = Request(
-            recipe,
-            name=name,
-            alias=rule.alias,
-            offers_alias=True,
-            output_format=rule.output_format,
-            into=rule.into,
-            own_steps=rule.own_steps,
-            validation=replace(rule.validation, fit=fit),
-            tags=tags,
-            has_work_without_steps=True,
-        )
+        request = replace(Request.of(rule), name=name, offers_alias=True, tags=tags)
+        if rule.fits is not None:
+            request = request.fitting(read_fit(*refs.locate_example(rule.fits)))
         done = run_request(widened_to_results(reading), source, request, opener)
     warnings = tuple(done.warnings)
     if done.version is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from modelops.base.errors import InputError
-from modelops.jobs.for_hooks import HookOutcome
+from modelops.registry.client.hook_tags import HookOutcome
 from registry_hooks.queue import JobQueue, QueuedJob, Task
 
 

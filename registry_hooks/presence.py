@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dbos import WorkflowStatus
 
 from modelops.base.errors import StoreError
-from modelops.jobs.for_hooks import Store
+from modelops.registry.client.store import Store
 from registry_hooks.database import LockTakenError
 from registry_hooks.jobs import report_giving_up
 from registry_hooks.limits import MAX_DEATHS

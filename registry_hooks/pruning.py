@@ -1,8 +1,13 @@
-"""The hooks' part of `modelops gc`, which finds it through an entry point."""
+"""The hooks' part of `modelops gc`."""
 
 from collections.abc import Sequence
 
-from modelops.jobs.for_hooks import Pruned, Run, Store, Version, every_version, outcomes
+from modelops.jobs.reclaim import Pruned
+from modelops.registry.client.census import every_version
+from modelops.registry.client.hook_tags import outcomes
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version
+from modelops.registry.runs import Run
 from registry_hooks.queue import QueuedJob, open_queue
 
 

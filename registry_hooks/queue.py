@@ -15,7 +15,9 @@ from typing import Any, Literal, TypeAlias
 from dbos import DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, WorkflowStatus
 from dbos import error as dbos_errors
 
-from modelops.jobs.for_hooks import HookOutcome, Version, job_key
+from modelops.records.job_key import job_key
+from modelops.registry.client.hook_tags import HookOutcome
+from modelops.registry.client.versions import Version
 from registry_hooks.database import Database
 from registry_hooks.events import Event
 from registry_hooks.limits import MAX_DEATHS

@@ -6,7 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from modelops.base.errors import ModelopsError
-from modelops.jobs.for_hooks import HookOutcome, Store, counted, track
+from modelops.base.progress import track
+from modelops.base.text import counted
+from modelops.registry.client.hook_tags import HookOutcome
+from modelops.registry.client.store import Store
 from registry_hooks import jobs
 from registry_hooks.listing import JobInfo
 from registry_hooks.queue import JobQueue, QueuedJob, Task

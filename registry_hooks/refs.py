@@ -1,18 +1,11 @@
 """What the refs in a rule stand for in one job, and the fence within which each is read."""
 
-import os
 from dataclasses import dataclass
 
-from modelops.jobs.for_hooks import (
-    FileRef,
-    Store,
-    Version,
-    VersionRef,
-    artifact_roots,
-    fenced_to_source,
-    get_version,
-    parse_ref,
-)
+from modelops.base.refs import FileRef, VersionRef, parse_ref
+from modelops.registry.artifacts.own_places import artifact_roots, fenced_to_source
+from modelops.registry.client.store import Store
+from modelops.registry.client.versions import Version, get_version
 from registry_hooks.rules import VERSION, Rule, Rules
 
 
@@ -44,4 +37,4 @@ class Refs:
 
     def _path(self, ref: str) -> str | None:
         is_path = isinstance(parse_ref(ref), FileRef) and "://" not in ref
-        return str(self.rule.folder / os.path.expanduser(ref)) if is_path else None
+        return self.rule.path(ref) if is_path else None

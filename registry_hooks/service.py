@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from modelops.base.errors import ModelopsError, PermanentError
-from modelops.jobs.for_hooks import counted
+from modelops.base.text import counted
 from registry_hooks.receiver import build_receiver
 from registry_hooks.sweep import all_versions, survey
 from registry_hooks.worker import Worker

@@ -13,7 +13,10 @@ from typing import Any
 from dbos import DBOS, DBOSConfig
 
 from modelops.base.errors import StoreError
-from modelops.jobs.for_hooks import HookOutcome, Store, find_version, import_mlflow, without_credentials
+from modelops.base.text import without_credentials
+from modelops.registry.client.hook_tags import HookOutcome
+from modelops.registry.client.store import Store, import_mlflow
+from modelops.registry.client.versions import find_version
 from registry_hooks import jobs
 from registry_hooks.events import Event
 from registry_hooks.limits import DEFAULT_CONCURRENCY, PAUSES

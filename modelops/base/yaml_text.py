@@ -16,8 +16,6 @@ from modelops.base.errors import InputError
 from modelops.base.text import decode_text, suggest
 
 _MAX_NODES = 1_000_000
-_TAB = re.compile(r"^( *\t[ \t]*[^\s#])|\t", re.M)
-"""Any tab, with those in a line's indentation as group 1."""
 
 
 class Bare(str):
@@ -31,7 +29,7 @@ class YamlMap(dict[Any, Any]):
 
     file = ""
     line = 0
-    lines: dict[Any, int]
+    lines: Mapping[Any, int] = MappingProxyType({})
     item_lines: Mapping[Any, Sequence[int]] = MappingProxyType({})
     """For each key that holds a list, the lines of its items."""
     null_words: frozenset[Any] = frozenset()
@@ -45,13 +43,20 @@ class YamlMap(dict[Any, Any]):
         """Return the file and line of the mapping, of one of its keys, or of an item in that key's list."""
         items = self.item_lines.get(key, ())
         line = items[index] if index is not None and index < len(items) else self.lines.get(key, self.line)
-        return f"{self.file}, line {line}"
+        return f"{self.file}, line {line}" if self.file else ""
+
+    def locate(self, error: InputError, key: Any = None, index: object = None) -> InputError:
+        """Return `error` with `where` before its message, unless it names a line of this file already."""
+        if not self.file or error.message.startswith(f"{self.file}, line"):
+            return error
+        return InputError(f"{self.where(key, index if isinstance(index, int) else None)}: {error.message}", error.hint)
 
     def with_known_keys(self, known: Iterable[str], problems: list[InputError]) -> "YamlMap":
         """A copy whose keys are spelled as in `known`, whatever their case. Other keys are added to `problems`."""
         names = {name.lower().replace("-", "_"): name for name in known}
         result = YamlMap()
-        result.file, result.line, result.lines = self.file, self.line, {}
+        result.file, result.line = self.file, self.line
+        result.lines = lines = {}
         result.item_lines = item_lines = {}
         for key, value in self.items():
             name = names.get(str(key).lower().replace("-", "_"))
@@ -61,7 +66,7 @@ class YamlMap(dict[Any, Any]):
             elif name in result:
                 problems.append(InputError(f"{self.where(key)}: '{name}' is given twice."))
             else:
-                result[name], result.lines[name] = value, self.lines.get(key, self.line)
+                result[name], lines[name] = value, self.lines.get(key, self.line)
                 item_lines[name] = self.item_lines.get(key, ())
         return result
 
@@ -78,7 +83,7 @@ def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False, as_typed: b
     text = decode_text(raw, name)
     try:
         loader = _Loader(text, name, repeated_keys, as_typed)
-        _check_length(loader.buffer, name)
+        _check_length(text, name)
         if (root := loader.get_single_node()) is None:
             return None
         _check_expansion(root, name)
@@ -86,7 +91,7 @@ def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False, as_typed: b
     except yaml.MarkedYAMLError as error:
         place = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
         if "'\\t'" in str(error.problem):
-            raise InputError(f"{place}: it is indented with a tab.", "YAML is indented with spaces.") from None
+            raise InputError(f"{place}: it has a tab outside quotes.", "replace the tab with spaces.") from None
         raise InputError(f"{place}: this is not valid YAML: {error.problem}.") from None
     except RecursionError:
         raise too_deep(name) from None
@@ -115,15 +120,9 @@ def dump_yaml(value: Any) -> bytes:
 
 
 class _Loader(yaml.SafeLoader):
-    """A loader that accepts tabs between tokens, which PyYAML does not.
-
-    It scans a copy with spaces for those tabs, and takes token text from the original. libyaml is no alternative: it
-    refuses a tab after a dash or on a blank line, and some escapes that PyYAML reads.
-    """
-
     def __init__(self, text: str, file: str, repeated_keys: bool, as_typed: bool) -> None:
-        super().__init__(_TAB.sub(lambda found: found[1] or " ", text))
-        self._text, self._file, self._repeated_keys, self._as_typed = text, file, repeated_keys, as_typed
+        super().__init__(text)
+        self._file, self._repeated_keys, self._as_typed = file, repeated_keys, as_typed
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
@@ -134,17 +133,10 @@ class _Loader(yaml.SafeLoader):
         bare.parsed = node.value if ":" in node.value and not isinstance(value, date) else value
         return bare
 
-    def prefix(self, length: int = 1) -> str:
-        return self._text[self.index : self.index + length]
-
-    def scan_plain(self) -> yaml.ScalarToken:
-        token: yaml.ScalarToken = super().scan_plain()
-        token.value = token.value.replace("\t", " ")
-        return token
-
     def mapping(self, node: yaml.MappingNode) -> YamlMap:
         result = YamlMap()
-        result.file, result.line, result.lines = self._file, node.start_mark.line + 1, {}
+        result.file, result.line = self._file, node.start_mark.line + 1
+        result.lines = lines = {}
         result.item_lines = item_lines = {}
         written = {id(key) for key, _ in node.value}
         self.flatten_mapping(node)
@@ -159,7 +151,7 @@ class _Loader(yaml.SafeLoader):
                 if key in own and not self._repeated_keys:
                     raise InputError(f"{self._file}, line {line}: '{key}' is given twice.", "remove one of them.")
                 own.add(key)
-            result[key], result.lines[key] = self.construct_object(value_node, deep=True), line
+            result[key], lines[key] = self.construct_object(value_node, deep=True), line
             if isinstance(value_node, yaml.SequenceNode):
                 item_lines[key] = [item.start_mark.line + 1 for item in value_node.value]
         result.null_words = frozenset(null_words)
@@ -186,7 +178,7 @@ def _check_length(text: str, name: str) -> None:
     """Refuse a long text that has too many values. libyaml counts them quickly, without building any."""
     if len(text) > _MAX_NODES // 2:
         with suppress(yaml.YAMLError):  # the loader reports syntax errors
-            events = yaml.parse(text.removesuffix("\0"), yaml.CSafeLoader)
+            events = yaml.parse(text, yaml.CSafeLoader)
             if next(islice((event for event in events if isinstance(event, yaml.NodeEvent)), _MAX_NODES, None), None):
                 raise _too_many(name)
 

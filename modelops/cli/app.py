@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from modelops.cli import catalogue, checkpoints, diff, export, gc, history, listing, suggest, transform, upkeep
-from modelops.cli.options import EPILOG, command_group
+from modelops.cli.options import EPILOG, Command, command_group
 from modelops.cli.replies import Reply, announce
 
 _COMMANDS: dict[str, Callable[..., Reply | None]] = {
@@ -36,7 +36,8 @@ def build_app(first_argument: str) -> typer.Typer:
     app = command_group("Checked, streamed transforms for PyTorch checkpoints, with lineage in the MLflow registry.")
     app.callback()(_before_any_command)
     for name, function in _COMMANDS.items():
-        app.command(name, epilog=EPILOG, context_settings=_TAKES_STEP_FLAGS if name == "transform" else None)(function)
+        settings = _TAKES_STEP_FLAGS if name == "transform" else None
+        app.command(name, cls=Command, epilog=EPILOG, context_settings=settings)(function)
     for name, group in _GROUPS.items():
         app.add_typer(group, name=name)
     if first_argument not in {*_COMMANDS, *_GROUPS}:

@@ -18,7 +18,6 @@ def steps(
     context: typer.Context,
     name: Annotated[str | None, typer.Argument(metavar="[STEP]", help="Show this step's flags.")] = None,
     plugins: options.Plugins = None,
-    tracking_uri: Annotated[str | None, typer.Option("--tracking-uri", hidden=True)] = None,
 ) -> Reply:
     """List the installed steps, or one step's flags."""
     from modelops.jobs.plugins.installed import catalogue

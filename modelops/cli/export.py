@@ -22,7 +22,7 @@ File = Annotated[str | None, typer.Option("--file", metavar="NAME", help="Which 
 Force = Annotated[bool, typer.Option("--force", help="Make a new run even if one could be reused.")]
 
 
-@app.command(epilog=options.EPILOG)
+@app.command(cls=options.Command, epilog=options.EPILOG)
 def features(
     conf: Annotated[str, typer.Option("--conf", metavar="YAML", help="The recipe's config: a path, s3:// or runs:/.")],
     batchsize: Annotated[int, typer.Option("--batchsize", metavar="N", help="Utterances in each file.")],
@@ -66,7 +66,7 @@ def features(
     )
 
 
-@app.command(epilog=options.EPILOG)
+@app.command(cls=options.Command, epilog=options.EPILOG)
 def poses(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=options.REF_HELP)],
     reference: Annotated[

@@ -26,11 +26,9 @@ def gc(
     Also abandoned runs' files and uploads, finished hook jobs and dead workers' lock files.
     Runs and their reports stay. Versions in other registries and workspaces are not seen.
     """
-    from modelops.jobs.reclaim import reclaim
-    from modelops.operations.gc import parse_age
-    from modelops.registry.client.store import Store
+    from modelops.operations.gc import collect
 
-    found, error = reclaim(Store.at(tracking_uri), parse_age(older_than), delete=yes)
+    found, error = collect(older_than, yes, tracking_uri)
     lines = [_summary(found)]
     for heading, status in (("Unused", "unused"), ("Deleted", "deleted"), ("Failed", "failed"), ("Spared", "spared")):
         rows = [_row(folder) for folder in (*found.unused, *found.spared) if folder.status == status]

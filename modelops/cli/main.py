@@ -19,7 +19,6 @@ from modelops.base.progress import display
 from modelops.base.text import without_credentials
 from modelops.cli.app import build_app
 from modelops.cli.progress_bars import show_progress
-from modelops.cli.repeats import check_repeats
 from modelops.cli.replies import Reply, Terminal, say, terminal
 
 _INTERRUPTED = 130
@@ -54,7 +53,7 @@ def run(argv: Sequence[str]) -> int:
     for name, value in _MLFLOW_DEFAULTS.items():
         os.environ.setdefault(name, value)
     logging.getLogger("mlflow.store").setLevel(logging.WARNING)
-    args = _with_store_last([arg for arg in argv if arg not in ("--json", "--debug")]) or ["--help"]
+    args = [arg for arg in argv if arg not in ("--json", "--debug")] or ["--help"]
     screen = Terminal(sys.stdout, as_json="--json" in argv)
     terminal_token, display_token = terminal.set(screen), display.set(show_progress)
     try:
@@ -79,8 +78,6 @@ def run(argv: Sequence[str]) -> int:
 
 def _dispatch(args: list[str]) -> Reply | int | None:
     command = typer.main.get_command(build_app(args[0]))
-    if not _asks_for_help(args):
-        terminal.get().usage_warnings.extend(check_repeats(command, args))
     try:
         with command.make_context("modelops", list(args)) as context:
             reply: Reply | None = command.invoke(context)
@@ -95,21 +92,6 @@ def _dispatch(args: list[str]) -> Reply | int | None:
 
 def _asks_for_help(args: list[str]) -> bool:
     return not {"--help", "-h"}.isdisjoint(args)
-
-
-def _with_store_last(args: list[str]) -> list[str]:
-    """Move a leading `--tracking-uri` after the command. It is each command's option, but may be typed first."""
-    count = 0
-    while count < len(args) and _is_store_flag(args[count]):
-        count += 1 if "=" in args[count] else 2
-    early, rest = args[:count], args[count:]
-    # If the flag also follows the command, that one was typed last, so it must stay last to win.
-    end = next((index for index, arg in enumerate(rest) if _is_store_flag(arg)), len(rest))
-    return rest[:end] + early + rest[end:]
-
-
-def _is_store_flag(arg: str) -> bool:
-    return arg.partition("=")[0] == "--tracking-uri"
 
 
 def _explain(error: BaseException) -> tuple[str, str | None, int]:

@@ -1,8 +1,12 @@
 """The arguments and options that several commands share."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+from modelops.base.errors import InputError
 
 EPILOG = "Every command also takes --json (one JSON object on stdout) and --debug (show tracebacks)."
 REF_HELP = "NAME@v1, NAME@ALIAS, NAME@latest, models:/..., runs:/..., s3://..., https://... or a path."
@@ -44,6 +48,24 @@ def two_files(given: list[str] | None) -> tuple[str | None, str | None]:
         raise typer.BadParameter("give it at most twice.", param_hint="--file")
     first, second = [*files, None, None][:2]
     return first, second
+
+
+class Command(TyperCommand):
+    """A command that refuses a second value for a flag that takes one, since the first would be ignored."""
+
+    def make_parser(self, ctx: Any) -> Any:
+        parser: Any = super().make_parser(ctx)
+        parse = parser.parse_args
+
+        def parse_args(args: list[str]) -> Any:
+            values, rest, given = parse(args)
+            for option, count in Counter(given).items():
+                if count > 1 and not (option.multiple or option.is_flag):
+                    raise InputError(f"{option.opts[0]} was given {count} times, but takes one value.", "give it once.")
+            return values, rest, given
+
+        parser.parse_args = parse_args
+        return parser
 
 
 def command_group(summary: str) -> typer.Typer:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TextIO
 
 from modelops.base.text import without_credentials
@@ -28,31 +28,21 @@ class Reply:
 class Terminal:
     stdout: TextIO
     as_json: bool
-    usage_warnings: list[str] = field(default_factory=list)
-    """Warnings about the command line itself. They are shown with the reply or the error of any command."""
 
     def show(self, reply: Reply) -> None:
         data = jsonable(reply.data)
         if not self.as_json:
             say(printable(reply.text), self.stdout)  # first, so that warnings come last, where they are seen
-        data = self._warned(data)
+        for text in data.get("warnings", ()):
+            say(f"warning: {printable(text)}", sys.stderr)
         if self.as_json:
             say(json.dumps(data, indent=2), self.stdout)
 
     def show_error(self, message: str, hint: str | None, *, retryable: bool) -> None:
-        data = self._warned({"error": message, "hint": hint, "retryable": retryable})
+        data = {"error": message, "hint": hint, "retryable": retryable}
         if self.as_json:
             say(json.dumps(data, indent=2), self.stdout)
         say_error(message, hint)
-
-    def _warned(self, data: dict[str, Any]) -> dict[str, Any]:
-        """Print the warnings in `data` and those about the command line, and return `data` with both."""
-        if self.usage_warnings:
-            data = {**data, "warnings": [*self.usage_warnings, *data.get("warnings", ())]}
-            self.usage_warnings.clear()
-        for text in data.get("warnings", ()):
-            say(f"warning: {printable(text)}", sys.stderr)
-        return data
 
 
 terminal: ContextVar[Terminal] = ContextVar("terminal")

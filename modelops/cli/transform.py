@@ -72,34 +72,10 @@ def transform(
     """
     from modelops.operations.transform import transform
 
-    result = transform(
-        model,
-        to=to,
-        apply=apply or (),
-        params=step_settings(context.args, settings or ()),
-        recipe=recipe,
-        plugins=plugins or (),
-        into=into,
-        fits=fits,
-        sidecars=sidecars or (),
-        name=name,
-        alias=alias,
-        file=file,
-        output=output,
-        output_format=output_format,
-        max_shard_size=max_shard_size,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        force=force,
-        drop_unknown=drop_unknown,
-        keep_classes=keep_classes or (),
-        evaluate=evaluate,
-        eval_part=eval_part,
-        drift=drift,
-        samples=samples,
-        require=require or (),
-        tracking_uri=tracking_uri,
-    )
+    # Each option is named as the function's argument is.
+    given = {key: value for key, value in context.params.items() if value is not None}
+    arguments = {key: value for key, value in given.items() if key not in ("settings", "verbose")}
+    result = transform(**arguments, params=step_settings(context.args, settings or ()))
     return Reply(result, result_text(result, tracking_uri, verbose))
 
 

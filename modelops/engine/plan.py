@@ -11,6 +11,7 @@ from pydantic import RootModel, ValidationError
 
 from modelops.base.bounds import check_bounds, load_json
 from modelops.base.errors import InputError, NoMatchError, listed
+from modelops.base.forms import raise_all as raise_all
 from modelops.base.text import command, suggest
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.engine.catalogue import Catalogue
@@ -109,14 +110,6 @@ def make_plan(
             problems.append(_at(call.where, error))
     raise_all("the job cannot run", problems)
     return tuple(plan)
-
-
-def raise_all(heading: str, problems: Sequence[InputError]) -> None:
-    lines = dict.fromkeys(f"{error.message} {_sentence(error.hint)}".strip() for error in problems)
-    if len(lines) == 1:
-        raise problems[0]
-    if lines:
-        raise InputError(listed(heading, lines))
 
 
 def not_for_layout(step: Step, source: str, layout: str) -> InputError:
@@ -232,7 +225,3 @@ def _layout_text(layout: str) -> str:
 
 def _at(where: str, error: InputError) -> InputError:
     return InputError(f"{where}: {error.message}", error.hint) if where else error
-
-
-def _sentence(text: str | None) -> str:
-    return text[0].upper() + text[1:] if text else ""

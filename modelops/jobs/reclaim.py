@@ -1,7 +1,7 @@
 """Deciding which of modelops' stored folders are unused, and deleting them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal
@@ -9,7 +9,6 @@ from typing import Literal
 from modelops.base.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError, listed
 from modelops.base.progress import track
 from modelops.base.text import some, without_credentials
-from modelops.jobs.pruners import prune_all
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import HIDDEN_HINT
 from modelops.registry.client.visibility import why_partial
@@ -62,7 +61,18 @@ class Cleanup:
     warnings: Sequence[str]
 
 
-def reclaim(store: Store, older_than: timedelta, *, delete: bool) -> tuple[Cleanup, ModelopsError | None]:
+@dataclass(frozen=True)
+class Pruned:
+    """What was, or would be, pruned outside the store."""
+
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """How many items of each kind, keyed by a singular noun such as `hook job`."""
+    warnings: Sequence[str] = ()
+
+
+def reclaim(
+    store: Store, older_than: timedelta, prune: Callable[[Store, int, bool], Pruned], *, delete: bool
+) -> tuple[Cleanup, ModelopsError | None]:
     """Find the unused folders, and delete them if `delete` is set.
 
     Returns the report, and the error that the command should end with, if any.
@@ -84,7 +94,10 @@ def reclaim(store: Store, older_than: timedelta, *, delete: bool) -> tuple[Clean
     if deletes:
         work.delete_unused()
     hidden = work.why_hidden()
-    pruned = prune_all(store, before, deletes and hidden is None)
+    try:
+        pruned = prune(store, before, deletes and hidden is None)
+    except ModelopsError as failure:  # the report of what was done to the store must not be lost over this
+        pruned = Pruned(warnings=[f"Pruning the hooks failed: {failure.message}"])
     doubts = [f"This list may be wrong: {partial}."] if partial else []
     if hidden and not delete:
         doubts.append(f"--yes would delete nothing: {hidden}. {HIDDEN_HINT}")

@@ -1,16 +1,18 @@
 """What an import or a transform is asked to do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from modelops.base.errors import InputError
 from modelops.base.refs import check_alias, check_model_name
+from modelops.engine.fitting import Fit
 from modelops.formats.containers.output_format import OutputFormat, parse_size
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.own_steps import OwnSteps
-from modelops.jobs.plugins.recipes import Recipe
+from modelops.jobs.source.sidecars import read_given
+from modelops.jobs.spec import CallSpec, JobSpec, Recipe
 from modelops.jobs.write.output import Output
 
 
@@ -36,6 +38,32 @@ class Request:
     """Tags that the new version is created with."""
     has_work_without_steps: bool = False
     """Whether something was asked for that makes sense with no step, such as another format or a sidecar."""
+    spec: JobSpec | None = None
+    """The description that the request was built from, for the fields that a job uses just as they were given."""
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> "Request":
+        """The request for `spec`. Its `fits` is left to the caller, who knows where it may be read from."""
+        request = cls(
+            recipe=spec.whole_recipe,
+            alias=spec.alias,
+            output=Output(spec.output, spec.overwrite) if isinstance(spec, CallSpec) and spec.output else None,
+            output_format=spec.written_as,
+            into=spec.into,
+            own_steps=spec.plugins,
+            validation=spec.validation,
+            has_work_without_steps=spec.has_work_without_steps,
+            spec=spec,
+        )
+        if not isinstance(spec, CallSpec):
+            return request
+        given = read_given(list(spec.sidecars))
+        return replace(
+            request, settings=spec.params, given=given, name=spec.name, dry_run=spec.dry_run, force=spec.force
+        )
+
+    def fitting(self, fit: Fit) -> "Request":
+        return replace(self, validation=replace(self.validation, fit=fit))
 
     def __post_init__(self) -> None:
         if self.name is not None:

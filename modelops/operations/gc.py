@@ -5,12 +5,12 @@ from contextlib import suppress
 from datetime import timedelta
 
 from modelops.base.arguments import checked_arguments
-from modelops.base.errors import InputError
+from modelops.base.errors import InputError, ModelopsError
 from modelops.jobs.reclaim import Cleanup, reclaim
 from modelops.registry.client.store import Store
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_PART = r"([0-9]+(?:\.[0-9]+)?) *(s|seconds?|m|minutes?|h|hours?|d|days?|w|weeks?) *"
+_AGE = r"([0-9]+(?:\.[0-9]+)?)([smhdw])"
 
 
 @checked_arguments
@@ -30,22 +30,28 @@ def gc(*, older_than: str | timedelta = "1d", yes: bool = False, tracking_uri: s
         StoreError: The store failed, or some folders could not be listed or deleted. The others have been dealt with.
         CheckError: A version was registered on a folder in the moment that it was deleted.
     """
-    cleanup, error = reclaim(Store.at(tracking_uri), parse_age(older_than), delete=yes)
+    cleanup, error = collect(older_than, yes, tracking_uri)
     if error is not None:
         raise error
     return cleanup
 
 
+def collect(older_than: str | timedelta, yes: bool, tracking_uri: str | None) -> tuple[Cleanup, ModelopsError | None]:
+    """Like `gc`, but an error comes with the report of what was done in spite of it."""
+    from registry_hooks.pruning import prune
+
+    return reclaim(Store.at(tracking_uri), parse_age(older_than), prune, delete=yes)
+
+
 def parse_age(age: str | timedelta) -> timedelta:
-    """A length of time, such as `90m` or `1d12h`. Only 0 needs no unit."""
-    text = str(age).strip().lower()
+    """A length of time, such as `90m` or `7d`. Only 0 needs no unit."""
+    text = str(age).strip()
     if isinstance(age, timedelta):
         if age >= timedelta():
             return age
     elif text == "0":
         return timedelta()
-    elif re.fullmatch(f"(?:{_PART})+", text) and not re.search(r"M\b", age):  # 6M is likelier months than minutes
+    elif found := re.fullmatch(_AGE, text):
         with suppress(OverflowError):
-            parts = [timedelta(**{_UNITS[unit[0]]: float(count)}) for count, unit in re.findall(_PART, text)]
-            return sum(parts, timedelta())
+            return timedelta(**{_UNITS[found[2]]: float(found[1])})
     raise InputError(f"--older-than '{age}' is not a length of time.", "write it like 30m, 12h, 7d or 2w, or as 0.")

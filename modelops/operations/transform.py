@@ -7,24 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from modelops.base.arguments import checked_arguments
-from modelops.base.errors import InputError
-from modelops.engine.gates import Requirement
+from modelops.base.forms import several
 from modelops.engine.parent_parameters import as_text
-from modelops.engine.plan import Call
 from modelops.engine.step import Step
-from modelops.jobs.check.behaviour import Validation
-from modelops.jobs.check.own_metrics import FUNCTION_FORM, EvalFunction
-from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
-from modelops.jobs.plugins.recipes import Recipe, read_recipe
+from modelops.jobs.check.own_metrics import EvalFunction
+from modelops.jobs.plugins.own_steps import PluginLike
 from modelops.jobs.plugins.working_folder import anchored
-from modelops.jobs.request import Request, output_format_of
+from modelops.jobs.request import Request
 from modelops.jobs.results import Result
 from modelops.jobs.source.other_parents import opening_parents, read_fit
 from modelops.jobs.source.resolve import RefLike
-from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
+from modelops.jobs.spec import CallSpec, names_a_function
 from modelops.jobs.transform import run_request
-from modelops.jobs.write.output import Output, local_output
 
 
 @checked_arguments
@@ -95,47 +90,17 @@ def transform(
         CheckError: A check or a gate failed, so nothing was made.
         StoreError: The registry or the storage failed.
     """
-    if output is None and overwrite:
-        raise InputError("--overwrite is for what --output names.", "add --output PATH.")
-    if output is not None and (name is not None or alias is not None):
-        raise InputError("--output writes a file instead of a version, so --name and --alias cannot go with it.")
-    applied = _several(apply)
-    code = [*_several(plugins), *(item for item in applied if isinstance(item, Step))]
-    has_function = evaluate is not None and (callable(evaluate) or FUNCTION_FORM.fullmatch(os.fspath(evaluate).strip()))
-    with anchored(runs_own_code=bool(code or has_function)) as here:
+    arguments = dict(locals())
+    arguments["steps"] = [item.name if isinstance(item, Step) else item for item in several(apply)]
+    arguments["plugins"] = [*several(plugins), *(item for item in several(apply) if isinstance(item, Step))]
+    with anchored(runs_own_code=bool(arguments["plugins"]) or names_a_function(evaluate)) as here:
         store = here.store(tracking_uri)
-        target = None if output is None else local_output(here.path(output))
-        if output_format is None and target is not None and target.suffix.lower() == ".safetensors":
-            output_format = "safetensors"
-        own_steps = OwnSteps.load(code)
-        calls = [Call(item.name if isinstance(item, Step) else item) for item in applied]
-        steps = Recipe() if recipe is None else read_recipe(here.path(recipe), own_steps.catalogue)
-        if to is not None and steps.to is not None:
-            raise InputError("both --to and the recipe say which layout to convert to.", "leave one of them out.")
-        requirements = (*steps.requirements, *map(Requirement.parse, _several(require)))
-        if not (evaluate is None or callable(evaluate) or has_function):
-            evaluate = here.path(evaluate)
-        request = Request(
-            recipe=replace(steps, to=steps.to if to is None else to, calls=(*steps.calls, *calls)),
-            settings=params or {},
-            given=read_given([here.path(path) for path in _several(sidecars)]),
-            name=name,
-            alias=alias,
-            output=None if target is None else Output(target, overwrite),
-            output_format=output_format_of(output_format, max_shard_size),
-            into=None if into is None else as_text(here.ref(into)),
-            own_steps=own_steps,
-            dry_run=dry_run,
-            force=force,
-            has_work_without_steps=any(
-                (sidecars, drop_unknown, keep_classes, output_format, max_shard_size, into, has_function, fits)
-            ),
-            validation=Validation.of(evaluate, eval_part, drift, samples, requirements),
-        )
+        spec = CallSpec.of(arguments | {"into": into and here.ref(into)}, here)
+        request = Request.of(spec)
         if fits is not None:
-            request = replace(request, validation=replace(request.validation, fit=read_fit(store, here.ref(fits))))
+            request = request.fitting(read_fit(store, here.ref(fits)))
         with (
-            open_source(store, here.ref(model), file, drop_unknown, keep_classes, "use") as source,
+            open_source(store, here.ref(model), spec.file, spec.drop_unknown, spec.keep_classes, "use") as source,
             opening_parents(
                 store, drop_unknown, source.keep_classes, lambda ref: (store, as_text(here.ref(ref)))
             ) as opener,
@@ -144,7 +109,3 @@ def transform(
     return replace(
         result, source=here.as_typed(result.source), output=result.output and Path(here.as_typed(result.output))
     )
-
-
-def _several(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | os.PathLike | Step) else list(values)

@@ -17,10 +17,7 @@ VALUE = {"name": "小雨", "steps": ["first", {"size": 2}]}
     [
         TEXT.encode(),
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
-        TEXT.replace("\n", "\r").encode("utf-16"),
-        TEXT.replace(": ", ":\t").replace("\n", "\t\n").encode(),
-        ("\t" + TEXT.replace("- ", "-\t")).encode("utf-32"),
-        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.replace("\n", "\r").encode(),
     ],
 )
 def test_text_as_editors_save_it_gives_the_same_values_and_lines(raw):
@@ -31,16 +28,16 @@ def test_text_as_editors_save_it_gives_the_same_values_and_lines(raw):
     ]
 
 
-def test_tabs_within_quotes_and_blocks_are_kept_beside_tabs_between_tokens():
-    raw = b'a:\t"x\ty"\t# note\nb: |\t\n  \tmake\tall\n  done\nc: one\ttwo\nd: {e:}\nf: "\\ud83d"'
-    expected = {"a": "x\ty", "b": "\tmake\tall\ndone\n", "c": "one two", "d": {"e": None}, "f": "\ud83d"}
+def test_tabs_within_quotes_and_blocks_are_kept():
+    raw = b'a: "x\ty" # note\nb: |\n  \tmake\tall\n  done\nd: {e:}\nf: "\\ud83d"'
+    expected = {"a": "x\ty", "b": "\tmake\tall\ndone\n", "d": {"e": None}, "f": "\ud83d"}
     assert load_yaml(raw, "a.yaml") == expected
 
 
 def test_a_file_with_too_many_values_is_refused_before_any_is_built(monkeypatch):
     monkeypatch.setattr("yaml.composer.Composer.compose_node", lambda *args: pytest.fail("a value was built"))
     with pytest.raises(InputError, match="more than 1,000,000 values"):
-        load_yaml(b"-\t1\n" * 1_000_001, "a.yaml")
+        load_yaml(b"- 1\n" * 1_000_001, "a.yaml")
 
 
 def test_a_dump_reads_back():
@@ -73,7 +70,9 @@ _DOUBLING = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n"
     ("text", "message"),
     [
         ("a: 1\na: 2", "line 2: 'a' is given twice"),
-        ("a:\n\tb: 1", "line 2: it is indented with a tab"),
+        ("a:\n\tb: 1", "line 2: it has a tab"),
+        ("a: 1\nb:\t2", "line 2: it has a tab"),
+        ("a: 1\nb: 2\t\n", "line 2: it has a tab"),
         ("a: [1,\nb: }", "line 2: this is not valid YAML"),
         ("a: 1\nb: [007, 010]", "line 2: YAML reads 010 as the octal number 8"),
         ("a: !!python/name:os.getcwd", "not valid YAML"),
@@ -83,7 +82,7 @@ _DOUBLING = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n"
         ("[" * 2000, "too deeply"),
         (_DOUBLING, "more than 1,000,000 values"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_faulty_text_is_refused_with_its_cause(text, message):
     with pytest.raises(InputError, match=message):

@@ -42,7 +42,7 @@ def test_only_a_command_that_writes_creates_a_store(command):
 
 
 def test_unreachable_server_is_exit_4_and_its_password_is_not_shown():
-    ran = cli("--tracking-uri", f"http://me:hunter2@127.0.0.1:{servers.free_port()}", "inspect", "a@v1", "--debug")
+    ran = cli("inspect", "a@v1", "--tracking-uri", f"http://me:hunter2@127.0.0.1:{servers.free_port()}", "--debug")
     assert ran.code == 4 and "cannot reach the MLflow server" in ran.stderr
     assert "hunter2" not in ran.stderr
 

@@ -43,7 +43,7 @@ rules:
 @pytest.mark.parametrize(
     ("lines", "line", "words"),
     [
-        ("on: version\nto: v2", 4, "trigger is `event`"),
+        ("on: version\nto: v2", 4, "no key 'on'"),
         ("to: v2\nalais: candidate", 5, "did you mean 'alias'"),
         ("to: v2\nalias: v2", 5, "reserves the alias"),
         ("to: v2\nto: v2", 5, "given twice"),
@@ -121,7 +121,7 @@ def test_paths_are_relative_to_the_rules_file(tmp_path):
     rules = read_rules(write_rules(text, "conf/rules.yaml"))
 
     validation = rules.by_name["one"].validation
-    assert [call.step for call in rules.by_name["one"].action.calls] == ["cast"]
+    assert [call.step for call in rules.by_name["one"].whole_recipe.calls] == ["cast"]
     assert [str(gate) for gate in validation.requirements] == ["wer<=0.1", "cer<=0.2"]
     assert (validation.evaluate, rules.allow_sources) == (tmp_path / "conf/dev.json", (f"{tmp_path}/conf/incoming",))
 
@@ -129,7 +129,7 @@ def test_paths_are_relative_to_the_rules_file(tmp_path):
 def test_a_file_as_windows_saves_it_reads_the_same():
     clean = read_rules(write_rules(EVERYTHING))
     Path("rules.yaml").write_bytes(
-        codecs.BOM_UTF8 + EVERYTHING.replace("model:", "Model:\t").replace("\n", "\r\n").encode()
+        codecs.BOM_UTF8 + EVERYTHING.replace("model:", "Model: ").replace("\n", "\r\n").encode()
     )
 
     assert read_rules("rules.yaml") == clean
@@ -207,6 +207,6 @@ rules:
     rule = rules["1.10"]
     assert (rule.model, rule.subject, rule.destination, rule.alias) == ("007", "no", "2.50", "on")
     assert rule.tags == {"python": "3.10", "on": "1_000", "day": "2024-01-05", "reviewed": True}
-    assert [(call.params, call.optional) for call in rule.action.calls] == [({"rule": {"fc": "on"}}, True)]
-    assert (rule.drop_unknown, rule.repack.max_shard_bytes) == (True, 1000)
-    assert rules["off"].action.params == {"reference": "1.10", "pck_threshold": 0.1, "preview": False}
+    assert [(call.params, call.optional) for call in rule.whole_recipe.calls] == [({"rule": {"fc": "on"}}, True)]
+    assert (rule.drop_unknown, rule.max_shard_size) == (True, 1000)
+    assert rules["off"].export.params == {"reference": "1.10", "pck_threshold": 0.1, "preview": False}
