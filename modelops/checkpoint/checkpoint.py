@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from modelops.base.errors import InputError
 from modelops.checkpoint import tree as trees
+from modelops.checkpoint.anatomy import Anatomy
 from modelops.checkpoint.bundle import Bundle
+from modelops.checkpoint.config import Configs
 from modelops.checkpoint.findings import Finding, warning
 from modelops.checkpoint.inert import Dropped
+from modelops.checkpoint.places import Place, removed, updated
 from modelops.checkpoint.reading import Reading
-from modelops.checkpoint.state_dicts import is_state_dict
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import Array
 from modelops.tensors.tensor import Tensor
@@ -119,6 +121,11 @@ class Checkpoint:
     is_program: bool = field(default=False, repr=False)
     """Whether the file holds a network as well as its weights: a pickled Module, or an exported program."""
 
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """What the checkpoint holds: its networks, EMA copies, optimizers, other training state and configs."""
+        return Anatomy(self.tree, self.layout.weights, Configs(self.sidecars, self.configs))
+
     def get(self, key: str, default: Any = None) -> Any:
         """Return the top-level entry `key`, or `default` if it is missing or the tree is not a dict."""
         return self.tree.get(key, default) if isinstance(self.tree, Mapping) else default
@@ -129,10 +136,8 @@ class Checkpoint:
 
     def state_dicts(self) -> dict[str | None, Mapping[str, Any]]:
         """The model's weights by top-level entry, the main ones first. A bare state dict is under None."""
-        named: dict[str | None, Mapping[str, Any]] = {
-            key: self.tree[key] for key in self.layout.weights if is_state_dict(self.get(key))
-        }
-        return named or ({None: self.tree} if is_state_dict(self.tree) else {})
+        stored = self.anatomy.stored.items() if isinstance(self.tree, Mapping) else ()
+        return {place[0] if place else None: state for place, state in stored if len(place) <= 1}
 
     def with_tree(self, tree: Any) -> Checkpoint:
         """Return a copy whose contents are `tree`, with the same sidecars and findings."""
@@ -147,6 +152,18 @@ class Checkpoint:
     def without_entries(self, *keys: Any) -> Checkpoint:
         """Return a copy without the top-level entries `keys`. Keys that are absent are ignored."""
         return self.with_tree(trees.like(self.tree, {key: item for key, item in self.tree.items() if key not in keys}))
+
+    def with_change(self, place: Place, change: Callable[[Any], Any]) -> Checkpoint:
+        """Return a copy with `change(value)` for the value at `place`. Every container keeps its class."""
+        return self.with_tree(updated(self.tree, place, change))
+
+    def with_items(self, place: Place, items: Mapping[str, Any]) -> Checkpoint:
+        """Return a copy with `items` set in the dict at `place`."""
+        return self.with_change(place, lambda old: trees.like(old, {**old, **items}))
+
+    def without_place(self, place: Place) -> Checkpoint:
+        """Return a copy without the entry at `place`. In a list or tuple it becomes None."""
+        return self.with_tree(removed(self.tree, place))
 
     def with_sidecar(self, name: str, content: bytes) -> Checkpoint:
         """Return a copy in which the sidecar `name` holds `content`, replacing any file of that name.

@@ -6,7 +6,6 @@ from dataclasses import replace
 from glob import escape
 from typing import Any, TypeAlias
 
-from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.inert import Object
 from modelops.checkpoint.tree import holds_tensor, key_text, leaves, like, path_of
 from modelops.tensors.tensor import Tensor
@@ -98,32 +97,28 @@ def pattern_for(place: Place) -> str:
     return "/".join("*" if key is _PAIRS else escape(key_text(key)) for key in place)
 
 
-def updated(checkpoint: Checkpoint, place: Place, change: Callable[[Any], Any]) -> Checkpoint:
-    """The checkpoint with `change(value)` for the value at `place`. Every container keeps its class."""
-    return checkpoint.with_tree(_updated(checkpoint.tree, place, change))
-
-
-def without_place(checkpoint: Checkpoint, place: Place) -> Checkpoint:
+def removed(tree: Any, place: Place) -> Any:
     """Remove the entry at `place`. In a list or tuple it becomes None, so that the other items keep their indices."""
     *parent, gone = entry_at(place)
 
     def remove(node: Any) -> Any:
         if isinstance(node, Mapping):
             return like(node, {key: value for key, value in node.items() if key != gone})
-        return _updated(node, (gone,), lambda _: None)
+        return updated(node, (gone,), lambda _: None)
 
-    return updated(checkpoint, tuple(parent), remove)
+    return updated(tree, tuple(parent), remove)
 
 
-def _updated(node: Any, place: Place, change: Callable[[Any], Any]) -> Any:
+def updated(node: Any, place: Place, change: Callable[[Any], Any]) -> Any:
+    """A copy of `node` with `change(value)` for the value at `place`. Every container keeps its class."""
     if not place:
         return change(node)
     key, rest = place[0], place[1:]
     if isinstance(node, Object):
         # An EasyDict saves each item a second time, as an attribute, and both must stay alike.
         is_mirrored = node.maker.name == "EasyDict" and isinstance(node.state, dict)
-        state = _updated(node.state, rest, change) if is_mirrored else node.state
-        return replace(node, pairs=_updated(node.pairs, rest, change), state=state)
+        state = updated(node.state, rest, change) if is_mirrored else node.state
+        return replace(node, pairs=updated(node.pairs, rest, change), state=state)
     if isinstance(node, Mapping):
-        return like(node, {**node, key: _updated(node[key], rest, change)}) if key in node else node
-    return type(node)(_updated(item, rest, change) if index == key else item for index, item in enumerate(node))
+        return like(node, {**node, key: updated(node[key], rest, change)}) if key in node else node
+    return type(node)(updated(item, rest, change) if index == key else item for index, item in enumerate(node))

@@ -1,7 +1,7 @@
 """State dicts: flat dicts from dotted names to tensors."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from modelops.base.errors import CheckError, listed
@@ -39,6 +39,10 @@ def rename_keys(state: Mapping[str, Any], rename: Callable[[str], str | None]) -
     if isinstance(metadata := getattr(state, "_metadata", None), Mapping):
         vars(result)["_metadata"] = _rename_modules(metadata, state, names, rename)
     return result
+
+
+def without_keys(state: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return rename_keys(state, lambda key: None if key in keys else key)
 
 
 def _rename_modules(

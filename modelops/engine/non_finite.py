@@ -6,7 +6,7 @@ from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Finding, Metric, Note, warning
 from modelops.checkpoint.places import children, containers, tensors_in, words_in
-from modelops.checkpoint.weights import averages_in, find_weights, is_optimizer, is_training_state
+from modelops.checkpoint.training import is_optimizer, is_training_state
 from modelops.engine.ledger import Contents
 from modelops.tensors.data import Data
 from modelops.tensors.scanning import distinct
@@ -34,17 +34,17 @@ def non_finite_findings(contents: Contents) -> list[Finding]:
 
 def _vital_data(checkpoint: Checkpoint) -> set[Data]:
     """Return the data of the weights and optimizer state, or of every tensor if no weights can be identified."""
-    if not find_weights(checkpoint):
+    if not checkpoint.anatomy.networks:
         return {tensor.data for tensor in checkpoint.tensors().values()}
     return {tensor.data for tensor in _weights_and_optimizers(checkpoint)}
 
 
 def _weights_and_optimizers(checkpoint: Checkpoint) -> Iterator[Tensor]:
-    for place, state in find_weights(checkpoint).items():
+    for place, state in checkpoint.anatomy.stored.items():
         for key, inner, value in children(state, place):
             if isinstance(value, Tensor) or not is_training_state(key, value):
                 yield from tensors_in(value, inner).values()
-    for place, average in averages_in(checkpoint).items():
+    for place, average in checkpoint.anatomy.loose_averages.items():
         yield from tensors_in(average, place).values()
     for place, node in containers(checkpoint.tree):
         for key, inner, value in children(node, place):

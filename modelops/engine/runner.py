@@ -18,10 +18,8 @@ from modelops.checkpoint.findings import (
     metrics_in,
     warning,
 )
-from modelops.checkpoint.tree import path_of, value_sha256
-from modelops.checkpoint.weights import find_weights
+from modelops.checkpoint.tree import value_sha256
 from modelops.engine.catalogue import Catalogue
-from modelops.engine.fitting import main_weights
 from modelops.engine.ledger import Contents, Ledger, build_ledger, with_own_origins
 from modelops.engine.non_finite import non_finite_findings
 from modelops.engine.parent_parameters import parents_in
@@ -154,15 +152,7 @@ def layout_findings(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The tensors of every state dict by path, or all tensors if the checkpoint has no state dict."""
-    usual = {() if entry is None else (entry,): state for entry, state in checkpoint.state_dicts().items()}
-    found = {
-        path_of(*place, key): tensor
-        for place, state in (usual or find_weights(checkpoint)).items()
-        for key, tensor in state.items()
-        if isinstance(tensor, Tensor)
-    }
-    return found or checkpoint.tensors()
+    return checkpoint.anatomy.weights
 
 
 def size_metrics(contents: Contents, known: Iterable[Finding] = ()) -> list[Metric]:
@@ -170,12 +160,10 @@ def size_metrics(contents: Contents, known: Iterable[Finding] = ()) -> list[Metr
 
     A metric that a family has already reported in `known` is left out.
     """
-    states = main_weights(contents.checkpoint).values()
-    main = [item for state in states for item in state.values() if isinstance(item, Tensor)]
     sizes = {
         "tensors": len(contents.tensors),
         "tensor_bytes": sum(tensor.nbytes for tensor in distinct(contents.tensors.values())),
-        "parameters": sum(tensor.numel for tensor in distinct(main or contents.tensors.values())),
+        "parameters": contents.checkpoint.anatomy.parameters,
     }
     taken = metrics_in(known)
     return [Metric(name, value) for name, value in sizes.items() if name not in taken]
@@ -211,7 +199,7 @@ def _measure(outcome: Outcome) -> list[Finding]:
         elif (found := tensor.data.facts().non_finite) > (had := sum(t.data.facts().non_finite for t in sources)):
             new.append(f"{entry.path} gained {found - had:,}")
     findings.append(Check.of("no new NaN or infinity", new))
-    weights = weights_of(outcome.result)
+    weights = outcome.result.anatomy.weights
     if total := sum(tensor.numel for tensor in weights.values()):
         same = sum(tensor.numel for path, tensor in weights.items() if path in identical)
         findings.append(Metric("weights.identical_share", same / total))

@@ -9,10 +9,11 @@ from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.file_formats import Writer
 from modelops.checkpoint.findings import warning
 from modelops.checkpoint.places import Place, children, is_within, keys_of, name_of, opened
+from modelops.checkpoint.training import is_training_state
 from modelops.checkpoint.tree import holds_tensor, leaves, path_of
-from modelops.checkpoint.weights import State, is_array, is_named_average, is_training_state, is_weight, named_weights
+from modelops.checkpoint.weights import State, is_array, is_weight
 from modelops.formats.safetensors import tie_warnings, write_safetensors
-from modelops.general_steps.reach import require_weights
+from modelops.general_steps.reach import require_networks
 from modelops.tensors.streams import Sink
 from modelops.tensors.tensor import Tensor
 
@@ -38,16 +39,14 @@ def _arrange(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:
-    write_safetensors(checkpoint.tree, sink)
+    write_safetensors(checkpoint.tree, sink, checkpoint.reading.metadata or None)
     return []
 
 
 def _chosen(checkpoint: Checkpoint) -> Mapping[Place, State]:
-    """Return the main weights, or all state dicts if none of them is the main one."""
-    weights, named = require_weights(checkpoint), named_weights(checkpoint)
-    if (main := next(iter(weights))) not in named:
-        return weights
-    return {place: state for place, state in named.items() if keys_of(place)[0] == keys_of(main)[0]}
+    """Return the weights in the main entry, or all networks if there is none."""
+    networks, anatomy = require_networks(checkpoint), checkpoint.anatomy
+    return {place: network.state for place, network in (anatomy.main if anatomy.has_main_entry else networks).items()}
 
 
 def _unwritable(checkpoint: Checkpoint, chosen: Mapping[Place, State]) -> list[str]:
@@ -55,8 +54,8 @@ def _unwritable(checkpoint: Checkpoint, chosen: Mapping[Place, State]) -> list[s
     found = [
         name_of(inner)
         for place, state in chosen.items()
-        for key, inner, value in children(state, place)
-        if not isinstance(value, Tensor) and _has_weights(value) and not _is_passenger(key, value)
+        for _, inner, value in children(state, place)
+        if not isinstance(value, Tensor) and _has_weights(value)
     ]
     top, tree = opened(checkpoint.tree)
     entries = {key: (place, value) for key, place, value in children(tree, top) if not isinstance(value, Tensor)}
@@ -74,11 +73,6 @@ def _beside(place: Place, node: Any, chosen: Mapping[Place, State]) -> Iterator[
                 yield from _beside(inner, value, chosen)
     elif is_array(node) if isinstance(node, Tensor) else _has_weights(node):
         yield name_of(place)
-
-
-def _is_passenger(key: str, value: Any) -> bool:
-    """Whether an entry of a state dict is training state or an average that was saved among the model's keys."""
-    return is_training_state(key, value) or (isinstance(value, Mapping) and "." not in key and is_named_average(key))
 
 
 def _has_weights(value: Any) -> bool:

@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -15,18 +15,18 @@ from pydantic import BeforeValidator, Field, model_validator
 from modelops.base.errors import InputError, NothingToDoError, listed
 from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.config import parse_json
 from modelops.checkpoint.findings import Finding, Headline, Metric, Note, warning
-from modelops.checkpoint.places import Place, keys_of, name_of, patterns_for, updated
-from modelops.checkpoint.tree import like, path_of
-from modelops.checkpoint.weights import State, find_weights, is_named_average, is_weight, outside_training_state
+from modelops.checkpoint.network import Alignment, Network
+from modelops.checkpoint.places import Place, keys_of, name_of, patterns_for
+from modelops.checkpoint.training import is_training_file
+from modelops.checkpoint.tree import path_of
+from modelops.checkpoint.weights import is_named_average, is_weight
 from modelops.engine.parent_parameters import Parent
 from modelops.engine.step import Effects, Params, step
-from modelops.formats.containers.folders.configs import configs_named, is_quantised, is_training_file, model_config
-from modelops.formats.containers.folders.networks import parse_json
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.general_steps.blockwise import BLOCK_VALUES, blocks, recomputed
-from modelops.general_steps.reach import optimizer_warnings, require_weights
-from modelops.general_steps.ties import Config, find_vocabulary, tied_groups
+from modelops.general_steps.reach import optimizer_warnings, require_networks
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import FLOATS, Chunk
 from modelops.tensors.tensor import Tensor
@@ -66,16 +66,16 @@ class Average(Params):
         return [weight / math.fsum(weights) for weight in weights]
 
 
-@step("average", revision=1, effects=lambda checkpoint, _: Effects(changes=patterns_for(*find_weights(checkpoint))))
+@step("average", revision=2, effects=lambda checkpoint, _: Effects(changes=patterns_for(*checkpoint.anatomy.networks)))
 def average(checkpoint: Checkpoint, params: Average) -> Checkpoint:
     """Replace the weights by their mean over this checkpoint and others with the same keys and shapes.
 
     The sum is taken in float64, and rounded to the type that the model has. Integer buffers, optimizer state and
     all other files are the model's own.
     """
-    weights, shares = require_weights(checkpoint), params.shares
+    networks, shares = require_networks(checkpoint), params.shares
     _require_plain_floats(checkpoint, "the model")
-    others = [_pair_up(checkpoint, weights, parent) for parent in params.other]
+    others = [_pair_up(checkpoint, parent) for parent in params.other]
     if problems := [problem for other in others for problem in other.problems]:
         raise InputError(
             listed("the checkpoints do not have the same weights", problems, limit=len(problems)),
@@ -85,17 +85,17 @@ def average(checkpoint: Checkpoint, params: Average) -> Checkpoint:
         raise NothingToDoError("every --other has the weight 0, so the average is the model as it is.")
 
     result, averaged, means = checkpoint, set[str](), dict[tuple[Data, ...], Data]()
-    for place, state in weights.items():
+    for place, network in networks.items():
         if not all(place in other.states for other in others):
             continue
         changed = {}
-        for key, tensor in _tensors(state).items():
+        for key, tensor in network.tensors.items():
             if tensor.dtype.name in _AVERAGED:
                 terms = [tensor, *(other.states[place][key] for other in others)]
                 mean = _mean(terms, shares)
                 # Names that are tied in every parent stay tied.
                 changed[key] = replace(mean, data=means.setdefault(tuple(term.data for term in terms), mean.data))
-        result = updated(result, place, partial(_with_items, changed))
+        result = result.with_items(place, changed)
         averaged |= {path_of(*place, key) for key in changed}
     if not averaged:
         raise NothingToDoError("it matched nothing: the checkpoint has no floating-point weights.")
@@ -106,10 +106,6 @@ def average(checkpoint: Checkpoint, params: Average) -> Checkpoint:
         *(warning(text) for other in others for text in other.warnings),
         *_about_the_rest(checkpoint, averaged),
     )
-
-
-def _with_items(items: State, state: State) -> State:
-    return like(state, {**state, **items})
 
 
 def _mean(terms: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
@@ -142,11 +138,11 @@ class _Other:
     warnings: list[str] = field(default_factory=list)
 
 
-def _pair_up(base: Checkpoint, weights: Mapping[Place, State], parent: Parent) -> _Other:
+def _pair_up(base: Checkpoint, parent: Parent) -> _Other:
     """Match another parent's state dicts to the base's by name. The main weights match even if their names differ."""
     other, checkpoint = _Other(), parent.checkpoint
     _require_plain_floats(checkpoint, parent.ref)
-    theirs = find_weights(checkpoint)
+    weights, theirs = base.anatomy.networks, checkpoint.anatomy.networks
     by_keys = {keys_of(place): place for place in theirs}
     twins = {place: by_keys.get(keys_of(place)) for place in weights}
     main, spare = next(iter(weights)), [place for place in theirs if place not in twins.values()]
@@ -154,9 +150,7 @@ def _pair_up(base: Checkpoint, weights: Mapping[Place, State], parent: Parent) -
         twins[main] = spare.pop(0)
     for place, twin in twins.items():
         if twin is not None:
-            ours = _Side(_tensors(weights[place]), model_config(base, name_of(place))[1])
-            side = _Side(_tensors(theirs[twin]), model_config(checkpoint, name_of(twin))[1])
-            other.states[place], problems = _match(ours, side)
+            other.states[place], problems = _match(weights[place], theirs[twin])
             where = f"{parent}, {name_of(twin)}" if len(weights) > 1 else parent
             other.problems += [f"{where}: {problem}" for problem in problems]
         elif place != main and is_named_average(*place):
@@ -170,32 +164,12 @@ def _pair_up(base: Checkpoint, weights: Mapping[Place, State], parent: Parent) -
     return other
 
 
-@dataclass(frozen=True)
-class _Side:
-    tensors: Mapping[str, Tensor]
-    config: Config
-
-    def ties(self, wanted: Sequence[str]) -> list[list[str]]:
-        return tied_groups(self.tensors, self.config, find_vocabulary(self.tensors, self.config, wanted), wanted)
-
-
-def _match(ours: _Side, theirs: _Side) -> tuple[dict[str, Tensor], list[str]]:
-    """Return their tensor for each of our keys, and any problems. One file may omit a tied name that the other has."""
-    found, problems = dict(theirs.tensors), []
-    extra = [key for key in found if key not in ours.tensors]
-    for group in theirs.ties(extra) if extra else ():
-        if any(name in ours.tensors for name in group):
-            extra = [key for key in extra if key not in group]
-    shared = {tensor.data: key for key, tensor in ours.tensors.items()}
-    doubtful = [key for key, tensor in ours.tensors.items() if key not in found or shared[tensor.data] != key]
-    for group in ours.ties(doubtful) if doubtful else ():
-        if stored := [name for name in group if name in found]:
-            first = found[stored[0]]
-            if all(found[name].equals(first) for name in stored):
-                found |= dict.fromkeys(group, first)
-            else:
-                problems.append(f"{some(stored)} differ, but are tied in the model.")
-    problems += [f"{key} is not in the model." for key in extra]
+def _match(ours: Network, theirs: Network) -> tuple[dict[str, Tensor], list[str]]:
+    """Return their tensor for each of our keys, and any problems."""
+    aligned = Alignment.of(theirs, ours)
+    found = {key: item for key, item in aligned.state.items() if isinstance(item, Tensor)}
+    problems = [f"{some(names)} differ, but are tied in the model." for names in aligned.untied]
+    problems += [f"{key} is not in the model." for key in found if key not in ours.tensors]
     for key, tensor in ours.tensors.items():
         if key not in found:
             problems.append(f"{key} is missing.")
@@ -208,14 +182,11 @@ def _kind(tensor: Tensor) -> object:
     return tensor.shape, tensor.dtype.is_floating, tensor.dtype.name in _AVERAGED
 
 
-def _tensors(state: State) -> dict[str, Tensor]:
-    return {key: item for key, item in state.items() if isinstance(item, Tensor)}
-
-
 def _require_plain_floats(checkpoint: Checkpoint, name: str) -> None:
     """Refuse quantised or sparse weights. They would be copied like buffers, with only their scales averaged."""
-    unfit = [key for state in find_weights(checkpoint).values() for key, item in state.items() if _is_packed(key, item)]
-    if unfit or is_quantised(checkpoint):
+    networks = checkpoint.anatomy.networks.values()
+    unfit = [key for network in networks for key, item in network.state.items() if _is_packed(key, item)]
+    if unfit or checkpoint.anatomy.configs.is_quantised:
         evidence = some(unfit, 3) or "its config says so"
         raise InputError(
             f"{name} has quantised or sparse weights, which cannot be averaged: {evidence}.",
@@ -274,11 +245,11 @@ def _about_the_rest(checkpoint: Checkpoint, averaged: set[str]) -> Iterator[Find
             f"The optimizer state in {some(files)} is that of --model, and not the average's. "
             "To remove it, add --apply strip-training-state."
         )
-    if rest := [path for path, _ in outside_training_state(checkpoint.tree) if path not in averaged]:
+    if rest := [path for path in checkpoint.anatomy.outside_training_state if path not in averaged]:
         yield Note(f"These tensors are those of --model, and not averages: {some(rest)}.")
     if any(path.endswith("running_var") for path in averaged):
         yield Note("Batch norm statistics were averaged too. Measuring them anew on data is usually more accurate.")
-    if configs_named(checkpoint, "adapter_config.json"):
+    if checkpoint.anatomy.configs.named("adapter_config.json"):
         yield warning(
             "The mean of adapters' factors does not give the mean of their changes. "
             "For that, merge each adapter, and average the results."

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -20,15 +21,12 @@ from modelops.checkpoint.places import (
     pattern_for,
     patterns_for,
     spellings,
-    updated,
-    without_place,
 )
-from modelops.checkpoint.state_dicts import rename_keys
+from modelops.checkpoint.state_dicts import without_keys
 from modelops.checkpoint.tree import holds_tensor
-from modelops.checkpoint.weights import find_weights
 from modelops.engine.step import Effects, Params, step
-from modelops.general_steps.patterns import Patterns, matches_nothing, require_matches, texts
-from modelops.general_steps.reach import optimizer_warnings, require_weights, skipped_warnings
+from modelops.general_steps.patterns import Patterns, matches_nothing, matching_keys, require_matches, texts
+from modelops.general_steps.reach import optimizer_warnings, require_networks, skipped_warnings
 
 
 class DropKeys(Params):
@@ -48,19 +46,16 @@ class DropKeys(Params):
     def matches(self, key: str) -> bool:
         return any(re.search(pattern, key) for pattern in self.pattern)
 
-    def unless_matched(self, key: str) -> str | None:
-        return None if self.matches(key) else key
-
 
 def _effects(checkpoint: Checkpoint, params: DropKeys) -> Effects:
     entries = _entries(checkpoint, params)
-    weights = patterns_for(*find_weights(checkpoint)) if params.pattern else ()
+    weights = patterns_for(*checkpoint.anatomy.networks) if params.pattern else ()
     # A container that loses its last entry or tensor becomes one value, and a list holds None for what it lost.
     around = tuple(pattern_for(place[:length]) for place in map(entry_at, entries) for length in range(len(place) + 1))
     return Effects(drops=(*weights, *patterns_for(*entries)), changes=around, adds=around)
 
 
-@step("drop-keys", revision=2, effects=_effects)
+@step("drop-keys", revision=3, effects=_effects)
 def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     """Remove weights by regular expression from every state dict, or whole entries by path.
 
@@ -69,12 +64,12 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     result = checkpoint
     # Deepest first, since one entry may lie within another.
     for place in sorted(_entries(checkpoint, params), key=len, reverse=True):
-        result = without_place(result, place)
+        result = result.without_place(place)
     if params.pattern:
         skipped = skipped_warnings(result, "drop-keys", params.matches)
         result = _without_matches(result, params).with_findings(*skipped)
 
-    before, after = find_weights(checkpoint), find_weights(result)
+    before, after = checkpoint.anatomy.stored, result.anatomy.stored
     if before and not after:
         raise InputError("drop-keys would leave no weights.", "see what the checkpoint holds with `modelops inspect`.")
     gone = len(checkpoint.tensors()) - len(result.tensors())
@@ -88,27 +83,27 @@ def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
 
 
 def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
-    weights = require_weights(checkpoint)
-    keys = [key for state in weights.values() for key in state]
-    emptied = [place for place, state in weights.items() if all(map(params.matches, state))]
+    networks = require_networks(checkpoint)
+    matches = {pattern: matching_keys(pattern, networks) for pattern in params.pattern}
+    gone = set[tuple[Place, str]]().union(*matches.values())
+    emptied = [place for place, network in networks.items() if all((place, key) in gone for key in network.state)]
     problems = [
         InputError(
             f"--pattern matches every key of {name_of(place)}.",
-            _as_entry(place) if len(emptied) < len(weights) else "narrow it, since no weights would be left.",
+            _as_entry(place) if len(emptied) < len(networks) else "narrow it, since no weights would be left.",
         )
         for place in emptied
     ]
     top, tree = opened(checkpoint.tree)
     for pattern in params.pattern:
-        if not any(re.search(pattern, key) for key in keys):
-            error = matches_nothing("--pattern", pattern, keys)
+        if not matches[pattern]:
+            error = matches_nothing("--pattern", pattern, (key for net in networks.values() for key in net.state))
             entries = (place for _, place, _ in children(tree, top) if re.search(pattern, name_of(place)))
-            entry = next((place for place in entries if [place] != list(weights)), None)
+            entry = next((place for place in entries if [place] != list(networks)), None)
             problems.append(InputError(error.message, _as_entry(entry)) if entry else error)
-    has_any = bool(params.entry) or any(map(params.matches, keys))
-    require_matches("the patterns do not fit the checkpoint", problems, has_any=has_any)
-    for place in weights:
-        checkpoint = updated(checkpoint, place, lambda state: rename_keys(state, params.unless_matched))
+    require_matches("the patterns do not fit the checkpoint", problems, has_any=bool(params.entry or gone))
+    for place in networks:
+        checkpoint = checkpoint.with_change(place, partial(without_keys, keys={key for at, key in gone if at == place}))
     return checkpoint
 
 
@@ -123,7 +118,7 @@ def _entries(checkpoint: Checkpoint, params: DropKeys) -> list[Place]:
             places.append(_place_of(checkpoint, path))
         except InputError as error:
             problems.append(error)
-    has_any = bool(places) or any(params.matches(key) for state in find_weights(checkpoint).values() for key in state)
+    has_any = bool(places) or any(matching_keys(pattern, checkpoint.anatomy.networks) for pattern in params.pattern)
     require_matches("the entries do not fit the checkpoint", problems, has_any=has_any)
     return list(dict.fromkeys(places))
 

@@ -1,7 +1,8 @@
 """The step that removes what only training needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from modelops.base.errors import NothingToDoError
@@ -18,32 +19,33 @@ from modelops.checkpoint.places import (
     pattern_for,
     patterns_for,
     tensors_in,
-    updated,
-    without_place,
 )
-from modelops.checkpoint.weights import averages_in, find_weights, is_array, is_training_state, optimizers_in
+from modelops.checkpoint.state_dicts import without_keys
+from modelops.checkpoint.training import is_training_file
+from modelops.checkpoint.weights import is_array
 from modelops.engine.ledger import Contents
 from modelops.engine.step import Effects, sidecar_patterns, step
-from modelops.formats.containers.folders.configs import is_training_file
 
 _LIGHTNING_LISTS = ("optimizer_states", "lr_schedulers")
 """Lightning resumes with a fresh optimizer if these are empty, but fails if they are missing."""
 
 
 def _effects(checkpoint: Checkpoint) -> Effects:
-    weights, (top, tree) = find_weights(checkpoint), opened(checkpoint.tree)
+    anatomy, (top, tree) = checkpoint.anatomy, opened(checkpoint.tree)
     entries = [place for _, place, _ in children(tree, top)]
-    others = patterns_for(*(entry for entry in entries if not any(is_within(place, entry) for place in weights)))
-    optimizers = [entry_at(place) for place, _ in optimizers_in(checkpoint.tree)]
+    others = patterns_for(
+        *(entry for entry in entries if not any(is_within(place, entry) for place in anatomy.networks))
+    )
+    optimizers = [entry_at(optimizer.entry) for optimizer in anatomy.optimizers]
     # A container that loses its last tensor becomes one value, and a list holds None for what it lost.
     around = tuple(pattern_for(place[:length]) for place in optimizers for length in range(len(place) + 1))
     # A family may count a whole network, such as a discriminator, as training state.
-    drops = ("*",) if checkpoint.layout.strip else (*others, *patterns_for(*optimizers))
+    drops = ("*",) if checkpoint.layout.strip else (*others, *patterns_for(*optimizers, *anatomy.flat_optimizers))
     files = sidecar_patterns(filter(is_training_file, checkpoint.carried))
     return Effects(drops=(*drops, *files), changes=(*others, *around), adds=(*others, *around))
 
 
-@step("strip-training-state", revision=2, effects=lambda checkpoint, _: _effects(checkpoint))
+@step("strip-training-state", revision=3, effects=lambda checkpoint, _: _effects(checkpoint))
 def strip_training_state(checkpoint: Checkpoint) -> Checkpoint:
     """Remove optimizers, schedules and loss scales, leaving what the family's loaders need.
 
@@ -51,8 +53,10 @@ def strip_training_state(checkpoint: Checkpoint) -> Checkpoint:
     In a Trainer's checkpoint folder, the optimizer, scheduler and random-state files go.
     """
     result = (checkpoint.layout.strip or _by_convention)(checkpoint)
-    for place, _ in list(optimizers_in(result.tree)):
-        result = without_place(result, place)
+    for place, keys in result.anatomy.flat_optimizers.items():
+        result = result.with_change(place, partial(without_keys, keys=set(keys)))
+    for entry in dict.fromkeys(optimizer.entry for optimizer in result.anatomy.optimizers):
+        result = result.without_place(entry)
     result = replace(
         result, carried={path: file for path, file in result.carried.items() if not is_training_file(path)}
     )
@@ -63,22 +67,20 @@ def strip_training_state(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _by_convention(checkpoint: Checkpoint) -> Checkpoint:
-    top, tree = opened(checkpoint.tree)
-    if not isinstance(tree, Mapping):
-        return checkpoint
-    is_bare, result = top in find_weights(checkpoint), checkpoint
-    for key, place, value in children(tree, top):
-        if key in _LIGHTNING_LISTS and not is_bare:
-            result = updated(result, entry_at(place), lambda _: [])
-        elif is_training_state(key, value) and (isinstance(value, Mapping) or not is_bare):
+    result = checkpoint
+    for place, value in checkpoint.anatomy.training_state.items():
+        key = entry_at(place)[-1]
+        if key in _LIGHTNING_LISTS:
+            result = result.with_change(entry_at(place), lambda _: [])
+        else:
             for gone in _idle_callbacks(checkpoint, place, value) if key == "callbacks" else [place]:
-                result = without_place(result, gone)
+                result = result.without_place(gone)
     return result
 
 
 def _idle_callbacks(checkpoint: Checkpoint, place: Place, callbacks: Any) -> list[Place]:
     """The callbacks that hold no averaged weights or, if none holds any, the whole entry."""
-    averages = [average for average in averages_in(checkpoint) if is_within(average, place)]
+    averages = [average for average in checkpoint.anatomy.loose_averages if is_within(average, place)]
     if not averages:
         return [place]
     return [
@@ -93,7 +95,7 @@ def _lost_averages(checkpoint: Checkpoint, result: Checkpoint) -> Iterator[str]:
     kept = {tensor.data for tensor in result.tensors().values()}
     lost = {
         place: node
-        for place, node in averages_in(checkpoint).items()
+        for place, node in checkpoint.anatomy.loose_averages.items()
         if any(is_array(tensor) and tensor.data not in kept for tensor in tensors_in(node, place).values())
     }
     if lost:

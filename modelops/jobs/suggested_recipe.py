@@ -15,7 +15,6 @@ from modelops.base.yaml_text import load_yaml
 from modelops.checkpoint.findings import Check, Finding, failures_in
 from modelops.checkpoint.places import Place, name_of
 from modelops.checkpoint.tree import require_distinct_paths
-from modelops.checkpoint.weights import find_weights, tensor_dicts
 from modelops.engine.plan import make_plan, raise_all
 from modelops.engine.runner import apply_plan
 from modelops.jobs.plugins.installed import catalogue
@@ -114,7 +113,7 @@ def _comment(text: str) -> str:
 def prove(text: str | None, source: Source, migration: Migration, new: States) -> list[Finding]:
     """Parse and apply a recipe as `transform` does, and judge the result. None stands for a recipe with no steps."""
     result, findings = source.checkpoint, list[Finding]()
-    old = find_weights(result)
+    old = {place: network.state for place, network in result.anatomy.networks.items()}
     if text is not None:
         problems: list[InputError] = []
         recipe = recipe_in(load_yaml(text.encode(), "the suggested recipe"), problems, text)
@@ -123,7 +122,7 @@ def prove(text: str | None, source: Source, migration: Migration, new: States) -
         plan = make_plan(catalogue(), source.label, source.layout, None, recipe.calls, {})
         outcome = apply_plan(catalogue(), source.label, result, plan)
         result, findings = outcome.result, list(outcome.findings)
-    states = {**tensor_dicts(result.tree), **find_weights(result)}
+    states = {place: network.state for place, network in (result.anatomy.others | result.anatomy.networks).items()}
     if text is not None:
         findings.append(Check.of("every tensor goes where it was paired", list(_misplaced(old, states, migration))))
     name = "the result has the new keys and shapes"

@@ -114,7 +114,7 @@ def require_values(checkpoint: Checkpoint, label: str) -> None:
         )
     optimizer = checkpoint.get("optimizer_state_dict")
     is_partition = isinstance(optimizer, Mapping) and any(key in optimizer for key in _ZERO_PARTITIONS)
-    if is_partition and not checkpoint.state_dicts():
+    if is_partition and not checkpoint.anatomy.networks:
         raise UnsupportedError(f"{label} is one rank's shard of a DeepSpeed ZeRO optimizer, not a model.", _JOIN_ZERO)
 
 
@@ -140,8 +140,8 @@ def _emptied_weights(checkpoint: Checkpoint) -> Iterator[str]:
 
     Such a file declares no shapes, and only its smallest parameters still have values.
     """
-    for state in checkpoint.state_dicts().values():
-        weights = {key: item for key, item in state.items() if isinstance(item, Tensor) and key.endswith("weight")}
+    for network in checkpoint.anatomy.networks.values():
+        weights = {key: tensor for key, tensor in network.tensors.items() if key.endswith("weight")}
         emptied = [key for key, tensor in weights.items() if tensor.shape == (0,) and tensor.dtype.is_floating]
         if len(emptied) > sum(len(tensor.shape) > 1 for tensor in weights.values()):
             yield from emptied

@@ -1,6 +1,7 @@
 """The step that puts the averaged weights in the place of the plain ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
@@ -9,12 +10,11 @@ from modelops.base.errors import InputError, NothingToDoError
 from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Headline, warning
-from modelops.checkpoint.places import keys_of, opened, patterns_for, updated
-from modelops.checkpoint.tree import like
+from modelops.checkpoint.network import LIVE_COPY, Copy, Network
+from modelops.checkpoint.places import Place, keys_of, opened, patterns_for
 from modelops.engine.step import Effects, Params, step
 from modelops.general_steps.ema.finding import RAW, find_pair
-from modelops.general_steps.ema.matching import Pair
-from modelops.general_steps.reach import optimizer_warnings, require_weights
+from modelops.general_steps.reach import optimizer_warnings
 from modelops.tensors.tensor import Tensor
 
 
@@ -31,30 +31,34 @@ class UseEma(Params):
 
 def _effects(checkpoint: Checkpoint, params: UseEma) -> Effects:
     pair, _ = find_pair(checkpoint, params.ema_entry, params.plain_entry)
-    plain = patterns_for(pair.plain.place)
+    plain = patterns_for(pair.plain.place, *_replacements(checkpoint, pair, pair.twins))
     if params.keep_original:
         top, _ = opened(checkpoint.tree)
         return Effects(renames=plain, changes=plain, adds=(*plain, *patterns_for((*top, RAW))))
     return Effects(changes=plain)
 
 
-@step("use-ema", revision=2, effects=_effects)
+@step("use-ema", revision=3, effects=_effects)
 def use_ema(checkpoint: Checkpoint, params: UseEma) -> Checkpoint:
     """Make the EMA weights the model's weights.
 
     The EMA weights stay, for loaders that ask for them. Both then share their tensors, which are stored once.
     """
     pair, unfit = find_pair(checkpoint, params.ema_entry, params.plain_entry)
-    plain, ema, twins = pair.plain, pair.ema, pair.twins
-    if all(twin.data is plain.state[key].data for key, twin in twins.items()):
+    plain, ema, untrained = pair.plain, pair.ema, _untrained_statistics(pair)
+    twins = {key: twin for key, twin in pair.twins.items() if key not in untrained}
+    if not (replacements := _replacements(checkpoint, pair, twins)):
         raise NothingToDoError(f"it matched nothing: {plain.name} already shares its weights with {ema.name}.")
 
-    averaged = {plain.prefix + key: twin for key, twin in twins.items()}
-    result = updated(checkpoint, plain.place, lambda state: like(state, {**state, **averaged}))
+    result = checkpoint
+    for place, items in replacements.items():
+        result = result.with_items(place, items)
     if params.keep_original:
         _require_room(checkpoint, pair)
-        original, (top, _) = require_weights(checkpoint)[plain.place], opened(checkpoint.tree)
-        result = updated(result, top, lambda tree: like(tree, {**tree, RAW: original}))
+        result = result.with_items(opened(checkpoint.tree)[0], {RAW: checkpoint.anatomy.stored[plain.place]})
+    if untrained:
+        text = f"The batch norms of {ema.name} have seen no data, so the plain statistics stay: {some(untrained, 3)}."
+        result = result.with_warning(f"{text} Measuring them anew on data is usually more accurate.")
     if unfit:
         result = result.with_warning(f"use-ema took {ema.name}, and skipped what fits no weights: {some(unfit)}.")
     return result.with_findings(
@@ -64,7 +68,45 @@ def use_ema(checkpoint: Checkpoint, params: UseEma) -> Checkpoint:
     )
 
 
-def _require_room(checkpoint: Checkpoint, pair: Pair) -> None:
+def _replacements(checkpoint: Checkpoint, pair: Copy, twins: Mapping[str, Tensor]) -> dict[Place, dict[str, Tensor]]:
+    """The averaged tensor for every name of each weight, by place. A loader writes them all, and the last one wins."""
+    plain, ema, anatomy = pair.plain, pair.ema, checkpoint.anatomy
+    by_data = {plain.tensors[key].data: twin for key, twin in twins.items()}
+    named = {(plain.place, plain.prefix + key): twin for key, twin in twins.items()}
+    # A file that cannot share storage has ema-pytorch's second names as copies.
+    live = Network(ema.place, {key.removeprefix(LIVE_COPY): t for key, t in ema.tensors.items() if LIVE_COPY in key})
+    for key, name in plain.twins_in(live).items():
+        if key in twins:
+            named[ema.place, ema.prefix + LIVE_COPY + name] = twins[key]
+    averaged = {(ema.place, ema.prefix + key) for key in pair.keys.values()}
+    found: dict[Place, dict[str, Tensor]] = {}
+    holders = anatomy.networks | {place: other for place, other in anatomy.others.items() if place == ema.place}
+    for place, network in holders.items():
+        if network.is_named_raw and place != plain.place:
+            continue
+        for key, tensor in network.tensors.items():
+            twin = named.get((place, key)) or by_data.get(tensor.data)
+            if twin and twin.data is not tensor.data and (place, key) not in averaged:
+                found.setdefault(place, {})[key] = replace(twin, shape=tensor.shape)
+    return found
+
+
+def _untrained_statistics(pair: Copy) -> dict[str, None]:
+    """The keys of each batch norm whose copy still has its initial statistics, as when only parameters are averaged.
+
+    Its counter is no guide, since code that does average the statistics often skips integers.
+    """
+    found: dict[str, None] = {}
+    for module in (key.removesuffix("running_mean") for key in pair.twins if key.endswith("running_mean")):
+        keys = [module + name for name in ("running_mean", "running_var", "num_batches_tracked")]
+        mean, variance = pair.twins[keys[0]], pair.twins.get(keys[1])
+        is_initial = variance and not mean.numpy().any() and (variance.numpy() == 1).all()
+        if is_initial and not all(pair.twins[key].equals(pair.plain.tensors[key]) for key in keys[:2]):
+            found |= dict.fromkeys(key for key in keys if key in pair.twins)
+    return found
+
+
+def _require_room(checkpoint: Checkpoint, pair: Copy) -> None:
     _, tree = opened(checkpoint.tree)
     if not keys_of(pair.plain.place) or not isinstance(tree, dict):
         kind = "bare state dict" if isinstance(tree, dict) else "list"
@@ -73,7 +115,7 @@ def _require_room(checkpoint: Checkpoint, pair: Pair) -> None:
         raise InputError(f"the checkpoint already has a {RAW}.", "leave --keep-original out, and that one stays.")
 
 
-def _mismatches(pair: Pair) -> Iterator[str]:
+def _mismatches(pair: Copy) -> Iterator[str]:
     plain, ema, twins = pair.plain, pair.ema, pair.twins
     if missing := [key for key, item in plain.state.items() if isinstance(item, Tensor) and key not in twins]:
         yield f"{ema.name} lacks {counted(len(missing), 'key')}, whose plain values stay: {some(missing)}."

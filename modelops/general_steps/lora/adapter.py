@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.config import parse_json
 from modelops.engine.parent_parameters import Parent
 from modelops.engine.plan import raise_all
-from modelops.formats.containers.folders.configs import configs_named
-from modelops.formats.containers.folders.networks import parse_json
 from modelops.general_steps.lora.settings import Settings, parse_settings
 from modelops.general_steps.patterns import Rule, apply_rules
 from modelops.tensors.dtypes import FLOATS
@@ -119,7 +118,7 @@ def _choose_config(checkpoint: Checkpoint, ref: str) -> tuple[str, str | None]:
 
     If there are several adapters, this is the one that PEFT loads: the one in the top folder.
     """
-    found = configs_named(checkpoint, CONFIG)
+    found = checkpoint.anatomy.configs.named(CONFIG)
     if not found:
         raise InputError(
             f"{ref} has no {CONFIG}, which says how to scale the adapter.",

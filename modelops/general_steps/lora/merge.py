@@ -8,12 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from modelops.base.text import some
+from modelops.checkpoint.config import Config
 from modelops.checkpoint.findings import Finding, Note, warning
+from modelops.checkpoint.ties import find_vocabulary, is_in_a_stack, tied_groups, unknown_ties
 from modelops.general_steps.lora.adapter import CONFIG, Adapter, Layer, Rows
 from modelops.general_steps.lora.arithmetic import Merged, with_bias, with_rows
 from modelops.general_steps.lora.orientation import is_transposed, orientations
 from modelops.general_steps.lora.placement import Placement
-from modelops.general_steps.ties import Config, find_vocabulary, is_in_a_stack, tied_groups, unknown_ties
 from modelops.tensors.dtypes import FLOATS
 from modelops.tensors.tensor import Tensor
 

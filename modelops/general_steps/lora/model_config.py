@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from modelops.base.text import some
+from modelops.checkpoint.config import Config, label_count, setting
 from modelops.checkpoint.findings import Finding, Note, warning
-from modelops.formats.containers.folders.configs import label_count
+from modelops.checkpoint.ties import SCALED_IF_TIED, TIE_FLAG, is_head
 from modelops.general_steps.lora.merge import Merge
 from modelops.general_steps.lora.settings import Settings
-from modelops.general_steps.ties import SCALED_IF_TIED, TIE_FLAG, Config, is_head, setting
 from modelops.tensors.tensor import Tensor
 
 _CLASSES = {

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Set
 
+from modelops.checkpoint.config import Config
+from modelops.checkpoint.ties import is_in_a_stack
 from modelops.general_steps.lora.adapter import Layer
-from modelops.general_steps.ties import Config, is_in_a_stack
 from modelops.tensors.tensor import Tensor
 
 _TRANSPOSING_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")

@@ -9,21 +9,21 @@ from pydantic import BeforeValidator, Field
 from modelops.base.errors import InputError, listed
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.config import dump_json
 from modelops.checkpoint.findings import Finding, Headline, Metric, Note, warning
-from modelops.checkpoint.places import name_of, patterns_for, updated
+from modelops.checkpoint.places import name_of, patterns_for
 from modelops.checkpoint.state_dicts import rename_keys
 from modelops.checkpoint.tree import like
-from modelops.checkpoint.weights import State, find_weights
+from modelops.checkpoint.weights import State
 from modelops.engine.parent_parameters import Parent
 from modelops.engine.step import Effects, Params, sidecar_patterns, step
-from modelops.formats.containers.folders.configs import configs_named, dump_json, model_config
 from modelops.general_steps.lora.adapter import CONFIG, Adapter, read_adapter
 from modelops.general_steps.lora.arithmetic import change_measure
 from modelops.general_steps.lora.merge import Merge
 from modelops.general_steps.lora.model_config import Model
 from modelops.general_steps.lora.placement import Placement, best_placements
 from modelops.general_steps.lora.tokenizer import tokenizer_files, tokenizer_paths, with_tokenizer_of
-from modelops.general_steps.reach import optimizer_warnings, require_weights
+from modelops.general_steps.reach import optimizer_warnings, require_networks
 from modelops.general_steps.rename import checked_rules, parse_rule
 
 
@@ -35,8 +35,8 @@ class MergeAdapter(Params):
 
 
 def _effects(checkpoint: Checkpoint, params: MergeAdapter) -> Effects:
-    weights = patterns_for(*find_weights(checkpoint))
-    configs = sidecar_patterns(configs_named(checkpoint, "config.json"))
+    weights = patterns_for(*checkpoint.anatomy.networks)
+    configs = sidecar_patterns(checkpoint.anatomy.configs.named("config.json"))
     tokenizer = sidecar_patterns(tokenizer_paths(checkpoint, params.adapter.checkpoint))
     both = (*weights, *tokenizer)
     return Effects(changes=(*both, *configs), adds=both, drops=both, renames=weights)
@@ -49,7 +49,7 @@ def merge_adapter(checkpoint: Checkpoint, params: MergeAdapter) -> Checkpoint:
     Every tensor of the adapter must find exactly one weight. The weights keep their types, and a model folder's config
     follows a resized vocabulary, an untied head or a new one.
     """
-    if own := configs_named(checkpoint, CONFIG):
+    if own := checkpoint.anatomy.configs.named(CONFIG):
         raise InputError(
             f"the model is an adapter, or has one that would be applied on top of the merge: it holds {some(own)}.",
             "give --model the base alone, without adapter files, and --adapter the adapter.",
@@ -58,8 +58,8 @@ def merge_adapter(checkpoint: Checkpoint, params: MergeAdapter) -> Checkpoint:
     merge, model = _only_fit(checkpoint, adapter, params.adapter.ref)
     placement = merge.placement
 
-    result = updated(checkpoint, placement.place, lambda _: _merged_state(merge, model, adapter))
-    path, config = model_config(checkpoint, name_of(placement.place))
+    result = checkpoint.with_change(placement.place, lambda _: _merged_state(merge, model, adapter))
+    path, config = checkpoint.anatomy.configs.of(name_of(placement.place))
     if path is not None and model.config != config:
         result = result.with_sidecar(path, dump_json(model.config))
     if model.has_new_vocabulary:
@@ -78,9 +78,9 @@ def merge_adapter(checkpoint: Checkpoint, params: MergeAdapter) -> Checkpoint:
 
 
 def _only_fit(checkpoint: Checkpoint, adapter: Adapter, ref: str) -> tuple[Merge, Model]:
-    attempts = []
-    for placement in best_placements(require_weights(checkpoint), adapter.names):
-        path, config = model_config(checkpoint, name_of(placement.place))
+    attempts, weights = [], {place: checkpoint.anatomy.stored[place] for place in require_networks(checkpoint)}
+    for placement in best_placements(weights, adapter.names):
+        path, config = checkpoint.anatomy.configs.of(name_of(placement.place))
         if config.get("quantization_config"):
             raise InputError(
                 f"the base is quantised: {path} has a quantization_config.",
@@ -135,6 +135,7 @@ def _remarks(checkpoint: Checkpoint, placement: Placement, adapter: Adapter, par
         yield Note(f"The {lacking}'s keys lack the prefix '{placement.dropped or placement.added}'.")
     if adapter.unused:
         yield warning(f"{parent} also holds these networks, which were not merged: {some(adapter.unused)}.")
-    if not checkpoint.configs and (others := [place for place in find_weights(checkpoint) if place != placement.place]):
+    others = [place for place in checkpoint.anatomy.networks if place != placement.place]
+    if others and not checkpoint.configs:
         yield warning(f"The adapter went into {name_of(placement.place)}, and not into {some(map(name_of, others))}.")
     yield from optimizer_warnings(checkpoint, "belongs to the weights as they were before the merge.")

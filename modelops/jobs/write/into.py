@@ -1,6 +1,5 @@
 """`--into`: a result's main weights, put in the place of another model's."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,15 +9,15 @@ from modelops.base.errors import CheckError, InputError
 from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, Headline, Note, warning
-from modelops.checkpoint.places import Place, keys_of, name_of, updated
-from modelops.checkpoint.tree import like, path_of
+from modelops.checkpoint.network import Alignment, Network
+from modelops.checkpoint.places import Place, keys_of, name_of
+from modelops.checkpoint.training import is_training_file
+from modelops.checkpoint.tree import path_of
 from modelops.checkpoint.weights import State
-from modelops.engine.fitting import main_weights, misfits, shapes_of
-from modelops.formats.containers.folders.configs import is_training_file, with_dtype
+from modelops.engine.fitting import misfits, shapes_of
+from modelops.formats.containers.folders.configs import with_dtype
 from modelops.tensors.dtypes import FLOATS
 from modelops.tensors.tensor import Tensor
-
-_USUALLY_TIED = re.compile(r"(.*\.)?(lm_head|proj_out|output\w*|decoder|shared|\w*embed\w*|wte)\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def filled(target: Checkpoint, label: str, result: Checkpoint) -> Checkpoint:
         CheckError: The keys or shapes differ.
         InputError: The weights fit in more than one way.
     """
-    fillings = _choose(main_weights(result), main_weights(target), label)
+    fillings = _choose(result.anatomy.main, target.anatomy.main, label)
     for filling in fillings:
         target = _with_state(target, filling)
     stale = [path for path in target.carried if is_training_file(path)]
@@ -65,10 +64,10 @@ def check_name(label: str) -> str:
     return f"the weights fit into {label}"
 
 
-def _choose(given: Mapping[Place, State], wanted: Mapping[Place, State], label: str) -> list[_Filling]:
+def _choose(given: Mapping[Place, Network], wanted: Mapping[Place, Network], label: str) -> list[_Filling]:
     if not given or not wanted:
         raise CheckError(f"{label if given else 'the result'} has no state dict.")
-    fillings = [_fill(origin, given[origin], place, wanted[place]) for origin in given for place in wanted]
+    fillings = [_fill(ours, theirs) for ours in given.values() for theirs in wanted.values()]
     if len(given) > 1 and len(wanted) > 1:
         chosen = [filling for filling in fillings if keys_of(filling.origin) == keys_of(filling.place)]
         if len(chosen) < len(given):
@@ -89,45 +88,20 @@ def _choose(given: Mapping[Place, State], wanted: Mapping[Place, State], label: 
     return chosen
 
 
-def _fill(origin: Place, given: State, place: Place, wanted: State) -> _Filling:
-    state, untied = dict(given), []
-    ties: dict[object, list[str]] = {}
-    for key, item in wanted.items():
-        if isinstance(item, Tensor) and item.numel:
-            ties.setdefault((item.data, item.shape), []).append(key)
-    for keys in ties.values():
-        if present := [key for key in keys if isinstance(given.get(key), Tensor)]:
-            first = given[present[0]]
-            if all(given[key].equals(first) for key in present):
-                state |= {key: replace(given.get(key, first), data=first.data) for key in keys if key in present}
-                state |= {key: first for key in keys if key not in given}
-            else:
-                untied.append(f"{some(present)} are tied there, but differ here")
-    omitted = {key: twin for key in given if key not in wanted and (twin := _twin(key, given, wanted))}
-    problems = misfits(shapes_of({key: item for key, item in state.items() if key not in omitted}), shapes_of(wanted))
-    return _Filling(origin, place, {key: state[key] for key in wanted if key in state}, omitted, problems + untied)
-
-
-def _twin(key: str, given: State, wanted: State) -> str | None:
-    """The wanted key that `key` is tied to."""
-    tensor = given[key]
-    if not isinstance(tensor, Tensor):
-        return None
-    others = {name: item for name, item in given.items() if name in wanted and isinstance(item, Tensor)}
-    if shared := [name for name, item in others.items() if item.data is tensor.data]:
-        return shared[0]
-    # Shards and distributed checkpoints store a tie as a copy. Equal values alone may be chance, as of two zero biases.
-    is_tie = _USUALLY_TIED.fullmatch(key)
-    return next((name for name, item in others.items() if is_tie and item.equals(tensor)), None)
+def _fill(given: Network, wanted: Network) -> _Filling:
+    aligned = Alignment.of(given, wanted)
+    problems = misfits(shapes_of(aligned.state), shapes_of(wanted.state))
+    problems += [f"{some(names)} are tied there, but differ here" for names in aligned.untied]
+    state = {key: aligned.state[key] for key in wanted.state if key in aligned.state}
+    return _Filling(given.place, wanted.place, state, aligned.omitted, problems)
 
 
 def _with_state(target: Checkpoint, filling: _Filling) -> Checkpoint:
     def as_stored(new: Any, old: Any) -> Any:
         return replace(new, form=old.form) if isinstance(new, Tensor) else new
 
-    target = updated(
-        target, filling.place, lambda old: like(old, {key: as_stored(filling.state[key], old[key]) for key in old})
-    )
+    old = target.anatomy.stored[filling.place]
+    target = target.with_items(filling.place, {key: as_stored(new, old[key]) for key, new in filling.state.items()})
     values: Counter[str] = Counter()
     for item in filling.state.values():
         if isinstance(item, Tensor) and item.dtype.name in FLOATS:

@@ -8,11 +8,10 @@ gives to its embedding and its head.
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from modelops.checkpoint.config import Config, setting
 from modelops.tensors.tensor import Tensor
 
-Config = Mapping[str, Any]
 TIE_FLAG = "tie_word_embeddings"
 SCALED_IF_TIED = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers", "udop")
 """In these models the flag also decides whether the decoder's output is scaled, so it must not be changed."""
@@ -22,7 +21,7 @@ _EMBEDDING = re.compile(
 )
 _HEAD = re.compile(
     r"((.*\.)?(lm_head(\.decoder|\.out_proj)?|predictions\.decoder|proj_out|embed_out|output_projection"
-    r"|vocab_projector|generator_lm_head|lm_loss)|decoder)\.weight"
+    r"|vocab_projector|generator_lm_head|lm_loss)|decoder|output)\.weight"
 )
 _HAS_HEAD = re.compile(r"For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)|LMHead|MTModel")
 _UNUSUAL_HEADS = {
@@ -47,12 +46,6 @@ class Vocabulary:
     @property
     def names(self) -> tuple[str, ...]:
         return (*self.embeddings, *filter(None, [self.head]), *self.biases)
-
-
-def setting(config: Config, name: str, default: Any = None) -> Any:
-    """Look up a setting in `config`, or else in `text_config`, which holds a multi-part model's text settings."""
-    text = config.get("text_config")
-    return config.get(name, text.get(name, default) if isinstance(text, Mapping) else default)
 
 
 def is_in_a_stack(key: str) -> bool:
@@ -102,14 +95,14 @@ def tied_groups(
         if stored and any(name in wanted for name in names):
             same = [name for name in names if name not in tensors or tensors[name].equals(tensors[stored[0]])]
             groups.append(list(dict.fromkeys([stored[0], *same])))
-    by_storage = {tensors[name].data: group for group in groups for name in group if name in tensors}
+    by_storage = {_storage(tensors[name]): group for group in groups for name in group if name in tensors}
+    # If the config says that they are untied, the loader unties them, even if they share one storage.
+    listed = {name for group in groups for name in group}.union(() if is_tied else vocabulary.names)
     for key, tensor in tensors.items():
-        # If the config says that they are untied, the loader unties them, even if they share one storage.
-        if is_tied or key not in vocabulary.names:
-            if tensor.data not in by_storage:
-                groups.append(by_storage.setdefault(tensor.data, []))
-            if key not in by_storage[tensor.data]:
-                by_storage[tensor.data].append(key)
+        if key not in listed and tensor.numel:
+            if (storage := _storage(tensor)) not in by_storage:
+                groups.append(by_storage.setdefault(storage, []))
+            by_storage[storage].append(key)
     return [group for group in groups if len(group) > 1 and any(name in wanted for name in group)]
 
 
@@ -118,6 +111,10 @@ def unknown_ties(tensors: Mapping[str, Tensor], config: Config, vocabulary: Voca
     if vocabulary.embeddings or not (setting(config, TIE_FLAG, True) and _has_head(config)):
         return []
     return [key for key, tensor in tensors.items() if tensor.shape[:-1] == (setting(config, "vocab_size"),)]
+
+
+def _storage(tensor: Tensor) -> object:
+    return tensor.data, tensor.shape
 
 
 def _has_head(config: Config) -> bool:
