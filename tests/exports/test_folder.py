@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from modelops.exports import files
+from modelops.exports.writer import FileWriter
 from modelops.operations.export_features import export_features
 from modelops.records.export_manifest import ExportManifest
 from modelops.storage import atomic
@@ -177,7 +177,7 @@ def test_racing_exports_write_the_folder_once(features):
 
 
 def test_a_run_of_zeros_is_written_and_hashed_as_zeros(tmp_path):
-    writer, expected = files.FileWriter(tmp_path), b"a" + bytes(3_000_000) + b"b" + bytes(5)
+    writer, expected = FileWriter(tmp_path), b"a" + bytes(3_000_000) + b"b" + bytes(5)
     writer.add("file", [b"a", 3_000_000, b"b", 5, 0])
     assert writer.digests() == {"file": hashlib.sha256(expected).hexdigest()}
     assert Path("file").read_bytes() == expected

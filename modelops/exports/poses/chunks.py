@@ -1,6 +1,5 @@
 """The pose export: trim each pair, cut it into windows, and measure it on the way."""
 
-import hashlib
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -24,8 +23,9 @@ from modelops.records.export_manifest import PREVIEW, Account, ExportInput
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import OpenFile
 from modelops.storage.scratch import scratch_folder
+from modelops.storage.transfer import copy_file
 from modelops.tensors.dtypes import Array
-from modelops.tensors.streams import ByteSource, read_chunks
+from modelops.tensors.streams import ByteSource
 
 MAX_CHUNKS = 1_000_000
 _SIDES = ("generated", "reference")
@@ -62,12 +62,8 @@ class PoseFile:
     uri: str
 
     def as_input(self, role: str) -> ExportInput:
-        if self.file.identity is not None:
-            return ExportInput(role, self.name, self.uri, self.file.identity)
-        sha256 = hashlib.sha256()
-        for chunk in read_chunks(self.file):
-            sha256.update(chunk)
-        return ExportInput(role, self.name, self.uri, f"sha256:{sha256.hexdigest()}")
+        identity = self.file.identity or f"sha256:{copy_file(self.file, None, 'Hashing')}"
+        return ExportInput(role, self.name, self.uri, identity)
 
 
 class PoseExporter:
@@ -222,8 +218,7 @@ def _on_disk(file: OpenFile) -> Iterator[ByteSource]:
         return
     with scratch_folder() as folder:
         path = folder / "poses"
-        with track("Downloading", file.size) as advance, os_errors("download", file.name), path.open("wb") as copy:
-            for chunk in read_chunks(file):
-                advance(copy.write(chunk))
+        with os_errors("download", file.name), path.open("wb") as copy:
+            copy_file(file, copy, "Downloading")
         with closing(LocalFile(path, file.name)) as local:
             yield local
