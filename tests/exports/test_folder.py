@@ -15,7 +15,7 @@ from modelops.exports.writer import FileWriter
 from modelops.operations.export_features import export_features
 from modelops.records.export_manifest import ExportManifest
 from modelops.storage import atomic
-from tests.exports.trees import edit, manifest, tree
+from tests.exports.trees import edit, manifest, tree, with_flags
 from tests.support.command_line import COMMAND, fails, modules_imported_by, ok
 
 OUT = ["--output", "out"]
@@ -108,7 +108,7 @@ def test_an_empty_folder_and_a_link_are_filled_but_a_file_and_the_working_folder
     assert "is a file" in fails(2, *features, "--output", "data/units", "--overwrite")
     monkeypatch.chdir("empty")
     again = ["--conf", "../conf/ctc_config.yaml", "--root", "..", "--output", ".", "--overwrite"]
-    assert "working folder" in fails(2, *features, *again)
+    assert "working folder" in fails(2, *with_flags(features, *again))
 
 
 def test_bad_input_late_in_the_data_keeps_the_old_export(features):
@@ -134,7 +134,7 @@ def test_an_old_export_stays_until_the_new_one_is_on_disk(features, monkeypatch)
     monkeypatch.setattr(
         "modelops.storage.publish.sync_disk", lambda staged: at_sync.append((tree("out"), tree(staged)))
     )
-    ok(*features, *OUT, "--overwrite", "--pad-frames", 100)
+    ok(*with_flags(features, *OUT, "--overwrite", "--pad-frames", 100))
     assert at_sync == [(old, tree("out"))] and tree("out") != old
 
 

@@ -9,7 +9,7 @@ import pytest
 from modelops.operations.export_features import export_features
 from modelops.operations.export_poses import export_poses
 from modelops.storage.s3.location import S3Location, s3_client
-from tests.exports.trees import edit, manifest, run_tree, tree
+from tests.exports.trees import edit, manifest, run_tree, tree, with_flags
 from tests.support.command_line import fails, ok
 
 
@@ -33,7 +33,7 @@ def test_other_settings_or_force_make_another_run(store, poses):
 
 
 def test_bad_input_creates_no_store(features):
-    assert "--pad-frames 2" in fails(2, *features, "--pad-frames", 2)
+    assert "--pad-frames 2" in fails(2, *with_flags(features, "--pad-frames", 2))
     assert not Path("mlflow.db").exists()
 
 
@@ -64,14 +64,14 @@ def test_a_versions_own_files_are_exported_for_it_and_held_to_their_hashes(store
     assert store.client.get_model_version("lstm", "1").description.count(" export ") == 2
     (stored,) = Path(store.uri.removeprefix("sqlite:///")).parent.rglob("data/units")
     stored.write_text("changed")
-    assert "lstm@v1 is corrupt: file data/units differs" in fails(3, *features, "--conf", "lstm@v1")
+    assert "lstm@v1 is corrupt: file data/units differs" in fails(3, *with_flags(features, "--conf", "lstm@v1"))
 
 
 def test_inputs_on_s3_give_the_same_files_and_a_rerun_reads_no_archive(features, poses, bucket, monkeypatch):
     for path, content in tree(".").items():
         s3_client().put_object(Bucket=bucket, Key=f"recipe/{path}", Body=content)
     root = f"s3://{bucket}/recipe"
-    remote = [*features, "--conf", f"{root}/conf/ctc_config.yaml", "--root", root, "--output", "remote"]
+    remote = with_flags(features, "--conf", f"{root}/conf/ctc_config.yaml", "--root", root, "--output", "remote")
     ok(*remote), ok(*features, "--output", "local")
     ok("export", "poses", f"{root}/outputs.pt", "--output", "remote-poses"), ok(*poses, "--output", "local-poses")
     for suffix in ("", "-poses"):
@@ -90,7 +90,7 @@ def test_inputs_may_be_a_runs_artifacts(request, kind, features, poses):
     registry.client.log_artifacts(run_id, ".", "recipe")
     shutil.rmtree("data")
     root = f"runs:/{run_id}/recipe"
-    ok(*features, "--conf", f"{root}/conf/ctc_config.yaml", "--root", root, "--output", "out")
+    ok(*with_flags(features, "--conf", f"{root}/conf/ctc_config.yaml", "--root", root, "--output", "out"))
     assert tree("out/batches") == tree("local/batches")
     assert ok("export", "poses", f"{root}/outputs.pt", "--output", "poses")["metrics"]["chunks"] == 2
 

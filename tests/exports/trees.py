@@ -26,3 +26,12 @@ def edit(path, old, new):
     content = Path(path).read_text()
     assert old in content
     Path(path).write_text(content.replace(old, new, 1))
+
+
+def with_flags(command, *flags):
+    """`command` with these flags and values, in place of any that it gives them."""
+    kept = list(command)
+    for flag in flags:
+        if str(flag).startswith("--") and flag in kept:
+            del kept[kept.index(flag) : kept.index(flag) + 2]
+    return [*kept, *flags]

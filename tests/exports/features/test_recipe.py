@@ -17,13 +17,13 @@ from modelops.exports.features.tables import parse_labels, parse_scp, parse_voca
 from modelops.jobs.export import Destination, run_feature_export
 from modelops.operations.export_features import export_features
 from modelops.registry.client.store import Store
-from tests.exports.trees import edit, manifest, tree
+from tests.exports.trees import edit, manifest, tree, with_flags
 from tests.support.command_line import fails, ok
 
 CONF, SCP, LABELS, UNITS = "conf/ctc_config.yaml", "data/dev/fbank.scp", "data/dev/phn_text", "data/units"
 UNTIDY = {
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "tabs and blank lines": lambda text: ("\n" + text.replace(" ", "\t").replace("\n", " \n\n")).encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
     "no last newline": lambda text: text.replace(" ", "  ").rstrip().encode(),
 }
 
@@ -41,6 +41,16 @@ def test_untidy_files_read_as_clean_ones(features, untidy):
         path.write_bytes(untidy(path.read_text()))
     ok(*features, "--output", "out")
     assert_same_export("out", "clean")
+
+
+def test_tabs_may_part_the_fields_of_a_table_but_not_of_the_config(features):
+    ok(*features, "--output", "clean")
+    for path in (SCP, LABELS):
+        Path(path).write_text(Path(path).read_text().replace(" ", "\t"))
+    ok(*features, "--output", "out")
+    assert_same_export("out", "clean")
+    edit(CONF, "left_ctx: ", "left_ctx:\t")
+    assert "line 4: it has a tab" in fails(2, *features, "--output", "other")
 
 
 @pytest.mark.parametrize(
@@ -100,12 +110,12 @@ def test_an_empty_scp_is_an_error(features):
 
 @pytest.mark.parametrize("flag", [("--batchsize", 0), ("--pad-frames", -1), ("--remainder", "all")])
 def test_impossible_flags_are_refused(features, flag):
-    assert flag[0] in fails(2, *features, *flag, "--output", "out")
+    assert flag[0] in fails(2, *with_flags(features, *flag, "--output", "out"))
 
 
 def test_a_batch_over_the_limit_is_refused(features):
     huge = ["--remainder", "pad", "--batchsize", 10**6, "--pad-frames", 10**6]
-    assert "limit" in fails(2, *features, *huge, "--output", "out")
+    assert "limit" in fails(2, *with_flags(features, *huge, "--output", "out"))
 
 
 def test_odd_values_and_ranges_are_exported_with_a_warning(features):
@@ -143,7 +153,7 @@ def test_each_utterance_may_have_a_file_of_its_own(features):
         Path(f"data/{number} .mat").write_text(f"[ {number} ]")
     Path(SCP).write_text("".join(f"u{number} data/{number % 150} .mat\n" for number in range(300)))
     Path(LABELS).write_text("".join(f"u{number}\n" for number in range(300)))
-    ok(*features, "--batchsize", 300, "--output", "out")
+    ok(*with_flags(features, "--batchsize", 300, "--output", "out"))
     assert np.fromfile("out/batches/inputs_1.bin", "<f4")[::30].tolist() == [*range(150)] * 2
 
 

@@ -28,7 +28,7 @@ def test_every_config_of_this_model_is_edited_whatever_its_name():
 
 def test_a_config_is_found_as_editors_save_it():
     experiment(release(), NAMES, {})
-    text = yaml.safe_dump(CONFIG).replace("datasets", "Datasets").replace("speaker: ", "SPEAKER:\t")
+    text = yaml.safe_dump(CONFIG).replace("datasets", "Datasets").replace("speaker: ", "SPEAKER:  ")
     Path("singer/mine.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     drop_in_folder("--drop", "bass", given=["mine.yaml"])
     assert saved_config("mine.yaml") == {"datasets": [ALTO]}
