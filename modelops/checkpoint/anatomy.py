@@ -72,13 +72,12 @@ class Anatomy:
         if self.has_main_entry:
             entry = keys_of(next(iter(self.networks)))[0]
             return {place: net for place, net in self.networks.items() if keys_of(place)[0] == entry}
-        copies = {copy.ema for copy in self.copies if copy.shares_most_keys}
-        return {place: network for place, network in self.networks.items() if network not in copies}
+        return {at: net for at, net in self.networks.items() if not (net.is_named_ema and self._is_copy(net))}
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         """The tensors of every network by path, or all tensors if there is no network."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for place, network in self.networks.items():
             start = f"{path_of(*place)}/" if place else ""
             found |= {start + key_text(key): tensor for key, tensor in network.tensors.items()}
@@ -89,8 +88,7 @@ class Anatomy:
         """The number of values in the main networks. Tied weights count once, and an EMA among their keys does not."""
         tensors: list[Tensor] = []
         for network in self.main.values():
-            emas = [ema for ema in _ema_modules(network) if self._copy(ema).shares_most_keys]
-            prefixes = tuple(ema.prefix for ema in emas)
+            prefixes = tuple(ema.prefix for ema in _ema_modules(network) if self._is_copy(ema))
             tensors += [tensor for key, tensor in network.tensors.items() if not key.startswith(prefixes)]
         return sum(tensor.numel for tensor in distinct(tensors or self.weights.values()))
 
@@ -102,8 +100,9 @@ class Anatomy:
 
     @cached_property
     def copies(self) -> list[Copy]:
-        """Each of the `emas`, held against the network or module that it is most like. It may still not fit that."""
-        return list(map(self._copy, self.emas)) if self._plain else []
+        """Each EMA state dict or module, held against the network that it is most like. It may still not fit that."""
+        emas = [ema for ema in self.emas if ema.place in self.networks or ema.place in self.strays]
+        return list(map(self._copy, emas)) if self._plain else []
 
     def originals_of(self, ema: Network) -> list[Network]:
         """What `ema` could be the average of: each plain network and each of its modules, without `ema` itself."""
@@ -193,6 +192,9 @@ class Anatomy:
     @cached_property
     def _containers(self) -> list[tuple[Place, Any]]:
         return list(containers(self.tree))
+
+    def _is_copy(self, ema: Network) -> bool:
+        return self._copy(ema).shares_most_keys
 
     def _copy(self, ema: Network) -> Copy:
         copies = [Copy(plain, ema) for plain in self.originals_of(ema) or [Network(ema.place, {})]]

@@ -163,7 +163,7 @@ class Alignment:
     def of(cls, given: Network, model: Network) -> "Alignment":
         if not given.config:
             given = replace(given, place=model.place, configs=model.configs)
-        omitted = {}
+        omitted: dict[str, str] = {}
         for group in given.ties([key for key in given.tensors if key not in model.state]):
             if kept := [name for name in group if name in model.tensors]:
                 omitted |= {name: kept[0] for name in group if name in given.state and name not in model.state}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Annotated
 
 from pydantic import BeforeValidator
@@ -33,26 +32,18 @@ def compiled(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"not a regular expression ({error})" + "; for any text write .*" * is_glob) from None
 
 
-def scoped(pattern: str, networks: Mapping[Place, Network]) -> dict[Place, re.Pattern[str]]:
-    """Return what `pattern` looks for in each network that it applies to.
-
-    It applies to all, unless it starts with the name of some and a slash, as `vae/` does, and matches no key as it is.
-    """
-    whole = re.compile(pattern)
-    slashes = [index for index, char in enumerate(pattern) if char == "/"]
-    if slashes and not any(whole.search(key) for network in networks.values() for key in network.state):
-        for index in reversed(slashes):
-            name, rest = pattern[:index], pattern[index + 1 :]
-            with suppress(re.error):  # the slash is within a group
-                if places := [place for place, network in networks.items() if re.fullmatch(name, network.name)]:
-                    return dict.fromkeys(places, re.compile("^" * (name.startswith("^") or not rest) + rest))
-    return dict.fromkeys(networks, whole)
+def search(pattern: re.Pattern[str], network: str, key: str) -> re.Match[str] | None:
+    """Find `pattern` in a key or, if it starts with a network's name and a slash, as `vae/` does, in `network/key`."""
+    if (found := pattern.search(key)) or "/" not in pattern.pattern:
+        return found
+    found = pattern.match(f"{network}/{key}")
+    return found if found and found.end() > len(network) else None
 
 
 def matching_keys(pattern: str, networks: Mapping[Place, Network]) -> set[tuple[Place, str]]:
     """The place and the key of each weight that `pattern` matches."""
-    searches = scoped(pattern, networks).items()
-    return {(place, key) for place, regex in searches for key in filter(regex.search, networks[place].state)}
+    regex, names = re.compile(pattern), {place: network.name for place, network in networks.items()}
+    return {(place, key) for place in networks for key in networks[place].state if search(regex, names[place], key)}
 
 
 def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:

@@ -13,10 +13,10 @@ from modelops.base.text import counted
 from modelops.checkpoint import state_dicts
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Finding, Headline
-from modelops.checkpoint.places import Place, patterns_for
+from modelops.checkpoint.places import patterns_for
 from modelops.checkpoint.weights import State
 from modelops.engine.step import Effects, Params, step
-from modelops.general_steps.patterns import Rule, compiled, matches_nothing, require_matches, scoped, texts
+from modelops.general_steps.patterns import Rule, compiled, matches_nothing, require_matches, search, texts
 from modelops.general_steps.reach import optimizer_note, require_networks, skipped_warnings
 from modelops.tensors.tensor import Tensor
 
@@ -64,42 +64,39 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
     The rules run in order, each on the result of the one before, as Python's re.sub. Order and values are kept.
     A rule that matches nothing is an error, and so are two keys that get one name.
     """
-    networks, problems = require_networks(checkpoint), []
-    rules: dict[Place, list[Rule]] = {place: [] for place in networks}
-    names = {place: list(network.state) for place, network in networks.items()}
-    for pattern, replacement in map(parse_rule, params.rule):
-        searches = scoped(pattern.pattern, networks)
-        if not any(any(map(regex.search, names[place])) for place, regex in searches.items()):
-            problems.append(matches_nothing("--rule", pattern.pattern, chain(*names.values())))
-        for place, regex in searches.items():
-            # A rule that names its network may do so on both sides.
-            new = replacement if regex == pattern else replacement.removeprefix(f"{networks[place].name}/")
-            rules[place].append((regex, new))
-            names[place] = [regex.sub(new, name) for name in names[place]]
-    moves = {place: dict(zip(network.state, names[place], strict=True)) for place, network in networks.items()}
+    networks, rules, problems = require_networks(checkpoint), list(map(parse_rule, params.rule)), []
+    moves = {network.name: {key: key for key in network.state} for network in networks.values()}
+    for rule in rules:
+        if not any(search(rule[0], name, key) for name, moved in moves.items() for key in moved.values()):
+            problems.append(matches_nothing("--rule", rule[0].pattern, chain(*map(dict.values, moves.values()))))
+        moves = {name: {old: _renamed([rule], name, key) for old, key in moves[name].items()} for name in moves}
     changed = [(key, name) for moved in moves.values() for key, name in moved.items() if key != name]
     if emptied := [key for key, name in changed if not name]:
         problems.append(InputError(f"the rules leave '{emptied[0]}' without a name.", "to remove it, use drop-keys."))
     require_matches("the rules do not fit the checkpoint", problems, has_any=bool(changed))
 
     result = checkpoint
-    for place in networks:
-        result = result.with_change(place, partial(_renamed_state, moves[place], rules[place]))
-    everywhere = list(map(parse_rule, params.rule))
-    skipped = skipped_warnings(checkpoint, "rename-keys", lambda key: _renamed(everywhere, key) != key)
+    for place, network in networks.items():
+        result = result.with_change(place, partial(_renamed_state, moves[network.name], rules, network.name))
+    skipped = skipped_warnings(checkpoint, "rename-keys", lambda key: _renamed(rules, "", key) != key)
     renamed = Headline(f"Renamed {counted(len(changed), 'key')}")
     return result.with_findings(renamed, *skipped, *_optimizer_findings(checkpoint))
 
 
-def _renamed(rules: Iterable[Rule], key: str) -> str:
+def _renamed(rules: Iterable[Rule], network: str, key: str) -> str:
     for pattern, replacement in rules:
-        key = pattern.sub(replacement, key)
+        if found := search(pattern, network, key):
+            is_path = found.string != key  # a rule that names the network may do so on both sides
+            new = pattern.sub(replacement, found.string, count=int(is_path))
+            key = new.removeprefix(f"{network}/") if is_path else new
     return key
 
 
-def _renamed_state(moves: Mapping[str, str], rules: Iterable[Rule], state: State) -> State:
+def _renamed_state(moves: Mapping[str, str], rules: Iterable[Rule], network: str, state: State) -> State:
     """What is saved beside the weights keeps its name. A module without tensors follows the rules."""
-    return state_dicts.rename_keys(state, lambda key: moves.get(key, key) if key in state else _renamed(rules, key))
+    return state_dicts.rename_keys(
+        state, lambda key: moves.get(key, key) if key in state else _renamed(rules, network, key)
+    )
 
 
 def _optimizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Headline, warning
 from modelops.checkpoint.network import LIVE_COPY, Copy, Network
 from modelops.checkpoint.places import Place, keys_of, opened, patterns_for
+from modelops.checkpoint.weights import is_named_average
 from modelops.engine.step import Effects, Params, step
 from modelops.general_steps.ema.finding import RAW, find_pair
 from modelops.general_steps.reach import optimizer_warnings
@@ -31,7 +32,8 @@ class UseEma(Params):
 
 def _effects(checkpoint: Checkpoint, params: UseEma) -> Effects:
     pair, _ = find_pair(checkpoint, params.ema_entry, params.plain_entry)
-    plain = patterns_for(pair.plain.place, *_replacements(checkpoint, pair, pair.twins))
+    has_live_copy = any(key.startswith(LIVE_COPY) for key in pair.ema.state)
+    plain = patterns_for(pair.plain.place, *([pair.ema.place] if has_live_copy else []))
     if params.keep_original:
         top, _ = opened(checkpoint.tree)
         return Effects(renames=plain, changes=plain, adds=(*plain, *patterns_for((*top, RAW))))
@@ -70,24 +72,24 @@ def use_ema(checkpoint: Checkpoint, params: UseEma) -> Checkpoint:
 
 def _replacements(checkpoint: Checkpoint, pair: Copy, twins: Mapping[str, Tensor]) -> dict[Place, dict[str, Tensor]]:
     """The averaged tensor for every name of each weight, by place. A loader writes them all, and the last one wins."""
-    plain, ema, anatomy = pair.plain, pair.ema, checkpoint.anatomy
-    by_data = {plain.tensors[key].data: twin for key, twin in twins.items()}
-    named = {(plain.place, plain.prefix + key): twin for key, twin in twins.items()}
-    # A file that cannot share storage has ema-pytorch's second names as copies.
-    live = Network(ema.place, {key.removeprefix(LIVE_COPY): t for key, t in ema.tensors.items() if LIVE_COPY in key})
-    for key, name in plain.twins_in(live).items():
-        if key in twins:
-            named[ema.place, ema.prefix + LIVE_COPY + name] = twins[key]
-    averaged = {(ema.place, ema.prefix + key) for key in pair.keys.values()}
+    plain, ema = pair.plain, pair.ema
+    whole, by_data = checkpoint.anatomy.networks[plain.place], {plain.tensors[key].data: twins[key] for key in twins}
+    # An earlier use-ema may have left another average sharing its tensors with the plain weights.
+    averages = tuple(module.prefix for module in whole.modules if is_named_average(module.prefix))
+    changes = [
+        (plain.place, key, tensor, by_data[tensor.data])
+        for key, tensor in whole.tensors.items()
+        if tensor.data in by_data and not key.startswith(averages)
+    ]
+    changes += [(plain.place, plain.prefix + key, plain.tensors[key], twin) for key, twin in twins.items()]
+    live = {key.removeprefix(LIVE_COPY): item for key, item in ema.tensors.items() if key.startswith(LIVE_COPY)}
+    for key, name in plain.twins_in(Network(ema.place, live)).items():
+        if key in twins and live[name].shape == twins[key].shape:
+            changes.append((ema.place, ema.prefix + LIVE_COPY + name, live[name], twins[key]))
     found: dict[Place, dict[str, Tensor]] = {}
-    holders = anatomy.networks | {place: other for place, other in anatomy.others.items() if place == ema.place}
-    for place, network in holders.items():
-        if network.is_named_raw and place != plain.place:
-            continue
-        for key, tensor in network.tensors.items():
-            twin = named.get((place, key)) or by_data.get(tensor.data)
-            if twin and twin.data is not tensor.data and (place, key) not in averaged:
-                found.setdefault(place, {})[key] = replace(twin, shape=tensor.shape)
+    for place, key, old, new in changes:
+        if new.data is not old.data:
+            found.setdefault(place, {})[key] = replace(new, shape=old.shape)
     return found
 
 

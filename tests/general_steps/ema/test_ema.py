@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -84,6 +86,7 @@ def test_an_ema_that_does_not_fit_is_refused(entries, message):
 def test_an_ema_that_is_a_module_of_the_model_replaces_the_one_that_it_averages(plain, ema, is_bare):
     rest = {"vae.conv.weight": torch.full((3,), 5.0), **ema}
     state, expected = under(plain, PLAIN) | rest, under(plain, AVERAGED) | rest
+    expected |= {key: tensor for key, tensor in under("ema.online_model.", AVERAGED).items() if key in state}
     result, _ = apply(state if is_bare else {"state_dict": state}, "use-ema")
     assert_same(result, expected if is_bare else {"state_dict": expected})
 
@@ -94,7 +97,7 @@ def test_an_entry_from_ema_pytorch_gives_its_average_and_not_its_live_copy():
 
 
 def test_among_modules_that_fit_only_the_namesake_is_replaced():
-    plain = under("critic.", PLAIN) | under("actor.", PLAIN)
+    plain = under("critic.", deepcopy(PLAIN)) | under("actor.", PLAIN)
     result, _ = apply(plain | under("ema_actor.", AVERAGED), "use-ema")
     assert_same(result, plain | under("actor.", AVERAGED) | under("ema_actor.", AVERAGED))
     assert "any of critic.*, actor.*" in refusal(2, plain | under("ema.", AVERAGED), "use-ema")

@@ -94,3 +94,16 @@ def test_weights_go_into_a_pickled_module():
     torch.save({"state_dict": (tuned := trained(model)).state_dict()}, "run.ckpt")
     assert "loses" not in said(ok(*INTO, "--output", "out"))
     assert torch.equal(mlflow.pytorch.load_model("out")(BATCH), tuned(BATCH))
+
+
+def test_counters_do_not_count_and_ties_are_those_that_average_knows():
+    config = hf.DistilBertConfig(vocab_size=20, dim=8, n_layers=1, n_heads=2, hidden_dim=8, max_position_embeddings=8)
+    (model := hf.DistilBertForMaskedLM(config)).save_pretrained("model")
+    Path("model/optimizer_0").mkdir()
+    Path("model/optimizer_0/__0_0.distcp").write_bytes(b"stale")
+    tuned = trained(model).eval()
+    torch.save({key: tensor.clone() for key, tensor in tuned.state_dict().items()} | {"epoch": 3}, "run.ckpt")
+    ok(*INTO, "--output", "out")
+    assert_loads_as("out", tuned)
+    assert not Path("out/optimizer_0").exists()
+    ok("transform", "--model", "model", "--apply", "average", "--other", "run.ckpt", "--output", "mean")
