@@ -187,7 +187,7 @@ def test_configs_that_disagree_are_refused():
         ("v1.toml", ("residual = false", "residual = true\nresidual_dense = true"), "block 0 is residual"),
         ("v2.yaml", ("decoder: {in_feats: 32", "decoder: {in_feats: 1024"), "the decoder's in_feats is not 32"),
         ("v2.yaml", ("n_filt: 64", "n_filt: 80"), "n_filt is 80, but the encoder's in_feats is 64"),
-        ("v2.yaml", ("  encoder:", "\tencoder:"), "indented with a tab"),
+        ("v2.yaml", ("  encoder:", "\tencoder:"), "line 5: it has a tab"),
     ],
 )
 def test_a_config_that_v2_would_reject_or_misread_is_refused(source, change, cause):
