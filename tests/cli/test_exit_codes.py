@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from importlib import import_module
 
 import pytest
 
@@ -25,6 +26,7 @@ def test_a_bug_in_the_middle_of_a_call_to_mlflow_is_not_an_outage(store, jasper_
     def broken(*args):
         raise error("injected")
 
+    import_module("modelops.operations.import_checkpoint")  # a module imported later would keep the broken function
     monkeypatch.setattr("modelops.registry.runs.safe_key", broken)
     assert "injected" in fails(code, "import", jasper_v1, "--name", "jasper")
     assert [run.info.status for run in store.runs()] == ["FAILED"]
