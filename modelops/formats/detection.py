@@ -55,6 +55,11 @@ def read_file(source: ByteSource, readers: Iterable[Reader], policy: ClassPolicy
     raise type(refusal)(" ".join([refusal.message, *faults]), refusal.hint)
 
 
+def refuse_pointer(content: bytes, name: object) -> None:
+    if content.startswith(LFS_POINTER):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself.", "fetch it with `git lfs pull`.")
+
+
 def _read_zip(source: ByteSource, policy: ClassPolicy) -> tuple[Checkpoint, str]:
     entries = read_archive(source)
     if pt2.is_pt2(entries):

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from modelops.base.errors import InputError, UnsupportedError, listed
-from modelops.base.text import counted, some
+from modelops.base.text import counted
 from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.reading import Reading
 from modelops.formats.blocks import Views, block_at, damaged
 from modelops.records.file_table import StoredFile, TallyingSink
 from modelops.tensors.dtypes import DTYPES, Chunk, DType
@@ -50,10 +51,7 @@ def read_safetensors(source: ByteSource) -> Checkpoint:
             raise ValueError("there are bytes after the last tensor")
     except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError) as error:
         raise damaged(source, f"its safetensors header is wrong ({error})") from None
-    checkpoint = Checkpoint({name: tensors[name] for name in header})
-    if not metadata:
-        return checkpoint
-    return checkpoint.with_warning(f"Only an unchanged copy keeps this file's safetensors metadata: {some(metadata)}.")
+    return Checkpoint({name: tensors[name] for name in header}, reading=Reading(metadata=metadata))
 
 
 def _in_bytes(shape: list[int], dtype: DType, label: str) -> list[int]:

@@ -2,20 +2,19 @@
 
 import logging
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from modelops.base.errors import CheckError, InputError
 from modelops.base.text import size_text, some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.tree import require_distinct_paths
-from modelops.engine.ledger import Ledger
-from modelops.formats.containers.container import Packing
-from modelops.formats.containers.folders.finding import FolderPacking
+from modelops.checkpoint.findings import Note, failures_in
+from modelops.formats.containers.container import Arrangement
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
+from modelops.jobs.check.behaviour import bundle_of
 from modelops.jobs.check.verification import DamageError, require_listed, require_verified
 from modelops.jobs.promotion import How, move_alias
 from modelops.jobs.request import Request
@@ -25,24 +24,33 @@ from modelops.jobs.source.resolve import resolve
 from modelops.jobs.source.source import Source, kept_classes
 from modelops.records.job_key import job_key
 from modelops.records.lineage import Line, Record
+from modelops.records.written import Written
 from modelops.registry.artifacts.own_places import widened_to
-from modelops.registry.artifacts.version_files import DATA, ModelFolder, is_ours
+from modelops.registry.artifacts.version_files import DATA, is_ours
 from modelops.registry.client import tags
 from modelops.registry.client.provenance import provenance
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, job_versions, tag_version
 from modelops.registry.publish.attempts import chore, tidy_up
-from modelops.registry.publish.drafts import Draft, Job, finish_run
+from modelops.registry.publish.drafts import Job, draft_version, finish_run
 from modelops.registry.runs import Run
+from modelops.storage.location import Location
 
 log = logging.getLogger(__name__)
+
+
+class Draft(NamedTuple):
+    """A place to write a result into, and the function that delivers the result once it has been checked."""
+
+    folder: Location
+    commit: Callable[[Written], Result]
 
 
 @dataclass(frozen=True)
 class Registration:
     """A request for a version of the model `name`.
 
-    Call `reuse` first. If that finds nothing, draft and commit `job`, and then call `finish`.
+    Call `reuse` first. If that finds nothing, describe the `job`, and write into its `draft`.
     """
 
     store: Store
@@ -65,8 +73,7 @@ class Registration:
         for version in found:
             log.info("found %s, which this job made earlier", version.ref)
             try:
-                if reused := self._reuse(version):
-                    return reused
+                return self._reuse(version)
             except DamageError as damage:
                 self._mark(version, damage)
         return None
@@ -74,23 +81,20 @@ class Registration:
     def job(
         self,
         operation: Literal["import", "transform"],
-        entry: str,
         result: Checkpoint,
-        like: Packing,
+        arrangement: Arrangement,
         steps: Sequence[Mapping[str, Any]] = (),
         into: Source | None = None,
     ) -> Job:
-        """The job that stores `result` as the file `entry`, or as a folder `like` its source."""
-        source, request, folder = self.source, self.request, like if isinstance(like, FolderPacking) else None
-        is_at_top = bool(folder and folder.flavours)
-        paths = [*result.sidecars, *result.carried, *(folder.stale if folder else ())]
-        if taken := [path for path in paths if is_at_top and is_ours(path)] + [
-            name for name in request.given if folder and name == MLMODEL
-        ]:
+        """The job that stores `result` in this `arrangement` of files."""
+        source, request, is_at_top = self.source, self.request, bool(arrangement.flavours)
+        paths = [*result.sidecars, *result.carried, *(source.container.stale if operation == "import" else ())]
+        taken = [path for path in paths if is_at_top and is_ours(path)]
+        if taken := taken + [MLMODEL] * (arrangement.is_folder and MLMODEL in request.given):
             raise InputError(
                 f"a version needs these names for its own files: {some(taken)}.", "rename them, or leave them out."
             )
-        if entry in result.sidecars:
+        if (entry := arrangement.own_entry) in result.sidecars:
             raise InputError(f"a sidecar has the checkpoint's own name, {entry}.", "rename it, or leave it out.")
         kept = source.checkpoint.reading.kept_classes
         record = Record(
@@ -104,7 +108,7 @@ class Registration:
             given_sidecars=tuple(request.given),
             recipe=request.recipe.text,
             layout=result.layout.name,
-            file_sha256=source.file_sha256 if operation == "import" else None,
+            file_sha256=source.container.sha256() if operation == "import" else None,
             provenance=provenance(),
             kept_classes=kept
             if operation == "import"
@@ -112,7 +116,7 @@ class Registration:
             parent_kept_classes=kept,
             output_format=request.output_format.format,
             max_shard_bytes=request.output_format.max_shard_bytes,
-            is_folder=folder is not None,
+            is_folder=arrangement.is_folder,
             parent_runs={item.id: item.run_id for item in self._parents if item and item.run_id},
             headline=self._headline(operation),
             lines=_lines(source, self.other_parents),
@@ -132,23 +136,36 @@ class Registration:
 
     def _headline(self, operation: str) -> str:
         """A headline for the version's description, which is used when no step supplies one."""
-        repack, source = self.request.output_format, self.source
+        wanted, source = self.request.output_format, self.source
         if operation == "import":
             return f"Imported {source.origin.label.rstrip('/').rpartition('/')[2]}"
-        if repack.max_shard_bytes is not None:
-            return f"Resharded to {size_text(repack.max_shard_bytes)}"
-        if repack.format is None and self.request.given:
+        if wanted.max_shard_bytes is not None:
+            return f"Resharded to {size_text(wanted.max_shard_bytes)}"
+        if wanted.format is None and self.request.given:
             return f"Added {some(self.request.given)}"
-        return f"Repacked as {repack.format}" if repack.format else "Rewritten as one torch file"
+        return f"Repacked as {wanted.format}" if wanted.format else "Rewritten as one torch file"
 
-    def finish(self, draft: Draft, version: Version, ledger: Ledger | None) -> Result:
-        """The result of a draft that has been committed. The alias moves last."""
+    @contextmanager
+    def draft(self, job: Job, result: Checkpoint, arrangement: Arrangement) -> Iterator[Draft]:
+        """A run and a logged model to write the version into, which are cleaned up if the block fails."""
+
+        def commit(written: Written) -> Result:
+            version = draft.commit(_with_loading_note(written, result, arrangement))
+            stack.close()  # the version stands, whatever becomes of its alias
+            return self._finish(version, draft.run, draft.record, written)
+
+        with ExitStack() as stack:
+            draft = stack.enter_context(draft_version(self.store, job))
+            yield Draft(draft.folder, commit)
+
+    def _finish(self, version: Version, own_run: Run, record: Record, written: Written) -> Result:
         log.info("registered %s", version.ref)
-        is_own = version.run_id == draft.run.id
-        run = draft.run if is_own else Run.find(self.store, version.run_id)
+        is_own = version.run_id == own_run.id
+        run = own_run if is_own else Run.find(self.store, version.run_id)
         result = replace(
-            self._result("created" if is_own else "reused", version, run, draft.record),
-            ledger=ledger.overview if ledger else (),
+            self._result("created" if is_own else "reused", version, run, record),
+            ledger=written.ledger.overview if written.ledger else (),
+            asked_for=written.evaluated,
         )
         store = self.store if is_own else widened_to(self.store, version)
         try:
@@ -159,33 +176,17 @@ class Registration:
                 damage.message, "the alias was not moved. Run it again to make the version anew."
             ) from None
 
-    def _reuse(self, version: Version) -> Result | None:
+    def _reuse(self, version: Version) -> Result:
         store, validation = widened_to(self.store, version), self.request.validation
         run = Run.find(store, version.run_id)
         with closing(resolve(store, version)) as origin:
             folder = require_listed(origin)
-            if misread := self._misread_for(folder):
-                self._passed_over.append(
-                    f"{version.ref} was not reused: release 1 made it, and misread {some(misread)}."
-                )
-                return None
             if validation.runs_the_network:
                 require_verified(store, version)
             result = self._result("reused", version, run, folder.record)
             child = Source.pick(origin, None, drop_unknown=True)
             result = revalidate(store, result, run, child, self.source, validation)
         return with_alias(store, version, result, self.request)
-
-    def _misread_for(self, folder: ModelFolder) -> Sequence[str]:
-        """What release 1 misread in the source when it made this version.
-
-        For other versions the source is not opened.
-        """
-        is_from_release_1 = folder.manifest.files is None
-        if not is_from_release_1 or folder.record.operation == "import":
-            return ()
-        require_distinct_paths(self.source.checkpoint.tree, self.source.label)
-        return self.source.checkpoint.reading.corrections
 
     def _mark(self, version: Version, damage: DamageError) -> None:
         reason = some(problem.rstrip(".") for problem in damage.problems)[:2000]
@@ -214,6 +215,19 @@ class Registration:
             source_layout=record.parent.layout or record.layout,
             steps=record.steps,
         )
+
+
+def _with_loading_note(written: Written, result: Checkpoint, arrangement: Arrangement) -> Written:
+    """Add a note on how the version is loaded, and the code that serves it if modelops has any."""
+    if failures_in(written.findings):
+        return written
+    if arrangement.flavours:
+        bundle, note = None, Note(f"This version keeps the MLflow flavour {some(arrangement.flavours)}.")
+    elif arrangement.kind:
+        bundle, note = None, Note(f"This version is a {arrangement.kind} folder, which `modelops pull` gives back.")
+    else:
+        bundle, note = bundle_of(result, arrangement.opens_with_torch_load)
+    return replace(written, findings=[*written.findings, note], bundle=bundle)
 
 
 def _lines(base: Source, others: Sequence[Source]) -> tuple[Line, ...]:

@@ -9,6 +9,7 @@ from modelops.checkpoint.findings import failures_in
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.ledger import Contents
 from modelops.engine.plan import Call, make_plan
+from modelops.formats.containers.family_files import named_for
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.integrity import is_intact_import
 from modelops.jobs.source.other_parents import Opener, opening_parents
@@ -16,14 +17,14 @@ from modelops.jobs.source.source import Source, open_source
 from modelops.jobs.write.derivation import Derivation
 from modelops.records.lineage import Record
 from modelops.records.manifest import Manifest
-from modelops.registry.artifacts.version_files import ModelFolder
+from modelops.registry.artifacts.version_files import VersionFiles
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 from modelops.registry.relatives import find_ancestor
 from modelops.tensors.scanning import scan
 
 
-def replay_problems(store: Store, folder: ModelFolder, known: Catalogue) -> tuple[list[str], list[str]]:
+def replay_problems(store: Store, folder: VersionFiles, known: Catalogue) -> tuple[list[str], list[str]]:
     """The differences from the recorded manifest, and warnings about steps that have changed since."""
     record = folder.record
     warnings = [
@@ -50,7 +51,7 @@ def replay_problems(store: Store, folder: ModelFolder, known: Catalogue) -> tupl
     try:
         with (
             open_source(*locate(record.parent.ref), record.parent_file, drop_unknown=True, keep_classes=kept) as parent,
-            opening_parents(store, True, kept_in_others, locate) as opener,
+            opening_parents(store, True, kept_in_others, locate, "look") as opener,
         ):
             problems = _derive(parent, record, folder, known, opener)
             if problems and folder.manifest.files is None and (misread := parent.checkpoint.reading.corrections):
@@ -60,26 +61,24 @@ def replay_problems(store: Store, folder: ModelFolder, known: Catalogue) -> tupl
     return (problems + warnings if problems else []), warnings
 
 
-def _derive(parent: Source, record: Record, folder: ModelFolder, known: Catalogue, opener: Opener) -> list[str]:
+def _derive(parent: Source, record: Record, folder: VersionFiles, known: Catalogue, opener: Opener) -> list[str]:
     checkpoint, given = parent.checkpoint, folder.given_sidecars()
-    # Release 1 found a folder's sidecars by name alone, so its jobs never saw those found by their contents.
-    unseen = parent.found_by_contents.keys() - folder.manifest.sidecars.keys()
+    unseen = _unseen(parent, folder)
     checkpoint = replace(checkpoint, sidecars={k: v for k, v in checkpoint.sidecars.items() if k not in unseen})
     if record.operation == "import":
         before = Contents.of(checkpoint)
         after = Contents.of(checkpoint.with_sidecars(given))
         # An import copies bytes, so the same bytes replay it, even if a corrected reader gives them another digest.
-        if after.file_hashes() == folder.manifest.sidecars and parent.file_sha256 == record.file_sha256:
+        if after.file_hashes() == folder.manifest.sidecars and parent.container.sha256() == record.file_sha256:
             return []
     else:
         calls = [Call(step["step"], step["params"]) for step in record.steps]
         plan = make_plan(known, parent.label, checkpoint.layout.name, None, calls, {}) if calls else ()
         derivation = Derivation(known, parent, plan, given, unseen=unseen).with_parents(opener, record.into)
-        packaged = derivation.package(OutputFormat(record.output_format, record.max_shard_bytes))
-        outcome = packaged.outcome
-        if failures := failures_in(outcome.findings):
-            return [f"{check.name}: {check.detail}" for check in failures]
-        before, after = outcome.before, Contents.of(packaged.container.arrange(outcome.result, packaged.like))
+        derived = derivation.pack(derivation.apply(), OutputFormat(record.output_format, record.max_shard_bytes))
+        if derived.package is None:
+            return [f"{check.name}: {check.detail}" for check in failures_in(derived.outcome.findings)]
+        before, after = derived.outcome.before, Contents.of(derived.package.held or derived.package.checkpoint)
     scan(after.tensors.values(), "Replaying")
     problems = folder.manifest.differences(Manifest.of(after))
     if problems and not parent.is_part and record.parent.digest not in (None, Manifest.of(before).digest):
@@ -89,3 +88,11 @@ def _derive(parent: Source, record: Record, folder: ModelFolder, known: Catalogu
         if Manifest.of(Contents.of(opener.open(recorded.ref).checkpoint)).digest != recorded.digest:
             problems.insert(0, f"the parent {recorded.ref} has changed since")
     return problems
+
+
+def _unseen(parent: Source, folder: VersionFiles) -> set[str]:
+    """The parent's sidecars that the job never saw, because release 1 found a folder's sidecars by name alone."""
+    if folder.manifest.files is not None or parent.origin.folder is not None:
+        return set()
+    names = parent.checkpoint.sidecars.keys()
+    return names - named_for(parent.checkpoint.layout, names, "").keys() - folder.manifest.sidecars.keys()

@@ -93,8 +93,7 @@ def _taken_names(result: Result, stored: Source) -> set[str]:
     if stored.origin.stored is None:
         return set(result.metrics)
     record = stored.origin.stored.record
-    # Release 1 did not record which metrics it evaluated, but it had only these.
-    return {*result.metrics, *record.metrics}.difference(record.evaluated or ("wer", "cer"))
+    return {*result.metrics, *record.metrics}.difference(record.evaluated)
 
 
 def _measure(
@@ -102,7 +101,7 @@ def _measure(
 ) -> list[Finding]:
     if not (validation.runs_the_network or validation.fit):
         return []
-    checkpoint = stored.checkpoint.without_unknown().with_sidecars(stored.lent_sidecars)
+    checkpoint = stored.usable.without_unknown()
     findings: list[Finding] = [*validation.structure(checkpoint)]
     if validation.runs_the_network:
         findings += sample(checkpoint, validation.samples) if validation.samples else ()

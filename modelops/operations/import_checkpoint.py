@@ -1,7 +1,6 @@
 """`modelops import`: register a checkpoint file exactly as it is."""
 
 import os
-import posixpath
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,18 +8,17 @@ from dataclasses import replace
 from modelops.base.arguments import checked_arguments
 from modelops.base.progress import meanwhile
 from modelops.engine.ledger import sidecar_hashes
+from modelops.jobs.check.copies import check_import, copy_source
 from modelops.jobs.register import Registration
 from modelops.jobs.request import Request
 from modelops.jobs.results import Result
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
-from modelops.jobs.write.write import copy_checked
 from modelops.records.job_key import job_key
 from modelops.registry.client import tags
 from modelops.registry.client.store import Store
 from modelops.registry.publish.destination import require_registrable
-from modelops.registry.publish.drafts import draft_version
 from modelops.registry.runs import search_runs
 
 
@@ -62,20 +60,22 @@ def import_checkpoint(
     with open_source(store, source, file, drop_unknown, keep_classes, "import") as opened:
         checkpoint = opened.checkpoint.with_sidecars(request.given)
         hashes, kept = sidecar_hashes(checkpoint.sidecars), checkpoint.reading.kept_classes
-        etag = None if opened.model else opened.files.open(opened.entry).identity
+        container = opened.container
+        etag = container.etag()
         origin = None if etag is None else job_key(opened.origin.ref, opened.file, etag, hashes, name, *kept)
         # Without an ETag the hash is sure to be needed, and opening the store takes as long as hashing 3 GB.
-        with nullcontext() if origin else meanwhile(lambda: opened.file_sha256):
+        with nullcontext() if origin else meanwhile(container.sha256):
             require_registrable(store, name)
-        work = _earlier_work(store, origin) or job_key("import", opened.file_sha256, hashes, name, *kept)
+        work = _earlier_work(store, origin) or job_key("import", container.sha256(), hashes, name, *kept)
         registration = Registration(store, opened, request, name, work)
         if reused := registration.reuse():
             return reused
-        job = registration.job("import", posixpath.basename(opened.entry), checkpoint, opened.packing)
-        with draft_version(store, replace(job, run_tags={tags.ORIGIN: origin} if origin else {})) as draft:
-            written = copy_checked(opened, request.given, draft.folder)
-            version = draft.commit(written)
-        return registration.finish(draft, version, written.ledger)
+        job = replace(
+            registration.job("import", checkpoint, container), run_tags={tags.ORIGIN: origin} if origin else {}
+        )
+        with registration.draft(job, checkpoint, container) as draft:
+            table = copy_source(opened, draft.folder, request.given)
+            return draft.commit(check_import(opened, request.given, draft.folder, table))
 
 
 def _earlier_work(store: Store, origin: str | None) -> str | None:

@@ -1,6 +1,5 @@
 """`modelops inspect`: what a checkpoint holds."""
 
-import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,6 @@ from modelops.base.errors import ModelopsError
 from modelops.base.text import short_text
 from modelops.checkpoint.findings import notes_in
 from modelops.checkpoint.tree import leaves
-from modelops.engine.runner import weights_of
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import open_source, purpose_to_show
 from modelops.registry.client.store import Store
@@ -71,27 +69,20 @@ def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None =
         StoreError: The registry or the storage failed.
     """
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose_to_show(ref)) as source:
-        checkpoint, model = source.checkpoint, source.model
-        shards = (
-            [path for path in source.files.paths if path.endswith(".distcp")]
-            if model and not model.networks
-            else source.found.weight_files
-        )
+        checkpoint, container = source.checkpoint, source.container
         warnings, details = notes_in(checkpoint.findings, warnings=True), {}
         if checkpoint.layout.describe is not None:
             try:
-                details = dict(
-                    checkpoint.layout.describe(checkpoint.without_unknown().with_sidecars(source.lent_sidecars))
-                )
+                details = dict(checkpoint.layout.describe(source.usable.without_unknown()))
             except ModelopsError as error:
                 warnings.append(f"Its details could not be read: {error.message}")
         tensors = checkpoint.tensors()
         return Inspection(
             ref=source.label,
             layout=checkpoint.layout.name,
-            container=str(source.packing.format),
-            file=source.entry if model else posixpath.basename(source.entry),
-            file_bytes=sum(source.files.open(path).size for path in shards),
+            container=container.format,
+            file=container.own_entry,
+            file_bytes=sum(container.files.open(path).size for path in container.weight_files),
             tensor_bytes=sum(tensor.nbytes for tensor in distinct(tensors.values())),
             digest=source.origin.recorded_digest,
             tensors=[TensorInfo(path, item.dtype.name, item.shape, item.nbytes) for path, item in tensors.items()],
@@ -99,8 +90,8 @@ def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None =
             sidecars=[*checkpoint.sidecars, *checkpoint.carried],
             details=details,
             warnings=warnings,
-            kind=model.kind if model else None,
-            flavours=model.flavours if model else (),
-            parameters=sum(tensor.numel for tensor in distinct(weights_of(checkpoint).values())),
-            shards=shards if model else (),
+            kind=container.kind,
+            flavours=container.flavours,
+            parameters=checkpoint.anatomy.parameters,
+            shards=container.weight_files if container.kind else (),
         )

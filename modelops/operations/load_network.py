@@ -48,7 +48,7 @@ def load_network(
         raise InputError(f"network_class takes a class, not an instance of {type(network_class).__name__}.")
     given = read_given(sidecars)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
-        checkpoint, runtime = runnable(source.checkpoint.with_sidecars({**source.lent_sidecars, **given}))
+        checkpoint, runtime = runnable(source.usable.with_sidecars(given))
         if network_class is None:
             network = runtime.load_network(checkpoint, part)
         elif runtime.load_as is None:

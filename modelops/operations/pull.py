@@ -8,12 +8,11 @@ from pathlib import Path
 from modelops.base.arguments import checked_arguments
 from modelops.base.text import some
 from modelops.formats.containers.container import TORCH
-from modelops.formats.containers.folders.earlier import earlier_files, holds_weights
-from modelops.formats.containers.output_format import OutputFormat
+from modelops.formats.containers.earlier import earlier_files, holds_weights
+from modelops.jobs.fetch import fetch
 from modelops.jobs.request import output_format_of
 from modelops.jobs.source.resolve import RefLike
-from modelops.jobs.source.source import open_source, purpose_to_show
-from modelops.jobs.write.fetch import fetch
+from modelops.jobs.source.source import Purpose, open_source, purpose_to_show
 from modelops.jobs.write.output import local_output
 from modelops.jobs.write.replacing import require_replaceable_files
 from modelops.registry.client.store import Store
@@ -62,16 +61,16 @@ def pull(
         CheckError: The stored files do not match what was recorded.
         StoreError: The registry or the storage failed.
     """
-    folder, repack = local_output(output), output_format_of(output_format, max_shard_size)
-    purpose = purpose_to_show(ref) if repack == OutputFormat() else "use"
+    folder, wanted = local_output(output), output_format_of(output_format, max_shard_size)
+    purpose: Purpose = "use" if wanted else purpose_to_show(ref)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose) as source:
-        if repack == OutputFormat():  # the names are known, so a refusal need not wait for the copy
-            _displaced(folder, [source.entry if source.model else Path(source.entry).name], overwrite)
+        if not wanted:  # the names are known, so a refusal need not wait for the copy
+            _displaced(folder, [source.container.own_entry], overwrite)
         with staged_for(folder, inside=True) as staged:
-            paths, warnings = fetch(source, repack, LocalLocation(staged.path))
+            paths, warnings = fetch(source, wanted, LocalLocation(staged.path))
             order = sorted(paths, key=lambda path: (path != paths[0], not holds_weights(path)))
             replaced = staged.add_to_target(order, lambda: _displaced(folder, paths, overwrite))
-    if (kept := source.origin.kept_classes) and repack.format in (None, TORCH.name):
+    if (kept := source.origin.kept_classes) and wanted.format in (None, TORCH.name):
         warnings.append(
             f"The file names Python code that torch.load will import and run, if allowed to: {', '.join(kept)}."
         )

@@ -12,7 +12,6 @@ from modelops.base.errors import InputError
 from modelops.base.text import command, counted, some
 from modelops.checkpoint.findings import Check, checks_in, notes_in, require_passed
 from modelops.checkpoint.places import keys_of, name_of
-from modelops.checkpoint.weights import find_weights, optimizers_in
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import Source, open_source
 from modelops.jobs.suggested_recipe import Rule, prove, recipe_text, rules_for
@@ -85,7 +84,7 @@ def suggest(
         if path is not None:
             require_replaceable_files([path], overwrite, [source, target])
         before, after = _weights_of(source), _weights_of(target)
-        may_be_ordered = not any("safetensors" in str(side.packing.format) for side in (source, target))
+        may_be_ordered = not any("safetensors" in side.container.format for side in (source, target))
         migration = find_migration(before, after, may_be_ordered)
         rules = rules_for(migration, before)
         text = recipe_text(source.label, target.label, rules, migration.doubts) if rules else None
@@ -115,8 +114,8 @@ def suggest(
 
 
 def _weights_of(source: Source) -> States:
-    if weights := find_weights(source.checkpoint):
-        return weights
+    if networks := source.checkpoint.anatomy.networks:
+        return {place: network.state for place, network in networks.items()}
     if not source.checkpoint.layout.weights:
         raise InputError(f"{source.label} is {source.layout}, which has no state dict.", "convert it first, with --to.")
     raise InputError(
@@ -138,7 +137,7 @@ def _warnings(source: Source, migration: Migration, old: States, new: States) ->
         yield from _comparison_warnings(item, old, new)
         if keys_of(item.old) != keys_of(item.new) and min(len(old), len(new)) > 1:
             yield f"{name_of(item.old)} was compared with {name_of(item.new)}. A recipe does not rename entries."
-        if _is_reordered(item, new) and any(optimizers_in(source.checkpoint.tree)):
+        if _is_reordered(item, new) and source.checkpoint.anatomy.optimizers:
             yield (
                 "The new model declares its weights in another order, so the optimizer state would be misaligned. "
                 "To remove it, add --apply strip-training-state."

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -67,8 +67,6 @@ class Code:
 
 @dataclass(frozen=True)
 class Record:
-    format: ClassVar[int] = FORMAT
-
     operation: Literal["import", "transform"]
     name: str
     job: str

@@ -49,11 +49,11 @@ class Manifest:
             *_compare("sidecar", self.sidecars, found.sidecars),
         ]
 
-    def to_json(self, format_number: int = FORMAT) -> bytes:
+    def to_json(self) -> bytes:
         tensors = {path: item._asdict() for path, item in self.tensors.items()}
         body = {"digest": self.digest, "tensors": tensors, "values": self.values, "sidecars": self.sidecars}
         files = {path: vars(file) for path, file in self.files.items()} if self.files else None
-        return json.dumps({"format": format_number, **body, "files": files}).encode()
+        return json.dumps({"format": FORMAT, **body, "files": files}).encode()
 
     @classmethod
     def from_json(cls, raw: bytes, name: str) -> "Manifest":

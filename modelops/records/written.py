@@ -23,10 +23,10 @@ class Written:
     entry: str = ""
     """The path of the checkpoint's file, or of a model folder's first weight file or index."""
     files: Mapping[str, StoredFile] = field(default_factory=dict)
-    """The files that were written, by path: one checkpoint, or a whole model folder."""
+    """The files that were written, by path: one checkpoint with its sidecars, or a whole model folder."""
     manifest: Manifest | None = None
-    sidecars: Mapping[str, bytes] = field(default_factory=dict)
-    """The sidecars that are still to be stored. For a model folder that is only `MLmodel`, which gains our flavour."""
+    mlmodel: bytes | None = None
+    """The MLmodel among the files, if they are an MLflow model. It is stored again, with our flavour added."""
     parent_digests: Sequence[str] = ()
     """The digest of each parent, starting with the base."""
     bundle: Bundle | None = None

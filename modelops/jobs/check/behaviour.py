@@ -226,7 +226,7 @@ def sample(checkpoint: Checkpoint, count: int | None) -> Iterator[Finding]:
 
 def _beside(parent: Source, child: Checkpoint) -> Checkpoint:
     """The parent as it can be run beside `child`. Without sidecars of its own, it borrows the child's."""
-    checkpoint = parent.checkpoint.with_sidecars(parent.lent_sidecars)
+    checkpoint = parent.usable
     return checkpoint if checkpoint.sidecars else replace(checkpoint, sidecars=child.sidecars)
 
 

@@ -1,66 +1,92 @@
-"""Copying a source's files as they are."""
+"""Copying a source's files as they are, and checking the copy."""
 
-import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 
-from modelops.base.errors import InputError
+from modelops.base.errors import InputError, StoreError
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Check, Finding, warning
 from modelops.engine.ledger import Contents, sidecar_hashes
+from modelops.engine.non_finite import non_finite_findings
+from modelops.engine.runner import layout_findings, size_metrics
+from modelops.formats.containers.container import FileTable
+from modelops.formats.containers.finding import found_again
 from modelops.formats.containers.mlmodel import MLMODEL
-from modelops.jobs.check.integrity import file_problems, require_intact, source_problems
-from modelops.jobs.check.read_back import read_written
+from modelops.jobs.check.integrity import check_source, file_problems, require_intact, source_problems
 from modelops.jobs.source.source import Source
-from modelops.records.file_table import StoredFile
+from modelops.records.manifest import Manifest
+from modelops.records.written import Written
+from modelops.registry.artifacts.version_files import own_mlmodel
 from modelops.storage.files import Files
-from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
 
 
-def copy_files(source: Source, folder: Location) -> dict[str, StoredFile]:
-    """Copy a source's file, or all those of a model folder, without anything that modelops added to it."""
-    if source.model is None:
-        name = posixpath.basename(source.entry)
-        return {name: source.files.copy(source.entry, folder.child(name))}
-    table = {}
-    for path in source.files.paths:
-        if path == MLMODEL and source.origin.folder and not source.file:
-            folder.child(path).write_bytes(content := source.origin.folder.own_mlmodel())
-            table[path] = StoredFile.of(content)
-        else:
-            table[path] = source.files.copy(path, folder.child(path))
-    return table
+def copy_source(source: Source, folder: Location, given: Mapping[str, bytes]) -> FileTable:
+    """Copy a source's files, with the `given` ones, and without anything that modelops added to them."""
+    return source.container.copy_to(folder, {**_as_before_modelops(source), **given})
 
 
-def copy_verified(source: Source, folder: LocalLocation) -> list[str]:
+def _as_before_modelops(source: Source) -> dict[str, bytes]:
+    ours = source.origin.folder
+    return {MLMODEL: ours.own_mlmodel()} if ours and source.container.flavours and not source.file else {}
+
+
+def _copied(source: Source, given: Mapping[str, bytes]) -> dict[str, str]:
+    """The path among the source's files of each file that was copied byte for byte, by its path in the copy."""
+    changed = {**_as_before_modelops(source), **given}
+    return {name: path for name, path in source.container.own_files.items() if name not in changed}
+
+
+def copy_verified(source: Source, folder: Location) -> list[str]:
     """Copy a source into `folder` and check the copy against the record. Returns the paths, the checkpoint's first."""
-    table, stored, is_folder = copy_files(source, folder), source.origin.stored, source.model is not None
-    entry = source.entry if is_folder else posixpath.basename(source.entry)
-    paths = [entry, *table, *([] if is_folder else write_sidecars(source, source.sidecars, entry, folder))]
-    is_as_imported = stored and table[entry].sha256 == stored.record.file_sha256
-    if stored and is_as_imported and sidecar_hashes(source.sidecars) == stored.manifest.sidecars:
+    table, stored, container = copy_source(source, folder, {}), source.origin.stored, source.container
+    hashes = {path: file.sha256 for path, file in table.items()}
+    paths = list(dict.fromkeys([container.own_entry, *table]))
+    if stored and hashes == {container.own_entry: stored.record.file_sha256, **stored.manifest.sidecars}:
         return paths
     with closing(Files(folder)) as files:
-        problems = []
-        if stored is not None:
-            start = stored.prefix + (
-                posixpath.dirname(source.file) + "/" if is_folder and source.file and "/" in source.file else ""
-            )
-            copied = (
-                {path: start + path for path in table if path != MLMODEL}
-                if is_folder
-                else {entry: stored.prefix + source.entry}
-            )
-            problems = file_problems(stored, files, copied)
-        if not (is_folder and stored and stored.record.operation == "import"):  # imported folders are hashed whole
-            copy = read_written(files, entry, is_folder, source.checkpoint, source.policy)
-            problems += source_problems(source, Contents.of(copy))
+        places = {name: source.prefix + path for name, path in _copied(source, {}).items()}
+        problems = file_problems(stored, files, places) if stored else []
+        if problems or not (stored and stored.record.operation == "import"):  # an import's files are hashed whole
+            copy = found_again(files, container, container.decoder)
+            problems += source_problems(source, Contents.of(copy.checkpoint))
         require_intact(source.origin, problems)
     return paths
 
 
-def write_sidecars(source: Source, sidecars: Mapping[str, bytes], entry: str, folder: LocalLocation) -> list[str]:
-    if entry in sidecars:
-        raise InputError(f"{source.label} has a sidecar with the checkpoint's own name, {entry}.")
-    for name, content in sidecars.items():
-        folder.child(name).write_bytes(content)
-    return list(sidecars)
+def check_import(source: Source, given: Mapping[str, bytes], folder: Location, table: FileTable) -> Written:
+    """Check an import's copy. Its digest is taken from the copy, so it describes what was written."""
+    container, original = source.container, source.checkpoint
+    if any(table[name].sha256 != container.files.sha256(path) for name, path in _copied(source, given).items()):
+        raise StoreError(f"{source.label} changed while it was being read.", "run it again.")
+    with closing(Files(folder, is_read_once=True)) as files:
+        copy = found_again(files, container, container.decoder)
+        contents = Contents.of(copy.checkpoint)
+        carried = original.carried if given else contents.carried
+        as_found = replace(contents, sidecars=sidecar_hashes(original.sidecars), carried=carried)
+        if (intact := check_source(source, as_found)).outcome == "failed":
+            return Written([intact], None)
+        findings = [
+            *original.findings,
+            *source.warnings(),
+            intact,
+            Check("the stored copy reads back", "passed", "every tensor was read from it and hashed"),
+            *(advice := list(_as_advice(copy.usable.without_unknown()))),
+            *size_metrics(contents, advice),
+            *non_finite_findings(contents),
+        ]
+        mlmodel, digests = own_mlmodel(files, copy), [Manifest.of(as_found).digest]
+        return Written(findings, None, copy.entry, table, Manifest.of(contents), mlmodel, digests)
+
+
+def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Run the layout's checks, with failures as warnings: a faulty checkpoint must be importable to be mended."""
+    try:
+        for finding in layout_findings(checkpoint):
+            if isinstance(finding, Check) and finding.outcome == "failed":
+                yield warning(f"It fails the check '{finding.name}': {finding.detail}")
+            else:
+                yield finding
+    except InputError as error:
+        yield warning(f"Its layout could not be checked: {error.message}")

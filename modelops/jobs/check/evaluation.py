@@ -1,9 +1,9 @@
 """Giving a user's function what `pull` would give. It gets a copy, so nothing that it does can harm a version."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from modelops.checkpoint.findings import Finding, failures_in
-from modelops.formats.containers.container import Packed
+from modelops.formats.containers.container import Package
 from modelops.jobs.check.behaviour import NoParent
 from modelops.jobs.check.copies import copy_verified
 from modelops.jobs.check.own_metrics import Evaluator
@@ -16,8 +16,7 @@ from modelops.storage.scratch import scratch_folder
 def evaluate_written(
     function: Evaluator,
     files: Files,
-    packed: Packed,
-    sidecars: Mapping[str, bytes],
+    package: Package,
     parent: Source | NoParent,
     taken: Collection[str],
 ) -> list[Finding]:
@@ -26,13 +25,9 @@ def evaluate_written(
     `taken` has the names of the metrics that the result has already.
     """
     with scratch_folder() as scratch:
-        folder = LocalLocation(scratch)
-        for path in packed.files:
-            files.copy(path, folder.child(path))
-        for name, content in sidecars.items():
-            if name not in packed.files:
-                folder.child(name).write_bytes(content)
-        findings = function.measure(scratch if packed.is_folder else scratch / packed.packing.entry, taken)
+        for path in files.paths:
+            files.copy(path, LocalLocation(scratch).child(path))
+        findings = function.measure(package.path_to_load(scratch), taken)
     return _with_parent(function, findings, parent, taken)
 
 
@@ -53,5 +48,5 @@ def _with_parent(
 
 def _measure(function: Evaluator, source: Source, taken: Collection[str]) -> list[Finding]:
     with scratch_folder() as scratch:
-        entry, *_ = copy_verified(source, LocalLocation(scratch))
-        return function.measure(scratch if source.model else scratch / entry, taken)
+        copy_verified(source, LocalLocation(scratch))
+        return function.measure(source.container.path_to_load(scratch), taken)

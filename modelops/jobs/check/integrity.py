@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from modelops.base.errors import CheckError, listed
 from modelops.base.text import counted, ended
@@ -10,7 +11,7 @@ from modelops.engine.ledger import Contents
 from modelops.jobs.source.resolve import Origin
 from modelops.jobs.source.source import Source
 from modelops.records.manifest import Manifest
-from modelops.registry.artifacts.version_files import ModelFolder
+from modelops.registry.artifacts.version_files import VersionFiles
 from modelops.storage.files import Files
 from modelops.tensors.scanning import scan
 from modelops.tensors.tensor import Tensor
@@ -27,12 +28,27 @@ def content_problems(origin: Origin, contents: Contents) -> list[str]:
         if corrupt := [f"tensor {path} fails its CRC" for path, item in contents.tensors.items() if _is_corrupt(item)]:
             return corrupt
         raise
-    found = Manifest.of(contents)
+    found = manifest_as_recorded(origin, contents)
     if origin.stored is None or origin.recorded_digest == found.digest:
         return []
     if found.sidecars == origin.stored.manifest.sidecars and is_intact_import(origin):
         return []
     return origin.stored.manifest.differences(found) or ["the version's digest tag does not match its files"]
+
+
+def manifest_as_recorded(origin: Origin, contents: Contents) -> Manifest:
+    """The manifest of `contents`, over the files that the origin's recorded digest covers.
+
+    Releases differ in which of a model folder's files they count as part of the model. The file table has them all.
+    """
+    found, stored = Manifest.of(contents), origin.stored
+    if stored is None or stored.flavour.folder is None or found.digest == origin.recorded_digest:
+        return found
+    covered, table = stored.manifest.sidecars, stored.manifest.files or {}
+    in_table = {path.removeprefix(stored.prefix): file.sha256 for path, file in table.items()}
+    hashes = {path: sha for path, sha in found.sidecars.items() if path in covered or in_table.get(path) != sha}
+    hashes |= {path: stored.content.sha256(path) for path in covered if path not in hashes and path in in_table}
+    return replace(found, sidecars=hashes)
 
 
 def is_intact_import(origin: Origin) -> bool:
@@ -60,7 +76,8 @@ def check_source(source: Source, contents: Contents, name: str = "the source") -
     problems = source_problems(source, contents)
     if source.origin.recorded_digest:
         is_read_anew = (
-            not (problems or source.is_part) and Manifest.of(contents).digest != source.origin.recorded_digest
+            not (problems or source.is_part)
+            and manifest_as_recorded(source.origin, contents).digest != source.origin.recorded_digest
         )
         why = _READ_FURTHER if source.newly_kept else READ_ANEW
         detail = why if is_read_anew else counted(len(contents.tensors), "tensor")
@@ -68,10 +85,10 @@ def check_source(source: Source, contents: Contents, name: str = "the source") -
     covered = sum(tensor.data.has_crc for tensor in contents.tensors.values())
     if problems or covered:
         return Check.of(f"{name} passes its CRCs", problems, counted(covered, "tensor"))
-    return Check(f"{name} passes its CRCs", "not run", f"this {source.packing.format} file has none")
+    return Check(f"{name} passes its CRCs", "not run", f"this {source.container.format} file has none")
 
 
-def file_problems(folder: ModelFolder, files: Files, paths: Mapping[str, str]) -> list[str]:
+def file_problems(folder: VersionFiles, files: Files, paths: Mapping[str, str]) -> list[str]:
     """List the files that differ from their recorded hashes, apart from tensor data.
 
     `paths` maps each path in `files` to its path in the version.
@@ -81,7 +98,7 @@ def file_problems(folder: ModelFolder, files: Files, paths: Mapping[str, str]) -
     ]
 
 
-def _matches(folder: ModelFolder, stored_as: str, files: Files, path: str) -> bool:
+def _matches(folder: VersionFiles, stored_as: str, files: Files, path: str) -> bool:
     if folder.manifest.files is None:
         # Release 1 hashed only the sidecars and an imported file.
         if stored_as in folder.flavour.sidecars:

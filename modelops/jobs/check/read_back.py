@@ -9,9 +9,9 @@ from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, warning
 from modelops.checkpoint.reading import ClassPolicy
 from modelops.engine.ledger import Contents
-from modelops.formats.containers.container import Packed, Packing
-from modelops.formats.containers.folders.finding import find_model
-from modelops.jobs.source.source import read_packed
+from modelops.formats.containers.container import Container, Decoder, Package
+from modelops.formats.containers.finding import found_again
+from modelops.jobs.plugins.installed import catalogue
 from modelops.records.manifest import Manifest, TensorHash
 from modelops.storage.files import Files
 from modelops.tensors.comparison import pair_renames
@@ -21,36 +21,29 @@ from modelops.tensors.tensor import Tensor
 _READS_BACK = "the written file reads back"
 
 
-def read_back(files: Files, packed: Packed, result: Checkpoint) -> tuple[list[Finding], Checkpoint | None, Checkpoint]:
-    """Read the written files back and check them against what was meant to be written.
+def read_back(files: Files, package: Package) -> tuple[list[Finding], Container | None, Checkpoint]:
+    """Read the written files back, as any later command will, and check them against what was meant to be written.
 
-    Returns the findings, the checkpoint in the files (None if it cannot be read), and the checkpoint that the digest
-    and the ledger should describe.
+    Returns the findings, the files' container (None if it cannot be read), and the checkpoint that the digest and the
+    ledger should describe.
     """
-    policy = ClassPolicy(keep=tuple(map(glob.escape, result.reading.kept_classes)))
+    result, held = package.checkpoint, package.held
+    decoder = Decoder(catalogue(), ClassPolicy(keep=tuple(map(glob.escape, result.reading.kept_classes))))
     try:
-        stored = read_written(files, packed.packing.entry, packed.is_folder, result, policy)
-        if packed.held is None or packed.is_hashed_again:
+        container = found_again(files, package, decoder)
+        stored = container.checkpoint
+        if held is None or package.rearranges_bytes:
             scan(stored.tensors().values(), "Reading back")
     except (InputError, CheckError) as error:
-        if packed.held is None and isinstance(error, UnsupportedError):
+        if held is None and isinstance(error, UnsupportedError):
             why = "modelops does not read this format, so the digest and the ledger are of what the writer was given"
             return [Check(_READS_BACK, "not run", why)], None, result
         return [Check(_READS_BACK, "failed", error.message)], None, result
-    if packed.held is None:
-        return _as_found(stored, result), stored, _with_origins(stored, result)
-    expected, found = (_outline(each, packed.is_hashed_again) for each in (packed.held, stored))
+    if held is None:
+        return _as_found(stored, result), container, _with_origins(stored, result)
+    expected, found = (_outline(each, package.rearranges_bytes) for each in (held, stored))
     detail = f"the paths, types and shapes of {counted(len(expected.tensors), 'tensor')}, and the other values"
-    return [Check.of(_READS_BACK, expected.differences(found), detail)], stored, packed.held
-
-
-def read_written(files: Files, entry: str, is_folder: bool, given: Checkpoint, policy: ClassPolicy) -> Checkpoint:
-    """Read the files that were just written from `given`, in the way that any later command will read them."""
-    if not is_folder:
-        return replace(read_packed(files, Packing(entry), policy)[0], sidecars=given.sidecars)
-    if (packing := find_model(files, entry)) is None:
-        raise CheckError("the files that were written do not make up a model.")
-    return read_packed(files, packing, policy)[0]
+    return [Check.of(_READS_BACK, expected.differences(found), detail)], container, held
 
 
 def _outline(checkpoint: Checkpoint, with_hashes: bool) -> Manifest:

@@ -14,13 +14,19 @@ from modelops.base.limits import MAX_SIDECAR_BYTES
 from modelops.base.text import counted, ended
 from modelops.checkpoint.findings import Check
 from modelops.engine.ledger import Contents
-from modelops.jobs.check.integrity import READ_ANEW, check_source, content_problems, file_problems, is_intact_import
+from modelops.jobs.check.integrity import (
+    READ_ANEW,
+    check_source,
+    content_problems,
+    file_problems,
+    is_intact_import,
+    manifest_as_recorded,
+)
 from modelops.jobs.source.resolve import Origin, resolve
 from modelops.jobs.source.source import Source
 from modelops.records.file_table import size_problems
-from modelops.records.manifest import Manifest
 from modelops.registry.artifacts.pyfunc import package_name
-from modelops.registry.artifacts.version_files import MANIFEST, ModelFolder
+from modelops.registry.artifacts.version_files import MANIFEST, VersionFiles
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 from modelops.storage.local import LocalLocation
@@ -86,7 +92,7 @@ def require_verified(store: Store, version: Version, file: str | None = None, hi
     return found.warnings
 
 
-def require_listed(origin: Origin) -> ModelFolder:
+def require_listed(origin: Origin) -> VersionFiles:
     """Raises `DamageError` unless a version's record is intact and its files are there, with their sizes."""
     problems: list[str] = []
     with _noting_damage(origin, problems):
@@ -98,7 +104,7 @@ def require_listed(origin: Origin) -> ModelFolder:
     raise DamageError(origin.label, problems or ["the version's digest tag does not match its files"])
 
 
-def _folder_of(origin: Origin) -> ModelFolder:
+def _folder_of(origin: Origin) -> VersionFiles:
     assert origin.folder is not None
     return origin.folder
 
@@ -118,7 +124,7 @@ def _noting_damage(origin: Origin, problems: list[str]) -> Iterator[None]:
         problems.append(error.message)
 
 
-def _file_problems(folder: ModelFolder) -> list[str]:
+def _file_problems(folder: VersionFiles) -> list[str]:
     expected = folder.expected_sizes()
     found = folder.files.sizes_with(expected)
     stored = [path for path in found if path != MANIFEST and not _is_left_by_loading(path)]
@@ -138,7 +144,7 @@ def _is_left_by_loading(path: str) -> bool:
     return "__pycache__" in path.split("/")[:-1] or path == "registered_model_meta"
 
 
-def _code_problems(folder: ModelFolder, paths: Sequence[str]) -> list[str]:
+def _code_problems(folder: VersionFiles, paths: Sequence[str]) -> list[str]:
     """Without a file table, bundled code can still be checked, because its package is named by a hash of it."""
     packages: dict[str, dict[str, bytes]] = {}
     for path in paths:
@@ -161,11 +167,11 @@ def _content_problems(origin: Origin, warnings: list[str]) -> list[str]:
         warnings.append(f"The file of {origin.label} is as it was imported, but is no longer read: {error.message}")
         return []
     if source.checkpoint.has_unknown and folder.record.operation == "transform":
-        problems.append(f"file {source.entry} names Python code that modelops did not write there")
+        problems.append(f"file {source.container.entry} names Python code that modelops did not write there")
     changed = [found[1] for problem in problems if (found := _ABOUT_AN_ENTRY.fullmatch(problem))]
     if changed:
-        return [*(f"file {prefix}{source.packing.file_of(path)} differs" for path in changed), *problems]
-    if not problems and Manifest.of(contents).digest != origin.recorded_digest:
+        return [*(f"file {prefix}{source.container.file_of(path)} differs" for path in changed), *problems]
+    if not problems and manifest_as_recorded(origin, contents).digest != origin.recorded_digest:
         warnings.append(f"{origin.label} is intact: {READ_ANEW}.")
     return problems
 

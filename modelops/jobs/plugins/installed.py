@@ -11,9 +11,7 @@ from modelops.checkpoint.file_formats import Reader, Writer
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.plan import param_for
 from modelops.engine.step import Effects, Step
-from modelops.formats.containers.container import TORCH, Container, OneFile, TorchZip
-from modelops.formats.containers.folders.folder import Folder
-from modelops.formats.containers.output_format import OutputFormat
+from modelops.formats.containers.container import TORCH
 from modelops.jobs.plugins.step_info import describe_step
 
 GROUP = "modelops.plugins"
@@ -23,16 +21,6 @@ GROUP = "modelops.plugins"
 def catalogue() -> Catalogue:
     points = entry_points(group=GROUP)
     return load_catalogue(sorted(points, key=lambda point: (not _is_built_in(point), point.name)))
-
-
-def container(format_name: str = TORCH.name) -> Container:
-    """The container that writes the given `--as` format. Any container can read every format."""
-    readers, writer = catalogue().readers.values(), catalogue().writer(format_name)
-    return {TORCH.name: TorchZip}.get(writer.name, OneFile)(readers, writer)
-
-
-def folder_container(repack: OutputFormat | None = None) -> Folder:
-    return Folder(catalogue().readers.values(), repack or OutputFormat())
 
 
 def load_catalogue(points: Iterable[EntryPoint]) -> Catalogue:

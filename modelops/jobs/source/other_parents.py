@@ -11,7 +11,7 @@ from modelops.engine.fitting import Fit
 from modelops.engine.parent_parameters import Parent, with_parents
 from modelops.engine.plan import Planned
 from modelops.jobs.source.resolve import RefLike
-from modelops.jobs.source.source import Source, open_source
+from modelops.jobs.source.source import Purpose, Source, open_source
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 
@@ -26,12 +26,13 @@ class Opener:
     locate: Locate
     drop_unknown: bool
     keep_classes: tuple[str, ...]
+    purpose: Purpose
     _stack: ExitStack
     _opened: dict[str, Source] = field(default_factory=dict)
 
     def open(self, ref: str) -> Source:
         if ref not in self._opened:
-            opening = open_source(*self.locate(ref), None, self.drop_unknown, self.keep_classes, "parent")
+            opening = open_source(*self.locate(ref), None, self.drop_unknown, self.keep_classes, self.purpose)
             source = self._stack.enter_context(opening)
             self._opened[ref] = self._opened.setdefault(source.origin.ref, source)
         return self._opened[ref]
@@ -39,10 +40,14 @@ class Opener:
 
 @contextmanager
 def opening_parents(
-    store: Store, drop_unknown: bool, keep_classes: Sequence[str], locate: Locate | None = None
+    store: Store,
+    drop_unknown: bool,
+    keep_classes: Sequence[str],
+    locate: Locate | None = None,
+    purpose: Purpose = "parent",
 ) -> Iterator[Opener]:
     with ExitStack() as stack:
-        yield Opener(locate or (lambda ref: (store, ref)), drop_unknown, tuple(keep_classes), stack)
+        yield Opener(locate or (lambda ref: (store, ref)), drop_unknown, tuple(keep_classes), purpose, stack)
 
 
 def bind_parents(plan: Sequence[Planned], opener: Opener) -> tuple[tuple[Planned, ...], list[Source]]:
@@ -60,7 +65,7 @@ def bind_parents(plan: Sequence[Planned], opener: Opener) -> tuple[tuple[Planned
 def as_parent(source: Source, number: int) -> Parent:
     def read() -> Checkpoint:
         require_distinct_paths(source.checkpoint.tree, source.label)
-        return source.checkpoint.with_sidecars(source.lent_sidecars)
+        return source.usable
 
     return Parent(source.origin.ref, read, number)
 

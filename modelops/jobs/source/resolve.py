@@ -12,7 +12,7 @@ from modelops.base.refs import ArtifactRef, FileRef, VersionRef, parse_ref
 from modelops.base.text import some, suggest
 from modelops.formats.containers.mlmodel import FLAVOUR, read_flavours
 from modelops.registry.artifacts.locate import artifact_location, resolve_uri, version_uri
-from modelops.registry.artifacts.version_files import ModelFolder, files_at
+from modelops.registry.artifacts.version_files import VersionFiles, files_at
 from modelops.registry.client import tags
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, get_version
@@ -47,14 +47,14 @@ class Origin:
         return files_at(self.root)
 
     @cached_property
-    def folder(self) -> ModelFolder | None:
+    def folder(self) -> VersionFiles | None:
         """The MLflow model that the files make up, if modelops wrote them."""
         version_tags = self.version.tags if self.version else {}
         is_ours = tags.JOB in version_tags or FLAVOUR in self._flavours
-        return ModelFolder(self.files, version_tags.get(tags.MANIFEST)) if is_ours else None
+        return VersionFiles(self.files, version_tags.get(tags.MANIFEST)) if is_ours else None
 
     @property
-    def stored(self) -> ModelFolder | None:
+    def stored(self) -> VersionFiles | None:
         """`folder` if the origin is a registry version, else None.
 
         Any other folder may have been edited since it was written.
@@ -77,8 +77,9 @@ class Origin:
 
     @property
     def other_flavours(self) -> list[str]:
-        """The MLflow flavours of a model that modelops did not write."""
-        return [] if self.folder else list(map(str, self._flavours))
+        """The MLflow flavours that the model had before modelops added its own."""
+        is_all_ours = self.folder is not None and self.folder.flavour.folder != "."
+        return [] if is_all_ours else [str(name) for name in self._flavours if name != FLAVOUR]
 
     @cached_property
     def _flavours(self) -> Mapping[str, Any]:

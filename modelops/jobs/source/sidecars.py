@@ -1,38 +1,17 @@
-"""Finding a checkpoint's sidecars: in its folder, and where `--with` says."""
+"""The sidecars that `--with` names, and outdated ones beside an output."""
 
 import os
-import posixpath
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from modelops.base import limits
 from modelops.base.errors import InputError
 from modelops.checkpoint.findings import Finding, Note, warning
-from modelops.formats.containers.folders.whole import refuse_pointer
+from modelops.formats.detection import refuse_pointer
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
-
-_MLFLOW_FILES = ("python_model.pkl", "conda.yaml", "python_env.yaml", "registered_model_meta")
-
-
-def neighbours(paths: Iterable[str], checkpoint: str) -> dict[str, str]:
-    """The files beside a checkpoint or in a folder above it, by name. The nearest of a name wins."""
-    home = posixpath.dirname(checkpoint) + "/"
-    near = [
-        path
-        for path in paths
-        if path != checkpoint
-        and not is_support(path)
-        and ("/" not in path or home.startswith(posixpath.dirname(path) + "/"))
-    ]
-    return {posixpath.basename(path): path for path in sorted(near, key=lambda path: (path.count("/"), path))}
-
-
-def matches_any(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name.lower(), pattern) for pattern in patterns)
 
 
 def read_given(files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
@@ -67,9 +46,3 @@ def stale_neighbours(output: Path, changed: Mapping[str, bytes], findings: Itera
 
 def _holds(path: Path, content: bytes) -> bool:
     return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
-
-
-def is_support(path: str) -> bool:
-    """Whether `path` is one of MLflow's own files, or a hidden one such as the `._` copies that macOS leaves."""
-    parts = path.split("/")
-    return parts[-1] in _MLFLOW_FILES or parts[0] == "code" or any(part.startswith(".") for part in parts)

@@ -1,21 +1,24 @@
 """From a job's parents and its plan to its result, ready to be written. A transform and its replay share this."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from modelops.base.errors import CheckError, InputError
-from modelops.checkpoint.findings import Check, failures_in
+from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.findings import Check, Finding, failures_in, observers_of, start_watchers, warning
 from modelops.engine.catalogue import Catalogue
-from modelops.engine.ledger import Contents, with_own_origins
+from modelops.engine.ledger import Contents
 from modelops.engine.plan import Planned
 from modelops.engine.runner import Outcome, apply_plan, layout_findings
-from modelops.formats.containers.folders.finding import DISTRIBUTED
+from modelops.formats.containers.container import FileTable, Package
 from modelops.formats.containers.output_format import OutputFormat
-from modelops.jobs.plugins.installed import container
 from modelops.jobs.source.other_parents import Opener, as_parent, bind_parents
-from modelops.jobs.source.source import Source
+from modelops.jobs.source.source import Source, kept_classes
 from modelops.jobs.write.into import check_name, filled
-from modelops.jobs.write.packing import Package, package
+from modelops.storage.location import Location
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Derivation:
         """This derivation with its other parents pinned and opened: those that steps name, and the `--into` model."""
         plan, others = bind_parents(self.plan, opener)
         target = None if into is None else opener.open(into)
-        if target is not None and (target.model is None or target.model.kind == DISTRIBUTED):
+        if target is not None and not target.container.packs_as_folder:
             raise InputError(
                 f"--into takes a model folder or an MLflow model, but {target.label} is only a checkpoint.",
                 "to check that the result has its keys and shapes, use --fits.",
@@ -49,42 +52,54 @@ class Derivation:
         return self.into or self.source
 
     def apply(self) -> Outcome:
-        """Apply the steps, without `--into` and without packing the result."""
-        source = self.source
-        given = {**source.lent_sidecars, **self.given}
-        sidecars = {name: content for name, content in source.checkpoint.sidecars.items() if name not in self.unseen}
-        return apply_plan(self.catalogue, source.label, replace(source.checkpoint, sidecars=sidecars), self.plan, given)
+        """Apply the steps, and then `--into`."""
+        source, stored = self.source, self.source.checkpoint
+        sidecars = {name: content for name, content in stored.sidecars.items() if name not in self.unseen}
+        apart = {name: content for name, content in source.usable.sidecars.items() if name not in stored.sidecars}
+        given = {**apart, **self.given}
+        outcome = apply_plan(self.catalogue, source.label, replace(stored, sidecars=sidecars), self.plan, given)
+        return outcome if self.into is None or failures_in(outcome.findings) else self._put_into(self.into, outcome)
 
-    def package(self, repack: OutputFormat, *, as_one_file: bool = False) -> Package:
-        outcome = self.apply()
-        if self.into is None:
-            packaged = package(self.source, outcome, repack, as_one_file=as_one_file)
-        else:
-            packaged = self._package_into(self.into, outcome, repack, as_one_file)
-        return replace(packaged, other_parents=self.others)
-
-    def _package_into(self, into: Source, outcome: Outcome, repack: OutputFormat, as_one_file: bool) -> Package:
+    def pack(self, outcome: Outcome, wanted: OutputFormat, *, as_one_file: bool = False) -> "Derived":
         if failures_in(outcome.findings):
-            return Package(outcome, container(), self.source.found)
+            return Derived(self, outcome, None)
+        # A step that builds a new checkpoint loses how its source was read.
+        reading = replace(self.source.checkpoint.reading, kept_classes=kept_classes([self.source, *self.others]))
+        result = replace(outcome.traced, reading=reading, findings=())
+        package = self.packed_like.container.pack(result, wanted, as_one_file=as_one_file)
+        return Derived(self, _ending_in(outcome, package.checkpoint), package)
+
+    def _put_into(self, into: Source, outcome: Outcome) -> Outcome:
         target = as_parent(into, [other is into for other in self.others].index(True) + 1).checkpoint
         try:
-            result = filled(target, into.label, outcome.traced).with_sidecars(self.given)
+            result = self.catalogue.classify(filled(target, into.label, outcome.traced).with_sidecars(self.given))
         except CheckError as error:
             failure = Check(check_name(into.label), "failed", " ".join(filter(None, [error.message, error.hint])))
-            return Package(replace(outcome, findings=(*outcome.findings, failure)), container(), self.source.found)
-        # The result is packed as an edit of the target, but its ledger compares it with the base.
-        result = self.catalogue.classify(result)
-        edited = with_own_origins(result)
+            return replace(outcome, findings=(*outcome.findings, failure))
         findings = (*into.checkpoint.findings, *into.warnings(), *result.findings, *layout_findings(result))
-        as_an_edit = Outcome(Contents.of(into.checkpoint), Contents.of(edited), edited, findings, has_steps=True)
-        packaged = package(into, as_an_edit, repack, as_one_file=as_one_file)
-        after = replace(packaged.outcome.after, tensors=result.tensors())
-        accounted = Outcome(
-            outcome.before,
-            after,
-            packaged.outcome.result,
-            (*outcome.findings_about(after), *packaged.outcome.findings),
-            has_steps=True,
-            borrowed=outcome.borrowed | {tensor.data for tensor in target.tensors().values()},
-        )
-        return replace(packaged, outcome=accounted)
+        borrowed = outcome.borrowed | {tensor.data for tensor in target.tensors().values()}
+        return replace(_ending_in(outcome, replace(result, findings=findings)), has_steps=True, borrowed=borrowed)
+
+
+def _ending_in(outcome: Outcome, result: Checkpoint) -> Outcome:
+    after = Contents.of(result)
+    return replace(outcome, result=result, after=after, findings=(*outcome.findings_about(after), *result.findings))
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A result that has not been written yet."""
+
+    derivation: Derivation
+    outcome: Outcome
+    package: Package | None
+    """None if a check has failed already."""
+
+    def write(self, folder: Location) -> tuple[FileTable, list[Finding]]:
+        """Stream the result into `folder`, with the steps' checks watching. Nothing is written after a failed check."""
+        if self.package is None:
+            return {}, []
+        watchers = start_watchers(self.outcome.findings, self.outcome.after.tensors)
+        log.info("writing the result of %s to %s", self.derivation.source.label, folder)
+        table, warnings = self.package.write(folder, observers_of(watchers))
+        return table, [*map(warning, warnings), *(watcher.verdict() for watcher in watchers)]

@@ -2,26 +2,28 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from modelops.base.errors import InputError
 from modelops.base.text import some
-from modelops.checkpoint.findings import failures_in, warning
+from modelops.checkpoint.findings import Note, warning
 from modelops.formats.containers.container import has_checkpoint_suffix
-from modelops.formats.containers.folders.finding import DISTRIBUTED
-from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.formats.containers.output_format import OutputFormat
-from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.source.sidecars import stale_neighbours
 from modelops.jobs.source.source import Source
-from modelops.jobs.write.packing import FOLDER_FORMATS, Package
+from modelops.jobs.write.derivation import Derived
 from modelops.jobs.write.replacing import is_at, refuse_stores, require_replaceable_files, require_replaceable_folder
-from modelops.jobs.write.write import write_checked
 from modelops.records.written import Written
 from modelops.storage.local import LocalLocation, os_errors
 from modelops.storage.publish import staged_for
+from modelops.storage.scratch import scratch_folder
+
+Publish: TypeAlias = Callable[[Written], list[Note]]
+"""Puts a result that has passed its checks in its place, and returns warnings."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,13 @@ class Output:
     path: Path
     overwrite: bool
 
-    def is_folder(self, source: Source, repack: OutputFormat) -> bool:
+    def is_folder(self, source: Source, wanted: OutputFormat) -> bool:
         """Whether the output is a folder.
 
         It is if the source is a model folder, unless the output's name or format is that of a file.
         """
-        is_file = has_checkpoint_suffix(self.path.name) or repack.format not in (None, *FOLDER_FORMATS)
-        return source.model is not None and source.model.kind != DISTRIBUTED and not is_file
+        is_file = has_checkpoint_suffix(self.path.name) or not wanted.fits_a_version
+        return source.container.packs_as_folder and not is_file
 
     def require_free(self, is_folder: bool, source: Source, others: Sequence[Source] = ()) -> None:
         """Refuse to replace anything but one file or one model, and even that without `overwrite`."""
@@ -44,46 +46,46 @@ class Output:
         else:
             self._displaced(source, others)
 
-    def write_folder(self, source: Source, package: Package, validation: Validation) -> Written:
-        """Write the result as a folder, which appears only once it is complete and has passed its checks."""
-        loses_flavours = bool(source.model and source.model.flavours) and MLMODEL not in package.outcome.result.sidecars
-        if loses_flavours and is_at(source, self.path) and not failures_in(package.outcome.findings):
+    @contextmanager
+    def staging_folder(self, derived: Derived) -> Iterator[tuple[LocalLocation, Publish]]:
+        """A place to write the result, and the function that makes it the output folder."""
+        source, package = derived.derivation.source, derived.package
+        if package and source.container.flavours and not package.flavours and is_at(source, self.path):
             raise InputError(
                 f"the result is no MLflow model, so replacing {self.path} would lose its code and environment.",
                 "choose another output.",
             )
 
         def is_still_free() -> bool:
-            self.require_free(True, source, package.other_parents)
+            self.require_free(True, source, derived.derivation.others)
             return True
 
-        with staged_for(self.path) as staged:
-            written = write_checked(source, package, validation, folder := LocalLocation(staged.path))
-            if not failures_in(written.findings):
-                for name, content in written.sidecars.items():
-                    folder.child(name).write_bytes(content)
-                staged.replace_target(is_still_free)
-        return written
+        def publish(written: Written) -> list[Note]:
+            staged.replace_target(is_still_free)
+            return []
 
-    def write_file(self, source: Source, package: Package, validation: Validation) -> Written:
-        """Write the result as a file. It and its changed sidecars appear only once they are complete and checked."""
-        old = {**source.sidecars, **source.lent_sidecars}
-        changed = {name: new for name, new in package.outcome.result.sidecars.items() if old.get(name) != new}
-        sidecars = {f"{self._sidecars.name}/{name}": content for name, content in changed.items()}
-        with staged_for(self.path.parent, inside=True) as staged:
-            written = write_checked(source, package, validation, folder := LocalLocation(staged.path))
-            if failures_in(written.findings):
-                return written
+        with staged_for(self.path) as staged:
+            yield LocalLocation(staged.path), publish
+
+    @contextmanager
+    def staging_file(self, derived: Derived) -> Iterator[tuple[LocalLocation, Publish]]:
+        """A place to write the result, and the function that makes it the output file, with its changed sidecars."""
+        source, outcome = derived.derivation.source, derived.outcome
+        changed = dict(outcome.result.sidecars.items() - source.usable.sidecars.items())
+
+        def publish(written: Written) -> list[Note]:
+            moves = {self.path.name: written.entry} | {f"{self._sidecars.name}/{name}": name for name in changed}
             with os_errors("write", self.path):
-                (staged.path / written.entry).rename(staged.path / self.path.name)
-            for path, content in sidecars.items():
-                folder.child(path).write_bytes(content)
-            arriving = [self.path.name, *sidecars]
-            replaced = staged.add_to_target(arriving, lambda: self._displaced(source, package.other_parents))
-        notes = list(stale_neighbours(self.path, changed, package.outcome.findings))
-        if gone := [posixpath.basename(path) for path in replaced if path not in arriving]:
-            notes.insert(0, warning(f"The earlier output's sidecars went with it: {some(gone, 20)}."))
-        return replace(written, findings=[*written.findings, *notes])
+                for path, name in moves.items():
+                    (staged.path / path).parent.mkdir(exist_ok=True)
+                    (folder / name).rename(staged.path / path)
+            replaced = staged.add_to_target([*moves], lambda: self._displaced(source, derived.derivation.others))
+            gone = [posixpath.basename(path) for path in replaced if path not in moves]
+            notes = [warning(f"The earlier output's sidecars went with it: {some(gone, 20)}.")] if gone else []
+            return [*notes, *stale_neighbours(self.path, changed, outcome.findings)]
+
+        with staged_for(self.path.parent, inside=True) as staged, scratch_folder(staged.path.parent) as folder:
+            yield LocalLocation(folder), publish
 
     @property
     def _sidecars(self) -> Path:

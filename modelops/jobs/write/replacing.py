@@ -8,9 +8,8 @@ from pathlib import Path
 
 from modelops.base.errors import InputError
 from modelops.base.text import counted, some
-from modelops.formats.containers.folders.finding import find_model, without_hidden_folders
+from modelops.formats.containers.finding import model_folder, other_checkpoints
 from modelops.jobs.source.source import Source
-from modelops.jobs.write.packing import may_be_weights
 from modelops.storage.atomic import refuse_existing
 from modelops.storage.files import Files
 from modelops.storage.local import LocalLocation, os_errors
@@ -67,7 +66,7 @@ def require_replaceable_folder(path: Path, overwrite: bool, source: Source, othe
 
 
 def is_at(source: Source, folder: Path) -> bool:
-    root = source.files.root
+    root = source.container.files.root
     return isinstance(root, LocalLocation) and os.path.realpath(root.path) == os.path.realpath(folder)
 
 
@@ -76,18 +75,23 @@ def _one_model(files: Files, shown: Path, source: Source) -> str | None:
     if not (everything := [*files.paths, *files.unlisted]):
         return None
     hint = "--overwrite replaces one model and nothing else; choose another output, or move those files away."
-    own, hidden = without_hidden_folders(files)
+    container = source.container
     try:
-        model, why = find_model(own, source.entry if is_at(source, shown) else None), ""
+        model, why = model_folder(files, container.entry if is_at(source, shown) else None, container.decoder), ""
     except InputError as error:
         model, why = None, f" ({error.message})"
     if model is None:
         raise InputError(f"{shown} is not one model{why}: replacing it would lose {_outline(everything)}.", hint)
-    others = [path for path in model.carried if may_be_weights(path) and path not in source.files.sizes]
+    others = [path for path in other_checkpoints(model) if path not in container.files.sizes]
     stores = [path for path in model.carried if _IN_A_STORE.match(path)]
-    if lost := [*model.stale, *others, *stores, *(path for path in hidden if not path.endswith("__pycache__/"))]:
+    if lost := [
+        *model.stale,
+        *others,
+        *stores,
+        *(path for path in model.left_behind if not path.endswith("__pycache__/")),
+    ]:
         raise InputError(f"{shown} holds more than its model: replacing it would lose {_outline(lost)}.", hint)
-    return f"a {model.kind} model of {counted(len(own.paths), 'file')}: {_outline(own.paths)}"
+    return f"a {model.kind} model of {counted(len(model.files.paths), 'file')}: {_outline(model.files.paths)}"
 
 
 def _outline(paths: Sequence[str]) -> str:
@@ -101,7 +105,7 @@ def _place(path: Path) -> Path:
 
 def _real_files(source: Source) -> set[Path]:
     """The source's files on this machine: both where they are named and, for links, where their bytes are."""
-    places = map(source.files.location, source.files.paths if source.model else [source.entry])
+    places = map(source.container.files.location, source.container.own_files.values())
     paths = [place.path for place in places if isinstance(place, LocalLocation)]
     return {*map(_place, paths), *(Path(os.path.realpath(path)) for path in paths)}
 

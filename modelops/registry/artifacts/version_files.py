@@ -21,6 +21,7 @@ from typing import Any
 from modelops.base import limits
 from modelops.base.errors import CheckError, InputError, listed
 from modelops.base.text import ended
+from modelops.formats.containers.container import Arrangement
 from modelops.formats.containers.mlmodel import (
     FLAVOUR,
     MLMODEL,
@@ -35,13 +36,13 @@ from modelops.records.file_table import StoredFile, size_problems
 from modelops.records.lineage import Record
 from modelops.records.manifest import Manifest
 from modelops.records.stored import read_record
+from modelops.records.upgrades import FORMAT
 from modelops.records.written import Written
 from modelops.registry.artifacts.pyfunc import PYFUNC, pyfunc_files, pyfunc_parts
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 from modelops.storage.names import EscapedNames, original_path
 
-FORMAT = 2
 DATA = "data"
 MANIFEST = "manifest.json"
 RESTORE = "restore the version's files from a good copy."
@@ -62,7 +63,7 @@ class Flavour:
 
 
 @dataclass(frozen=True)
-class ModelFolder:
+class VersionFiles:
     """A version's stored files. Each part is read on first use, and raises `CheckError` if it is missing or damaged."""
 
     files: Files
@@ -155,21 +156,26 @@ def is_ours(path: str) -> bool:
     return path in (MANIFEST, _LINEAGE) or path.startswith(f"{_GIVEN}/")
 
 
+def own_mlmodel(files: Files, arrangement: Arrangement) -> bytes | None:
+    """The MLmodel of files that are an MLflow model before modelops makes them one."""
+    return files.location(MLMODEL).read_bytes(limits.MAX_SIDECAR_BYTES) if arrangement.flavours else None
+
+
 def model_files(
     record: Record, written: Written, prefix: str, given: Mapping[str, bytes], ids: Mapping[str, str]
 ) -> dict[str, bytes]:
     """Everything that is still to be stored beside what was written at `prefix`. `ids` name the run and the model."""
     manifest, bundle, checkpoint = written.manifest, written.bundle, prefix + written.entry
     assert manifest is not None
-    files = {prefix + name: content for name, content in written.sidecars.items()}
-    flavour = {"format": record.format, "checkpoint": checkpoint, "layout": record.layout, "digest": manifest.digest}
-    flavour |= {"folder": prefix.rstrip("/") or ".", "sidecars": []} if record.is_folder else {"sidecars": list(files)}
+    files, sidecars = dict[str, bytes](), [prefix + name for name in written.files if name != written.entry]
+    flavour = {"format": FORMAT, "checkpoint": checkpoint, "layout": record.layout, "digest": manifest.digest}
+    flavour |= {"folder": prefix.rstrip("/") or ".", "sidecars": []} if record.is_folder else {"sidecars": sidecars}
     mlmodel: dict[str, Any] = {"flavors": {}, "mlflow_version": record.provenance.get("mlflow")}
-    if MLMODEL in files:
+    if written.mlmodel is not None:
         size = sum(file.size for path, file in written.files.items() if path != MLMODEL)
         created = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
-        mlmodel = {**parse_mlmodel(files[MLMODEL]), "model_size_bytes": size, "utc_time_created": created}
-        given = {**given, MLMODEL: files[MLMODEL]} if record.operation == "import" else given
+        mlmodel = {**parse_mlmodel(written.mlmodel), "model_size_bytes": size, "utc_time_created": created}
+        given = {**given, MLMODEL: written.mlmodel} if record.operation == "import" else given
     mlmodel["flavors"][FLAVOUR] = flavour
     files |= {f"{_GIVEN}/{name}": content for name, content in given.items()}
     if bundle is not None:
@@ -180,4 +186,4 @@ def model_files(
     stored = with_stored_names({**mlmodel, **ids}, [*table, *files])
     files |= {_LINEAGE: record.to_json(), MLMODEL: dump_mlmodel(stored)}
     table |= {path: StoredFile.of(content) for path, content in files.items()}
-    return files | {MANIFEST: replace(manifest, files=table).to_json(record.format)}
+    return files | {MANIFEST: replace(manifest, files=table).to_json()}

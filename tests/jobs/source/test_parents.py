@@ -55,7 +55,7 @@ def test_other_parents_are_pinned_recorded_and_shown(parents):
         assert "a@v2" in [child["ref"] for child in ok("lineage", ref)["descendants"]]
 
     child = ok("transform", "--model", "a@v2", "--apply", "cast", "--dtype", "float16")
-    assert json.loads(parents.artifact(child["run_id"], "lineage.json"))["format"] == 1
+    assert json.loads(parents.artifact(child["run_id"], "lineage.json"))["format"] == 2
     ancestors = ok("lineage", "a@v3")["ancestors"]
     assert [item["ref"].rpartition("/")[2] for item in ancestors] == ["a@v2", "a@v1", "b@v2", "10.pt", "1.pt", "100.pt"]
     assert (ancestors[0]["parent"], ancestors[0]["other_parents"]) == ("a@v1", ["b@v2", file])

@@ -1,18 +1,17 @@
 """One network's weights in a model folder: a file, or shards with an index, named as Hugging Face's loaders expect."""
 
-import json
 import posixpath
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from modelops.base import limits
-from modelops.base.bounds import load_json
 from modelops.base.errors import InputError, listed
-from modelops.base.text import decode_text, invalid_json, some
+from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.config import parse_json
 from modelops.formats.containers.assembly import assembled
 from modelops.formats.safetensors import read_metadata
 from modelops.storage.files import Files
@@ -26,7 +25,8 @@ STEMS = {"model": "pytorch_model", "diffusion_pytorch_model": "diffusion_pytorch
 _STEM = "|".join(dict.fromkeys([*STEMS, *STEMS.values()]))
 _ENTRY = re.compile(
     rf"(?P<stem>{_STEM})(?:(?:\.(?P<variant>\w+))?\.(?P<suffix>safetensors|bin)"
-    r"|\.(?P<shard_suffix>safetensors|bin)\.index(?:\.(?P<shard_variant>\w+))?\.json)"
+    r"|\.(?P<shard_suffix>safetensors|bin)\.index(?:\.(?P<shard_variant>\w+))?\.json"
+    r"|\.(?P<old_suffix>safetensors|bin)\.(?P<old_variant>\w+)\.index\.json)"  # diffusers' older name for an index
 )
 SHARD = re.compile(rf"(?:{_STEM})(?:\.\w+)?-[0-9]{{5}}-of-[0-9]{{5}}(?:\.\w+)?\.(?:safetensors|bin)")
 
@@ -48,8 +48,8 @@ class Naming:
         if not (found := _ENTRY.fullmatch(name)):
             return None
         stem = "model" if found["stem"] == "pytorch_model" else found["stem"]
-        suffix = found["suffix"] or found["shard_suffix"]
-        return cls(stem, found["variant"] or found["shard_variant"], suffix == "safetensors")
+        suffix = found["suffix"] or found["shard_suffix"] or found["old_suffix"]
+        return cls(stem, found["variant"] or found["shard_variant"] or found["old_variant"], suffix == "safetensors")
 
     def file(self, number: int = 1, count: int = 1) -> str:
         stem, suffix = self._ends
@@ -105,18 +105,14 @@ class Network:
         return sorted(set(self.shards.values())) if self.is_sharded else [self.entry]
 
 
+def place_of(network: Network, networks: Sequence[Network]) -> tuple[str, ...]:
+    """Return the keys that lead to the state dict of one of a folder's `networks` in its checkpoint."""
+    return (network.name,) if len(networks) > 1 else ()
+
+
 def read_json(files: Files, path: str, limit: int = limits.MAX_SIDECAR_BYTES) -> Any:
     place = files.location(path)
     return parse_json(place.read_bytes(limit), str(place))
-
-
-def parse_json(raw: bytes, name: str) -> Any:
-    try:
-        return load_json(decode_text(raw, name), name)
-    except json.JSONDecodeError as error:
-        if raw.startswith(b"version https://git-lfs"):
-            raise InputError(f"{name} is a Git LFS pointer.", "fetch it with `git lfs pull`.") from None
-        raise invalid_json(name, error, "copy or download the file again.") from None
 
 
 def loaded_entry(names: Collection[str], stems: Collection[str], folder: object) -> str | None:
@@ -129,7 +125,12 @@ def loaded_entry(names: Collection[str], stems: Collection[str], folder: object)
             "pick one with --file NAME.",
         )
     wanted = [name for name, naming in found.items() if len(variants) == 1 or naming.variant is None]
-    return min(wanted, key=lambda name: (not found[name].is_safetensors, name.endswith(".json")), default=None)
+    return min(wanted, key=rank, default=None)
+
+
+def rank(name: str) -> tuple[bool, bool]:
+    """Order the names of weight files as a loader tries them. diffusers prefers an index, and transformers a file."""
+    return "safetensors" not in name, name.endswith(".json") != name.startswith("diffusion_")
 
 
 def with_index(files: Files, network: Network) -> Network:
@@ -159,8 +160,6 @@ def read_network(files: Files, network: Network, read_file: ReadFile, offset: in
         parts[path], found = read_file(files.open(path))
         if found == "safetensors":
             metadata[path] = read_metadata(files.open(path))
-            # A folder keeps its safetensors metadata, so drop the reader's warning that it will be lost.
-            parts[path] = replace(parts[path], findings=())
         for data in {tensor.data for tensor in parts[path].tensors().values()}:
             data.position += offset
         offset += files.sizes[path]

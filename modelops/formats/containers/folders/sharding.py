@@ -13,12 +13,12 @@ from modelops.tensors.data import Data
 from modelops.tensors.tensor import Tensor
 
 
-def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any], repack: OutputFormat) -> Network:
+def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any], wanted: OutputFormat) -> Network:
     """Plan the files that will hold `state`. Without a new size limit, each tensor stays in its original shard."""
     assert old.naming is not None
-    naming = replace(old.naming, is_safetensors=repack.format == "safetensors") if repack.format else old.naming
-    if repack.max_shard_bytes is not None and old.can_be_sharded:
-        groups = _by_size(state, repack.max_shard_bytes, keeps_ties=not naming.is_safetensors)
+    naming = replace(old.naming, is_safetensors=wanted.format == "safetensors") if wanted.format else old.naming
+    if wanted.max_shard_bytes is not None and old.can_be_sharded:
+        groups = _by_size(state, wanted.max_shard_bytes, keeps_ties=not naming.is_safetensors)
     else:
         groups = _by_origin(old, place, state)
     if naming == old.naming and len(groups) == len(old.weight_files):
@@ -28,7 +28,7 @@ def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any],
         entry = posixpath.join(old.folder, naming.index()) if len(groups) > 1 else paths[0]
     shards = {key: path for path, keys in zip(paths, groups, strict=True) for key in keys}
     shared = {key: value for metadata in old.metadata.values() for key, value in metadata.items()}
-    is_as_before = paths == old.weight_files and repack.max_shard_bytes is None
+    is_as_before = paths == old.weight_files and wanted.max_shard_bytes is None
     metadata = {path: old.metadata.get(path, {}) if is_as_before else shared for path in paths}
     return replace(old, entry=entry, naming=naming, shards=shards, metadata=metadata)
 

@@ -2,13 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from modelops.base.errors import InputError, listed
 from modelops.base.text import some
-from modelops.formats.containers.folders.finding import FolderPacking, listed_parts
 from modelops.formats.containers.folders.networks import Network, read_json
-from modelops.formats.detection import LFS_POINTER
+from modelops.formats.containers.folders.recognising import listed_parts
+from modelops.formats.detection import LFS_POINTER, refuse_pointer
 from modelops.storage.files import Files
 
 _NUMBERED = re.compile(r"(?P<start>.*-)(?P<number>[0-9]{1,6})(?P<end>-of-(?P<count>[0-9]{1,6})\..*)")
@@ -21,22 +21,17 @@ _WITH_WEIGHTS = (
 """The modules of sentence-transformers that are networks."""
 
 
-def require_whole(files: Files, model: FolderPacking, label: str) -> None:
+def require_whole(files: Files, root: str, networks: Sequence[Network], carried: Sequence[str], label: str) -> None:
     """Raise `InputError` if a listed part or a numbered shard is missing, or a file was never fetched."""
-    problems = [problem for network in model.networks for problem in _missing_shards(files, network)]
+    problems = [problem for network in networks for problem in _missing_shards(files, network)]
     for name in ("model_index.json", "modules.json"):
-        if (path := posixpath.join(model.root, name)) in files.sizes:
-            problems += _missing_parts(files, model, path, listed_parts(read_json(files, path)))
+        if (path := posixpath.join(root, name)) in files.sizes:
+            problems += _missing_parts(files, networks, path, listed_parts(read_json(files, path)))
     if problems:
         raise InputError(listed(f"{label} is only a part of a model", problems), "copy or download the whole folder.")
-    small = [path for path in model.carried if len(LFS_POINTER) <= files.sizes[path] < _MAX_POINTER_BYTES]
+    small = [path for path in carried if len(LFS_POINTER) <= files.sizes[path] < _MAX_POINTER_BYTES]
     for path in small:
         refuse_pointer(files.location(path).read_bytes(_MAX_POINTER_BYTES), files.location(path))
-
-
-def refuse_pointer(content: bytes, name: object) -> None:
-    if content.startswith(LFS_POINTER):
-        raise InputError(f"{name} is a Git LFS pointer, not the file itself.", "fetch it with `git lfs pull`.")
 
 
 def _missing_shards(files: Files, network: Network) -> Iterator[str]:
@@ -53,14 +48,14 @@ def _missing_shards(files: Files, network: Network) -> Iterator[str]:
             yield f"{network.entry} leaves out {some(omitted)}."
 
 
-def _missing_parts(files: Files, model: FolderPacking, listing: str, parts: dict[str, str]) -> Iterator[str]:
+def _missing_parts(files: Files, networks: Sequence[Network], listing: str, parts: dict[str, str]) -> Iterator[str]:
     for part, kind in parts.items():
         folder = posixpath.normpath(posixpath.join(posixpath.dirname(listing), part)).removesuffix(".")
         start, kind = f"{folder}/" if folder else "", str(kind).rpartition(".")[2]
-        if kind in _WITH_WEIGHTS and not any(network.folder == folder for network in model.networks):
+        if kind in _WITH_WEIGHTS and not any(network.folder == folder for network in networks):
             yield f"{listing} lists a {kind} in {folder or 'the top folder'}, which has no weights."
         elif kind not in _WITHOUT_FILES and not any(path.startswith(start) for path in files.paths):
             yield f"{listing} lists {part}, which is missing."
         elif listing.endswith("modules.json") and (routes := f"{start}router_config.json") in files.sizes:
             types = body.get("types") if isinstance(body := read_json(files, routes), dict) else None
-            yield from _missing_parts(files, model, routes, types if isinstance(types, dict) else {})
+            yield from _missing_parts(files, networks, routes, types if isinstance(types, dict) else {})

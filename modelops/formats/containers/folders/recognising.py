@@ -2,15 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from modelops.base.errors import InputError
 from modelops.base.text import some
-from modelops.checkpoint.tree import path_of
-from modelops.formats.containers.container import Packing, has_checkpoint_suffix
-from modelops.formats.containers.distributed import is_distributed
+from modelops.formats.containers.container import has_checkpoint_suffix
 from modelops.formats.containers.folders.networks import (
     ADAPTER,
     SHARD,
@@ -19,71 +16,19 @@ from modelops.formats.containers.folders.networks import (
     Network,
     loaded_entry,
     read_json,
-    with_index,
 )
-from modelops.formats.containers.mlmodel import FLAVOUR, MLMODEL, read_flavours
 from modelops.storage.files import Files
 
-DISTRIBUTED = "distributed"
 CHECKPOINT = "checkpoint"
 """The kind of an MLflow model that keeps one checkpoint of any shape."""
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_NO_PART_OF_A_MODEL = re.compile(r"(?:^|.*?/)(\.(git|hg|svn|dvc|cache|huggingface|ipynb_checkpoints)|__pycache__)/")
 _MLFLOWS_OWN = re.compile(r"(code|components)/.*|python_model\.pkl|(.*/)?\..*")
 _OTHER_WEIGHTS = re.compile(
-    r"(.*/)?(checkpoint-[0-9]+/.*|[^/]*\.mlpackage/.*|consolidated[^/]*\.(pth|safetensors)(\.index\.json)?|openvino_[^/]*\.(bin|xml)"
+    r"(.*/)?((checkpoint-|pytorch_model_fsdp_)[0-9]+/.*|pytorch_model_fsdp(_[0-9]+)?\.bin"
+    r"|[^/]*\.mlpackage/.*|consolidated[^/]*\.(pth|safetensors)(\.index\.json)?|openvino_[^/]*\.(bin|xml)"
     r"|(tf|flax|diffusion_flax)_model[^/]*|[^/]*\.(onnx|onnx_data|onnx\.data|gguf|tflite|mlmodel|ot|h5|msgpack))"
 )
 """Files that hold the same network for another runtime, or from earlier in its training."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class FolderPacking(Packing):
-    """A model folder. Its `entry` is that of its first network."""
-
-    kind: str
-    """`transformers`, `sentence-transformers`, `diffusers`, `peft`, `shards`, `checkpoint` or `distributed`."""
-    root: str
-    """The sub-folder that the library loads. In an MLflow model this is not the top folder."""
-    networks: tuple[Network, ...]
-    flavours: tuple[str, ...] = ()
-    """The flavours of the MLflow model, if the folder is one."""
-    configs: Mapping[str, str]
-    """Maps the path of each network's config to the network's name."""
-    carried: tuple[str, ...]
-    stale: tuple[str, ...]
-    """Weight files that the loader does not use, such as a variant. A transform would leave them out of date."""
-
-    @property
-    def weight_files(self) -> list[str]:
-        return [path for network in self.networks for path in network.weight_files]
-
-    def place_of(self, network: Network) -> tuple[str, ...]:
-        """Return the keys that lead to the state dict of `network` in the checkpoint."""
-        return (network.name,) if len(self.networks) > 1 else ()
-
-    def file_of(self, path: str) -> str:
-        for network in self.networks:
-            place = self.place_of(network)
-            if not place or path.startswith(f"{path_of(*place)}/"):
-                return next(
-                    (file for key, file in network.shards.items() if path_of(*place, key) == path), network.entry
-                )
-        return self.entry
-
-
-def without_hidden_folders(files: Files) -> tuple[Files, list[str]]:
-    """Return the files outside version-control and cache folders, and the names of everything that was left out."""
-    hidden = {path: found[0] for path in files.paths if (found := _NO_PART_OF_A_MODEL.match(path))}
-    unlisted = [path for path in files.unlisted if not is_in_hidden_folder(path)]
-    return files.within("", (path for path in files.paths if path not in hidden)), [
-        *dict.fromkeys(hidden.values()),
-        *unlisted,
-    ]
-
-
-def is_in_hidden_folder(path: str) -> bool:
-    return _NO_PART_OF_A_MODEL.match(f"{path}/") is not None
 
 
 def listed_parts(listing: object) -> dict[str, str]:
@@ -95,48 +40,16 @@ def listed_parts(listing: object) -> dict[str, str]:
     return {str(module.get("path", "")): str(module.get("type", "")) for module in modules}
 
 
-def find_model(files: Files, entry: str | None = None) -> FolderPacking | None:
-    """Describe the model that these files make up, or return None if they are not one. `entry` picks a variant."""
-    if is_distributed(files.paths):
-        own = [path for path in files.paths if path.endswith((".distcp", ".metadata")) and "/" not in path]
-        rest = tuple(path for path in files.paths if path not in own)
-        return FolderPacking(
-            entry=".metadata", kind=DISTRIBUTED, root="", networks=(), configs={}, carried=(), stale=rest
-        )
-    flavours = tuple(str(name) for name in read_flavours(files) if name != FLAVOUR)
-    found = _model_at(files, "", entry) or (_held_by_mlflow(files, flavours, entry) if flavours else None)
-    if found is None:
-        return None
-    kind, root, networks = found
-    networks = [with_index(files, network) for network in networks]
-    configs = {
-        path: network.name for network in networks if network.naming and (path := _config_of(network)) in files.sizes
-    }
-    used = {*configs, *(path for network in networks for path in (network.entry, *network.weight_files))}
-    others = [path for path in files.paths if path not in used and not (flavours and path == MLMODEL)]
-    stale = {path for path in others if _is_stale(path, kind, root)}
-    return FolderPacking(
-        entry=networks[0].entry,
-        kind=kind,
-        root=root,
-        networks=tuple(networks),
-        flavours=flavours,
-        configs=configs,
-        carried=tuple(path for path in others if path not in stale),
-        stale=tuple(sorted(stale)),
-    )
-
-
 _Found = tuple[str, str, list[Network]]
 
 
-def _held_by_mlflow(files: Files, flavours: Sequence[str], entry: str | None) -> _Found | None:
+def held_by_mlflow(files: Files, flavours: Sequence[str], entry: str | None) -> _Found | None:
     """The one model folder in an MLflow model, or else its one checkpoint."""
     paths = [path for path in files.paths if not _MLFLOWS_OWN.fullmatch(path)]
     models: list[_Found] = []
     for folder in sorted({posixpath.dirname(path) for path in paths}, key=lambda folder: (folder.count("/"), folder)):
         if not any(folder.startswith(f"{root}/") for _, root, _ in models) and (
-            found := _model_at(files, folder, entry)
+            found := model_at(files, folder, entry)
         ):
             models.append(found)
     if "pytorch" in flavours:
@@ -149,7 +62,7 @@ def _held_by_mlflow(files: Files, flavours: Sequence[str], entry: str | None) ->
     return CHECKPOINT, posixpath.dirname(lone[0]), [Network("model", lone[0], None)]
 
 
-def _model_at(files: Files, root: str, entry: str | None) -> _Found | None:
+def model_at(files: Files, root: str, entry: str | None) -> _Found | None:
     def has(name: str, folder: str = root) -> bool:
         return posixpath.join(folder, name) in files.sizes
 
@@ -218,13 +131,13 @@ def _read(files: Files, folder: str, name: str, kind: type) -> Any:
     return found
 
 
-def _config_of(network: Network) -> str:
+def config_of(network: Network) -> str:
     return posixpath.join(
         network.folder, _ADAPTER_CONFIG if network.naming and network.naming.stem == ADAPTER else _CONFIG
     )
 
 
-def _is_stale(path: str, kind: str, root: str) -> bool:
+def is_stale(path: str, kind: str, root: str) -> bool:
     if kind == CHECKPOINT:
         return path == "data/model.pt2"  # beside a model.pth, which is the one that MLflow loads
     folder, name = posixpath.split(path)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from modelops.base import limits
 from modelops.base.errors import InputError
-from modelops.formats.containers.folders.configs import is_training_file
-from modelops.formats.containers.folders.finding import listed_parts
-from modelops.formats.containers.folders.networks import ADAPTER, SHARD, Naming, parse_json
+from modelops.checkpoint.config import parse_json
+from modelops.checkpoint.training import is_training_file
+from modelops.formats.containers.folders.networks import ADAPTER, SHARD, Naming, rank
+from modelops.formats.containers.folders.recognising import listed_parts
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import safe_path
@@ -42,7 +43,7 @@ def earlier_files(folder: Path, arriving: Collection[str]) -> list[str]:
     if not is_whole_model and any(naming.variant for naming in _namings(arriving)):
         roles = {(inner, role) for inner, role in roles if role != "weights"}  # a variant is loaded only on request
     parts = set(_earlier_parts(folder)) if is_whole_model else set()
-    found: list[tuple[bool, str]] = []
+    found: list[str] = []
     for inner in {inner for inner, _ in roles} | parts:
         there = {path.name: _role(path.name) for path in (folder / inner).glob("*") if not path.is_dir()}
         leaving = {role for place, role in roles if place == inner and role in ("weights", "adapter", "tokenizer")}
@@ -55,11 +56,9 @@ def earlier_files(folder: Path, arriving: Collection[str]) -> list[str]:
             there |= {
                 f"{_TEMPLATES}/{path.name}": "tokenizer" for path in (folder / inner / _TEMPLATES).glob("*.jinja")
             }
-        found += [
-            (not holds_weights(name), posixpath.join(inner, name)) for name, role in there.items() if role in leaving
-        ]
+        found += [posixpath.join(inner, name) for name, role in there.items() if role in leaving]
     # A loader that misses its first choice takes the next, so the first choice must be the last of the weights to go.
-    return [path for _, path in sorted(found, key=lambda item: (item[0], _is_first_choice(item[1]), item[1]))]
+    return sorted(sorted(found), key=lambda path: (holds_weights(path), *_rank(path)), reverse=True)
 
 
 def holds_weights(path: str) -> bool:
@@ -72,10 +71,9 @@ def _namings(paths: Collection[str]) -> Iterator[Naming]:
     return filter(None, (Naming.of(posixpath.basename(path)) for path in paths))
 
 
-def _is_first_choice(path: str) -> tuple[bool, bool]:
-    naming = Naming.of(posixpath.basename(path))
-    is_plain = naming is not None and naming.variant is None
-    return is_plain and "safetensors" in path, is_plain and not path.endswith(".json")
+def _rank(path: str) -> tuple[bool, ...]:
+    naming = Naming.of(name := posixpath.basename(path))
+    return naming is None or naming.variant is not None, *rank(name)
 
 
 def _role(name: str) -> str | None:

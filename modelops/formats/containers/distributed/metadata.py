@@ -16,7 +16,7 @@ from modelops.checkpoint.reading import ClassPolicy
 from modelops.checkpoint.tree import path_of
 from modelops.formats.blocks import damaged
 from modelops.formats.containers.assembly import assembled
-from modelops.formats.containers.distributed_chunks import Assembled, Box, Record, miscovered
+from modelops.formats.containers.distributed.chunks import Assembled, Box, Record, miscovered
 from modelops.formats.pickles.parse import Mentions, parse
 from modelops.formats.pickles.read import Interpreter
 from modelops.formats.pickles.stand_ins import ORDINARY

@@ -1,0 +1,52 @@
+"""Downloading a source's files, as they are or in another format, and checking the copies."""
+
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from modelops.checkpoint.checkpoint import UNKNOWN
+from modelops.checkpoint.findings import checks_in, notes_in, require_passed
+from modelops.engine.runner import apply_plan
+from modelops.formats.containers.container import TORCH
+from modelops.formats.containers.output_format import OutputFormat
+from modelops.jobs.check.behaviour import Validation
+from modelops.jobs.check.copies import copy_verified
+from modelops.jobs.check.result import check_result
+from modelops.jobs.plugins.installed import catalogue
+from modelops.jobs.source.source import Source
+from modelops.jobs.write.derivation import Derivation, Derived
+from modelops.storage.local import LocalLocation
+from modelops.storage.scratch import scratch_folder
+
+
+def fetch(source: Source, wanted: OutputFormat, folder: LocalLocation) -> tuple[list[str], list[str]]:
+    """Download `source` into the empty `folder`. Returns the paths written, the checkpoint's first, and warnings."""
+    if wanted:
+        derived = _converted(source, wanted)
+        if (package := derived.package) and wanted.format == TORCH.name and not package.is_folder:
+            derived = replace(derived, package=replace(package, entry=PurePosixPath(package.entry).stem + TORCH.suffix))
+        return _write(derived, folder)
+    if source.purpose != "look":
+        _ = source.checkpoint  # which refuses a part of a model
+    paths, stored = copy_verified(source, folder), source.origin.stored
+    if stored and stored.record.operation == "transform" and source.container.flavours and source.checkpoint.is_program:
+        # Whoever pulls a result expects weights that torch.load opens without running anything.
+        with scratch_folder(folder.path) as scratch:
+            (entry, *_), _ = _write(_converted(source, OutputFormat(TORCH.name)), LocalLocation(scratch))
+            (scratch / entry).replace(folder.path / entry)
+        paths = list(dict.fromkeys([entry, *paths]))
+    return paths, notes_in(source.warnings(), warnings=True)
+
+
+def _converted(source: Source, wanted: OutputFormat) -> Derived:
+    # A faulty checkpoint can be pulled too, so its layout's checks are not run.
+    checkpoint = source.checkpoint
+    outcome = apply_plan(catalogue(), source.label, replace(checkpoint, layout=UNKNOWN), (), source.usable.sidecars)
+    outcome = replace(outcome, result=replace(outcome.result, layout=checkpoint.layout))
+    return Derivation(catalogue(), source, (), {}).pack(outcome, wanted, as_one_file=not wanted.fits_a_version)
+
+
+def _write(derived: Derived, folder: LocalLocation) -> tuple[list[str], list[str]]:
+    written = check_result(derived, folder, *derived.write(folder), Validation(samples=0))
+    label = derived.derivation.source.label
+    require_passed(checks_in(written.findings), f"{label} did not pass", "nothing was written.")
+    return list(dict.fromkeys([written.entry, *written.files])), notes_in(written.findings, warnings=True)

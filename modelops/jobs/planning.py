@@ -1,0 +1,151 @@
+"""Planning a transform: its steps, its other parents, and the key by which its result is found again."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from modelops.base.errors import InputError
+from modelops.checkpoint.checkpoint import UNKNOWN
+from modelops.checkpoint.findings import Note, failures_in
+from modelops.checkpoint.tree import require_distinct_paths
+from modelops.engine.ledger import sidecar_hashes
+from modelops.engine.plan import Planned, make_plan
+from modelops.engine.runner import Outcome
+from modelops.formats.containers.output_format import OutputFormat
+from modelops.jobs.check.behaviour import NoParent
+from modelops.jobs.check.recorded_parent import recorded_parent
+from modelops.jobs.merged_adapters import refuse_second_merge
+from modelops.jobs.request import Request
+from modelops.jobs.source.other_parents import Opener, opening_parents
+from modelops.jobs.source.source import Source
+from modelops.jobs.write.derivation import Derivation, Derived
+from modelops.records.job_key import job_key
+from modelops.records.manifest import Manifest
+from modelops.registry.client.store import Store
+from modelops.tensors.scanning import scan
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A planned transform."""
+
+    store: Store
+    request: Request
+    derivation: Derivation
+    skipped: Sequence[Note]
+    """A note for each optional step that has nothing to do. Those are not in the plan, the key or the record."""
+
+    @property
+    def source(self) -> Source:
+        return self.derivation.source
+
+    @property
+    def name(self) -> str | None:
+        return self.request.name or (version.name if (version := self.source.origin.version) else None)
+
+    @property
+    def steps(self) -> tuple[dict[str, Any], ...]:
+        return tuple(planned.as_json() for planned in self.derivation.plan)
+
+    @property
+    def changes_nothing(self) -> bool:
+        request, source = self.request, self.source
+        if self.derivation.plan or self.derivation.into or source.checkpoint.has_unknown:
+            return False
+        is_repacked = source.container.is_changed_by(request.output_format, as_output=request.output is not None)
+        return not is_repacked and request.given.items() <= source.checkpoint.sidecars.items()
+
+    @property
+    def writes_one_file(self) -> bool:
+        output = self.request.output
+        return output is not None and not output.is_folder(self.derivation.packed_like, self.request.output_format)
+
+    def apply(self) -> Outcome:
+        require_distinct_paths(self.source.checkpoint.tree, self.source.label)
+        outcome = self.derivation.apply()
+        if not failures_in(outcome.findings):
+            self.request.validation.require_ready(outcome.result)
+        return outcome
+
+    def pack(self, outcome: Outcome) -> Derived:
+        """Choose the result's files, after the last checks that need no tensor data."""
+        if not failures_in(outcome.findings):
+            findings = (*self.skipped, *outcome.findings, *self.request.validation.structure(outcome.result))
+            outcome = replace(outcome, findings=findings)
+        return self.derivation.pack(outcome, self.request.output_format, as_one_file=self.writes_one_file)
+
+    def key(self) -> str:
+        """The job key: a hash of everything that decides the result."""
+        source, request, derivation = self.source, self.request, self.derivation
+        # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
+        sidecars = {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
+        plugins = request.own_steps.behind(planned.step.name for planned in derivation.plan)
+        parts = {
+            "name": self.name,
+            "source": (source.origin.ref, source.file, source.identity, source.newly_kept),
+            "others": [(other.ancestors()[0].key, other.identity, other.newly_kept) for other in derivation.others],
+            "into": derivation.into and derivation.into.origin.ref,
+            "steps": self.steps,
+            "plugins": [plugin.identity or self._digest() for plugin in plugins],
+            "sidecars": sidecar_hashes(sidecars),
+            "format": asdict(request.output_format),
+        }
+        return job_key("transform", parts)
+
+    def _digest(self) -> str:
+        """Compute the result's digest, which is the only way to identify what a step object does."""
+        outcome = self.pack(self.apply()).outcome
+        if failures_in(outcome.findings):
+            return ""
+        scan(outcome.after.tensors.values(), "Computing")
+        return Manifest.of(outcome.after).digest
+
+
+@contextmanager
+def planned(store: Store, source: Source, request: Request, opener: Opener | None) -> Iterator[Transform]:
+    """Plan a transform, and refuse one that could not end well. Its parents can be read until the block ends."""
+    with ExitStack() as stack:
+        opener = opener or stack.enter_context(opening_parents(store, source.drop_unknown, source.keep_classes))
+        job = Transform(store, request, *_derivation(source, request, opener))
+        log.info("planned: %s", ", ".join(step["step"] for step in job.steps) or "no step")
+        if not request.force:
+            refuse_second_merge(store, job.derivation, opener.locate)
+        if request.output is not None:
+            request.output.require_free(not job.writes_one_file, source, job.derivation.others)
+        if request.validation.compares and not request.dry_run and job.changes_nothing:
+            parent: Source | NoParent
+            if request.recipe.to or request.recipe.calls:
+                parent = NoParent(f"{source.label} needs none of the steps that were asked for.", skips_gates=True)
+            else:
+                parent = stack.enter_context(recorded_parent(store, source, opener.locate))
+            job = replace(job, request=replace(request, validation=replace(request.validation, parent=parent)))
+        yield job
+
+
+def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Derivation, list[Note]]:
+    whole = Derivation(request.own_steps.catalogue, source, _steps(source, request), request.given)
+    if not any(step.optional for step in whole.plan):
+        return whole.with_parents(opener, request.into), []
+    skipped = whole.with_parents(opener, None).apply().skipped
+    plan = tuple(replace(step, optional=False) for index, step in enumerate(whole.plan) if index not in skipped)
+    return replace(whole, plan=plan).with_parents(opener, request.into), list(skipped.values())
+
+
+def _steps(source: Source, request: Request) -> tuple[Planned, ...]:
+    recipe, known = request.recipe, request.own_steps.catalogue
+    if source.recorded_layout == UNKNOWN.name and recipe.calls and recipe.to is None:
+        # General steps need no layout, so a rerun need not fetch the file to see whether a plug-in knows it by now.
+        with suppress(InputError):
+            return make_plan(known, source.label, UNKNOWN.name, None, recipe.calls, request.settings)
+    layout = source.layout
+    has_work = request.has_work_without_steps or source.container.is_changed_by(OutputFormat(), as_output=False)
+    if layout == UNKNOWN.name and has_work and not (recipe.to or recipe.calls or request.settings):
+        return ()
+    plan = make_plan(known, source.label, layout, recipe.to, recipe.calls, request.settings)
+    if layout != UNKNOWN.name:
+        request.validation.require_possible(layout)
+    return plan
