@@ -45,14 +45,3 @@ def is_modules_state(value: Any) -> bool:
 
 def has_module_keys(state: State) -> bool:
     return any("." in key or key.endswith(("weight", "bias")) for key, value in state.items() if is_weight(value))
-
-
-def find_weights(checkpoint: Any) -> dict[Any, State]:
-    return {place: network.state for place, network in checkpoint.anatomy.networks.items()}
-
-
-def optimizers_in(tree: Any) -> list[tuple[Any, Any]]:
-    from importlib import import_module
-
-    found = import_module("modelops.checkpoint.training").optimizers_in(tree, (), ())
-    return [(optimizer.entry, optimizer.saved) for optimizer in found]

@@ -26,7 +26,6 @@ from modelops.engine.parent_parameters import parents_in
 from modelops.engine.plan import Planned, not_for_layout
 from modelops.tensors.data import Data
 from modelops.tensors.scanning import distinct
-from modelops.tensors.tensor import Tensor
 
 _EMPTIED = frozenset(map(value_sha256, (None, [], {})))
 
@@ -149,10 +148,6 @@ def _is_outdated(finding: Finding, source: Contents, result: Contents) -> bool:
 def layout_findings(checkpoint: Checkpoint) -> list[Finding]:
     check = checkpoint.layout.check
     return [] if check is None else list(check(checkpoint))
-
-
-def weights_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    return checkpoint.anatomy.weights
 
 
 def size_metrics(contents: Contents, known: Iterable[Finding] = ()) -> list[Metric]:

@@ -4,27 +4,11 @@ import re
 from typing import Any
 
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.config import dump_json as dump_json
-from modelops.checkpoint.config import label_count, parse_json, setting
-from modelops.checkpoint.training import is_training_file as is_training_file
+from modelops.checkpoint.config import dump_json, parse_json
 from modelops.checkpoint.tree import path_of
 from modelops.formats.containers.mlmodel import MLMODEL, dump_mlmodel, parse_mlmodel
 
 _FLOAT_TYPE = re.compile(r"(torch\.)?(float64|float32|float16|bfloat16)")
-
-
-def model_config(checkpoint: Checkpoint, entry: str) -> tuple[str | None, dict[str, Any]]:
-    return checkpoint.anatomy.configs.of(entry)
-
-
-def model_class(checkpoint: Checkpoint) -> Any:
-    return checkpoint.anatomy.configs.of()[1].get("architectures")
-
-
-def stated_sizes(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    """Return the vocabulary size and the number of labels that the model's config states."""
-    _, config = checkpoint.anatomy.configs.of()
-    return setting(config, "vocab_size"), label_count(config)
 
 
 def typed_sidecars(checkpoint: Checkpoint) -> list[str]:
