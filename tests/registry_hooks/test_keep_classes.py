@@ -34,4 +34,4 @@ def test_key_of_a_rule_changes_only_when_it_keeps_something():
 
 def test_class_must_be_named_by_text():
     with pytest.raises(InputError, match=r"line 1.*named by text"):
-        rules("keep_classes: [1]")
+        rules("keep_classes: [[a.B]]")

@@ -48,7 +48,7 @@ def test_any_other_reference_is_held_to_the_read_fence(store, tmp_path, monkeypa
     assert run(version, "truth@v1").status == "reused"
 
 
-@pytest.mark.parametrize("action", ["poses, with: {reference: 3}", "features, with: {batchsize: 1, reference: a.pt}"])
+@pytest.mark.parametrize("action", ["poses, with: {reference: [3]}", "features, with: {batchsize: 1, reference: a.pt}"])
 def test_a_reference_that_cannot_be_used_is_refused_with_the_rules(action):
     with pytest.raises(InputError, match=r"line 1.*reference"):
         read_rules(write_rules(f"rules: [{{name: a, model: b, export: {action}}}]"))
