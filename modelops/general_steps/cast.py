@@ -15,7 +15,7 @@ from modelops.checkpoint.places import Place, patterns_for, tensors_in
 from modelops.checkpoint.tree import path_of
 from modelops.engine.plan import raise_all
 from modelops.engine.step import Effects, Params, sidecar_patterns, step
-from modelops.formats.containers.folders.configs import typed_sidecars, with_dtype
+from modelops.formats.containers.stated_dtype import typed_sidecars, with_dtype
 from modelops.general_steps.patterns import Patterns, matches_nothing, matching_keys
 from modelops.general_steps.reach import optimizer_warnings, require_networks, skipped_warnings
 from modelops.general_steps.rounding import Rounding, underflow_check

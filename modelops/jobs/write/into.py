@@ -15,7 +15,7 @@ from modelops.checkpoint.training import is_training_file
 from modelops.checkpoint.tree import path_of
 from modelops.checkpoint.weights import State
 from modelops.engine.fitting import misfits, shapes_of
-from modelops.formats.containers.folders.configs import with_dtype
+from modelops.formats.containers.stated_dtype import with_dtype
 from modelops.tensors.dtypes import FLOATS
 from modelops.tensors.tensor import Tensor
 
