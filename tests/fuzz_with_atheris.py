@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["modelops", "registry_hooks"]):
     from modelops.exports.features import config, kaldi, tables
     from modelops.families.jasper.config import read_config
     from modelops.jobs.plugins.installed import catalogue
-    from modelops.jobs.plugins.recipes import read_recipe
+    from modelops.jobs.spec import read_recipe
     from modelops.tensors.streams import MemorySource
     from registry_hooks.rules_file import read_rules
     from tests.support.cases import DATA

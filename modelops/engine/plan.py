@@ -11,7 +11,7 @@ from pydantic import RootModel, ValidationError
 
 from modelops.base.bounds import check_bounds, load_json
 from modelops.base.errors import InputError, NoMatchError, listed
-from modelops.base.forms import raise_all as raise_all
+from modelops.base.forms import raise_all
 from modelops.base.text import command, suggest
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.engine.catalogue import Catalogue

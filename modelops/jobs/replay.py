@@ -92,7 +92,7 @@ def _derive(parent: Source, record: Record, folder: VersionFiles, known: Catalog
 
 def _unseen(parent: Source, folder: VersionFiles) -> set[str]:
     """The parent's sidecars that the job never saw, because release 1 found a folder's sidecars by name alone."""
-    if folder.manifest.files is not None or parent.origin.folder is not None:
+    if parent.container.is_folder or parent.origin.folder is not None:
         return set()
     names = parent.checkpoint.sidecars.keys()
     return names - named_for(parent.checkpoint.layout, names, "").keys() - folder.manifest.sidecars.keys()

@@ -9,17 +9,15 @@ from typing import Literal
 
 import yaml
 
-from modelops.base.errors import InputError
 from modelops.base.text import counted, some
-from modelops.base.yaml_text import load_yaml
 from modelops.checkpoint.findings import Check, Finding, failures_in
 from modelops.checkpoint.places import Place, name_of
 from modelops.checkpoint.tree import require_distinct_paths
-from modelops.engine.plan import make_plan, raise_all
+from modelops.engine.plan import make_plan
 from modelops.engine.runner import apply_plan
 from modelops.jobs.plugins.installed import catalogue
-from modelops.jobs.plugins.recipes import recipe_in
 from modelops.jobs.source.source import Source
+from modelops.jobs.spec import parse_recipe
 from modelops.pairing.keys import Doubt
 from modelops.pairing.layers import Evidence, grouped
 from modelops.pairing.migration import Migration, States
@@ -115,9 +113,7 @@ def prove(text: str | None, source: Source, migration: Migration, new: States) -
     result, findings = source.checkpoint, list[Finding]()
     old = {place: network.state for place, network in result.anatomy.networks.items()}
     if text is not None:
-        problems: list[InputError] = []
-        recipe = recipe_in(load_yaml(text.encode(), "the suggested recipe"), problems, text)
-        raise_all("the suggested recipe is not valid", problems)
+        recipe = parse_recipe(text.encode(), "the suggested recipe")
         require_distinct_paths(result.tree, source.label)
         plan = make_plan(catalogue(), source.label, source.layout, None, recipe.calls, {})
         outcome = apply_plan(catalogue(), source.label, result, plan)
