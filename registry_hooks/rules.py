@@ -223,7 +223,7 @@ class Rule(JobSpec):
         gates += map(str, checks.requirements)
         script = checks.function.script if checks.function else None
         function = checks.function and script and (checks.function.name, script.text, script.neighbour_hashes)
-        gates += _those_set(function=function, fits=self.fits)
+        gates += _those_set(function=function, fits=self.fits, accept=sorted(self.whole_recipe.accept))
         return _key(self.work_key, self.layout, self.drop_unknown, self.alias, gates)
 
 

@@ -17,13 +17,19 @@ class Check:
     """The outcome of one check. A failed one stops the job before any version is made."""
 
     name: str
-    outcome: Literal["passed", "failed", "not run"]
+    outcome: Literal["passed", "failed", "accepted", "not run"]
     detail: str = ""
+    id: str | None = None
+    """The word with which `--accept` lets it fail, or None if it must pass."""
 
     @classmethod
-    def of(cls, name: str, problems: Sequence[str], detail: str = "") -> "Check":
-        """Make the check `name`. It fails and lists the `problems` if there are any, or else passes with `detail`."""
-        return cls(name, "failed", some(problems, 8)) if problems else cls(name, "passed", detail)
+    def of(
+        cls, name: str, problems: Sequence[str], detail: str = "", *, id: str | None = None, hint: str = ""
+    ) -> "Check":
+        """Make the check `name`. It passes with `detail`, or fails and lists the `problems`, followed by the `hint`."""
+        if not problems:
+            return cls(name, "passed", detail, id)
+        return cls(name, "failed", f"{ended(some(problems, 8))} {hint}" if hint else some(problems, 8), id)
 
 
 @dataclass(frozen=True)
@@ -138,6 +144,9 @@ def notes_in(findings: Iterable[Finding], *, warnings: bool) -> list[str]:
 
 def require_passed(checks: Sequence[Check], heading: str, hint: str | None = None, run_id: str | None = None) -> None:
     if failures := [f"{check.name}: {ended(check.detail)}" for check in checks if check.outcome == "failed"]:
+        ids = dict.fromkeys(check.id for check in checks if check.outcome == "failed")
+        if flags := " ".join(f"--accept {word}" for word in ids if word):
+            hint = f"{hint or ''} If you mean to go ahead regardless, add {flags} (in a file, `accept:`).".lstrip()
         error = CheckError(listed(heading, failures), hint)
         error.checks, error.run_id = tuple(checks), run_id
         raise error

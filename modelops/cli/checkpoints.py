@@ -27,6 +27,7 @@ def import_(
     force: options.Force = False,
     drop_unknown: options.DropUnknown = False,
     keep_classes: options.KeepClasses = None,
+    accept: options.Accept = None,
     verbose: options.Verbose = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
@@ -42,6 +43,7 @@ def import_(
         force=force,
         drop_unknown=drop_unknown,
         keep_classes=keep_classes or (),
+        accept=accept or (),
         tracking_uri=tracking_uri,
     )
     return Reply(result, result_text(result, tracking_uri, verbose))
@@ -53,6 +55,7 @@ def pull(
     output_format: options.Format = None,
     max_shard_size: options.MaxShardSize = None,
     overwrite: options.Overwrite = False,
+    accept: options.Accept = None,
     file: options.File = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
@@ -65,6 +68,7 @@ def pull(
         output_format=output_format,
         max_shard_size=max_shard_size,
         overwrite=overwrite,
+        accept=accept or (),
         file=file,
         tracking_uri=tracking_uri,
     )

@@ -83,12 +83,16 @@ def verify(
 
 
 def promote(
-    ref: options.Ref, alias: _Alias, file: options.File = None, tracking_uri: options.TrackingUri = None
+    ref: options.Ref,
+    alias: _Alias,
+    file: options.File = None,
+    accept: options.Accept = None,
+    tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Verify a version, then move an alias to it."""
     from modelops.operations.promote import promote
 
-    return _moved(promote(ref, alias, file=file, tracking_uri=tracking_uri))
+    return _moved(promote(ref, alias, file=file, accept=accept or (), tracking_uri=tracking_uri))
 
 
 def rollback(

@@ -33,6 +33,9 @@ MaxShardSize = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing output, once the new one is whole.")]
 Force = Annotated[bool, typer.Option("--force", help="Make a new version even if one could be reused.")]
+Accept = Annotated[
+    list[str] | None, typer.Option("--accept", metavar="CHECK", help="Go ahead though this check fails. Repeatable.")
+]
 DropUnknown = Annotated[
     bool, typer.Option("--drop-unknown", help="Leave out values of Python classes that modelops will not load.")
 ]

@@ -30,7 +30,7 @@ def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
         "steps": ", ".join(str(step["step"]) for step in result.steps),
         "tensors": ", ".join(counts) if result.status != "unchanged" else "",
         "checks": f"{counted(tally['passed'], 'check')} passed"
-        + f", {tally['not run']} not run" * ("not run" in tally),
+        + "".join(f", {tally[outcome]} {outcome}" for outcome in ("accepted", "not run") if tally[outcome]),
         "metrics": some(metrics, 12),
         "alias": result.alias,
         "review": link,

@@ -62,6 +62,7 @@ def transform(
         list[str] | None,
         typer.Option("--require", metavar="GATE", help="Such as 'wer<=0.05' or 'wer<=parent.wer'. Repeatable."),
     ] = None,
+    accept: options.Accept = None,
     verbose: options.Verbose = False,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:

@@ -5,13 +5,13 @@ from typing import Any
 
 from modelops.base.errors import InputError, listed
 from modelops.base.text import some
-from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.checkpoint import UNKNOWN, Checkpoint
 from modelops.checkpoint.file_formats import Writer
-from modelops.checkpoint.findings import warning
+from modelops.checkpoint.findings import Check, warning
 from modelops.checkpoint.places import Place, children, is_within, keys_of, name_of, opened
 from modelops.checkpoint.training import is_training_state
 from modelops.checkpoint.tree import holds_tensor, leaves, path_of
-from modelops.checkpoint.weights import State, is_array, is_weight
+from modelops.checkpoint.weights import State, is_array, is_named_average, is_weight
 from modelops.formats.safetensors import tie_warnings, write_safetensors
 from modelops.general_steps.reach import require_networks
 from modelops.tensors.streams import Sink
@@ -35,7 +35,26 @@ def _arrange(checkpoint: Checkpoint) -> Checkpoint:
                     raise InputError(f"two weights would both be named '{name}'.", "rename one with rename-keys.")
                 tensors[name] = tensor
                 written.add(path_of(*place, key))
-    return checkpoint.with_tree(tensors).with_findings(*map(warning, _warnings(checkpoint, chosen, tensors, written)))
+    warnings = map(warning, _warnings(checkpoint, chosen, tensors, written))
+    return checkpoint.with_tree(tensors).with_findings(*warnings, *_lost_networks(checkpoint, chosen, tensors))
+
+
+def _lost_networks(
+    checkpoint: Checkpoint, chosen: Mapping[Place, State], tensors: Mapping[str, Tensor]
+) -> Iterator[Check]:
+    """Fail if a network is left out that is no copy of the main one. A family knows which of its own are needed."""
+    known = () if checkpoint.layout is UNKNOWN else checkpoint.layout.weights
+    held = {tensor.data for tensor in tensors.values()}
+    lost = [
+        f"{network.name} would be left out"
+        for place, network in checkpoint.anatomy.networks.items()
+        if place not in chosen and keys_of(place)[0] not in known
+        if not (network.is_named_raw or is_named_average(*place))
+        if any(tensor.data not in held for tensor in network.tensors.values())
+    ]
+    if lost:
+        hint = "Keep torch's format, or remove it first with --apply drop-keys --entry NAME."
+        yield Check.of("the file holds every network", lost, id="networks", hint=hint)
 
 
 def _write(checkpoint: Checkpoint, sink: Sink) -> list[str]:

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from modelops.base.errors import InputError, NothingToDoError
+from modelops.base.forms import raise_all
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Headline, Metric
 from modelops.checkpoint.network import Network
 from modelops.checkpoint.places import Place, patterns_for, tensors_in
 from modelops.checkpoint.tree import path_of
-from modelops.engine.plan import raise_all
 from modelops.engine.step import Effects, Params, sidecar_patterns, step
 from modelops.formats.containers.stated_dtype import typed_sidecars, with_dtype
 from modelops.general_steps.patterns import Patterns, matches_nothing, matching_keys

@@ -7,10 +7,10 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from modelops.base.errors import InputError, NoMatchError
+from modelops.base.forms import raise_all
 from modelops.base.text import some
 from modelops.checkpoint.network import Network
 from modelops.checkpoint.places import Place
-from modelops.engine.plan import raise_all
 
 Rule = tuple[re.Pattern[str], str]
 """A pattern and its replacement."""

@@ -13,9 +13,11 @@ from modelops.checkpoint.tree import require_distinct_paths
 from modelops.engine.ledger import sidecar_hashes
 from modelops.engine.plan import Planned, make_plan
 from modelops.engine.runner import Outcome
+from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import NoParent
 from modelops.jobs.check.recorded_parent import recorded_parent
+from modelops.jobs.check.training_state import training_state_findings
 from modelops.jobs.merged_adapters import refuse_second_merge
 from modelops.jobs.request import Request
 from modelops.jobs.source.other_parents import Opener, opening_parents
@@ -73,10 +75,15 @@ class Transform:
 
     def pack(self, outcome: Outcome) -> Derived:
         """Choose the result's files, after the last checks that need no tensor data."""
+        request, wanted = self.request, self.request.output_format
         if not failures_in(outcome.findings):
-            findings = (*self.skipped, *outcome.findings, *self.request.validation.structure(outcome.result))
-            outcome = replace(outcome, findings=findings)
-        return self.derivation.pack(outcome, self.request.output_format, as_one_file=self.writes_one_file)
+            findings = [*self.skipped, *request.validation.structure(outcome.result), *training_state_findings(outcome)]
+            if request.output is not None and self.writes_one_file:
+                findings += request.output.neighbour_checks(self.source, outcome)
+            outcome = self.derivation.with_findings(outcome, *findings)
+        if request.output is not None and wanted.format is None and request.output.names_a_file:
+            wanted = replace(wanted, format=TORCH.name)
+        return self.derivation.pack(outcome, wanted, as_one_file=self.writes_one_file)
 
     def key(self) -> str:
         """The job key: a hash of everything that decides the result."""
@@ -127,7 +134,9 @@ def planned(store: Store, source: Source, request: Request, opener: Opener | Non
 
 
 def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Derivation, list[Note]]:
-    whole = Derivation(request.own_steps.catalogue, source, _steps(source, request), request.given)
+    whole = Derivation(
+        request.own_steps.catalogue, source, _steps(source, request), request.given, accept=request.accept
+    )
     if not any(step.optional for step in whole.plan):
         return whole.with_parents(opener, request.into), []
     skipped = whole.with_parents(opener, None).apply().skipped

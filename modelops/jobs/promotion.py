@@ -1,10 +1,13 @@
 """The one way in which an alias moves: to a version whose files have just been written and checked, or verified."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from modelops.base.errors import MissingError, ModelopsError
+from modelops.checkpoint.acceptance import accepting
+from modelops.checkpoint.findings import Check, require_passed
+from modelops.jobs.check.succession import stored_succession_checks
 from modelops.jobs.check.verification import DamageError, require_verified
 from modelops.registry.aliases.history import Alias
 from modelops.registry.aliases.turns import alias_turn
@@ -30,6 +33,7 @@ class AliasMove:
     version: int
     """The alias's holder now."""
     previous: int | None
+    checks: Sequence[Check] = ()
     warnings: Sequence[str]
 
 
@@ -40,12 +44,18 @@ def move_alias(
     how: How = "move",
     *,
     file: str | None = None,
+    accept: Collection[str] = (),
     is_just_written: bool = False,
 ) -> AliasMove:
-    """Point the alias `name` at `version`. Raises `DamageError`, and moves nothing, if its files are damaged."""
+    """Point the alias `name` at `version`. Raises `CheckError`, and moves nothing, if it is not fit to hold it."""
     if not is_just_written:  # verifying reads every file, so a refusal should come first
         require_edit(store, version.name, f"move the alias {name}")
     warnings = [] if is_just_written else _verify(store, version, how, file)
+    checks: Sequence[Check] = ()
+    if how != "undo" and not is_just_written:
+        checks = accepting(stored_succession_checks(store, version, name, file), accept)
+        require_passed(checks, f"{version.ref} cannot take the alias {name}", "the alias was not moved.")
+    waived = [f"--accept {check.id}" for check in checks if check.outcome == "accepted"]
     with alias_turn(store, version.name, name) as alias:
         previous, holder = alias.holder, version.number
         if how == "undo":
@@ -57,10 +67,10 @@ def move_alias(
             alias.move_to(version)
         if previous != holder:
             with chore(f"The move of {alias}", f"note it on {version.ref}", warnings):
-                alias.log(holder, previous)
+                alias.log(holder, previous, flags=waived)
     if previous != holder and not is_just_written:
         refresh_pages(store, [version])
-    return AliasMove(name=version.name, alias=name, version=holder, previous=previous, warnings=warnings)
+    return AliasMove(name=version.name, alias=name, version=holder, previous=previous, checks=checks, warnings=warnings)
 
 
 def previous_holder(store: Store, model: str, name: str) -> Version:

@@ -9,12 +9,14 @@ from typing import Any, Literal, NamedTuple
 
 from modelops.base.errors import CheckError, InputError
 from modelops.base.text import size_text, some
+from modelops.checkpoint.acceptance import accepting
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Note, failures_in
+from modelops.checkpoint.findings import Note, metrics_in, require_passed
 from modelops.formats.containers.container import Arrangement
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
 from modelops.jobs.check.behaviour import bundle_of
+from modelops.jobs.check.succession import ABOUT_THE_ALIAS, Loading, succession_checks
 from modelops.jobs.check.verification import DamageError, require_listed, require_verified
 from modelops.jobs.promotion import How, move_alias
 from modelops.jobs.request import Request
@@ -26,6 +28,7 @@ from modelops.records.job_key import job_key
 from modelops.records.lineage import Line, Record
 from modelops.records.written import Written
 from modelops.registry.artifacts.own_places import widened_to
+from modelops.registry.artifacts.pyfunc import PYFUNC
 from modelops.registry.artifacts.version_files import DATA, is_ours
 from modelops.registry.client import tags
 from modelops.registry.client.provenance import provenance
@@ -150,13 +153,23 @@ class Registration:
         """A run and a logged model to write the version into, which are cleaned up if the block fails."""
 
         def commit(written: Written) -> Result:
-            version = draft.commit(_with_loading_note(written, result, arrangement))
+            written = self._with_alias_checks(_with_loading_note(written, result, arrangement), result, arrangement)
+            version = draft.commit(replace(written, findings=accepting(written.findings, self.request.accept)))
             stack.close()  # the version stands, whatever becomes of its alias
             return self._finish(version, draft.run, draft.record, written)
 
         with ExitStack() as stack:
             draft = stack.enter_context(draft_version(self.store, job))
             yield Draft(draft.folder, commit)
+
+    def _with_alias_checks(self, written: Written, result: Checkpoint, arrangement: Arrangement) -> Written:
+        if self.request.alias is None or written.manifest is None:
+            return written
+        flavours = (PYFUNC,) if written.bundle else arrangement.flavours
+        loading = Loading(flavours, written.format, written.is_program, layout=result.layout.name)
+        non_finite = metrics_in(written.findings).get("non_finite")
+        checks = succession_checks(self.store, self.name, self.request.alias, loading, result, non_finite)
+        return replace(written, findings=[*written.findings, *checks])
 
     def _finish(self, version: Version, own_run: Run, record: Record, written: Written) -> Result:
         log.info("registered %s", version.ref)
@@ -181,6 +194,9 @@ class Registration:
         run = Run.find(store, version.run_id)
         with closing(resolve(store, version)) as origin:
             folder = require_listed(origin)
+            own = [check for check in folder.record.checks if check.id not in ABOUT_THE_ALIAS]
+            heading = f"{version.ref} is this job's result, but was made with --accept"
+            require_passed(accepting(own, self.request.accept), heading, "no alias was moved.")
             if validation.runs_the_network:
                 require_verified(store, version)
             result = self._result("reused", version, run, folder.record)
@@ -219,7 +235,7 @@ class Registration:
 
 def _with_loading_note(written: Written, result: Checkpoint, arrangement: Arrangement) -> Written:
     """Add a note on how the version is loaded, and the code that serves it if modelops has any."""
-    if failures_in(written.findings):
+    if written.manifest is None:
         return written
     if arrangement.flavours:
         bundle, note = None, Note(f"This version keeps the MLflow flavour {some(arrangement.flavours)}.")
@@ -254,6 +270,9 @@ def with_alias(
         return result
     log.info("moving the alias %s to %s", request.alias, version.ref)
     how: How = "offer" if request.offers_alias else "move"
-    moved = move_alias(store, version, request.alias, how, file=file, is_just_written=is_just_written)
+    moved = move_alias(
+        store, version, request.alias, how, file=file, accept=request.accept, is_just_written=is_just_written
+    )
     alias = request.alias if moved.version == version.number else None
-    return replace(result, alias=alias, warnings=[*result.warnings, *moved.warnings])
+    checks = {check.name: check for check in (*result.checks, *moved.checks)}
+    return replace(result, alias=alias, checks=[*checks.values()], warnings=[*result.warnings, *moved.warnings])

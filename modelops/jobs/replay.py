@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from modelops.base.errors import CheckError, InputError
 from modelops.base.text import some
+from modelops.checkpoint.acceptance import ACCEPTABLE
 from modelops.checkpoint.findings import failures_in
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.ledger import Contents
@@ -74,7 +75,9 @@ def _derive(parent: Source, record: Record, folder: VersionFiles, known: Catalog
     else:
         calls = [Call(step["step"], step["params"]) for step in record.steps]
         plan = make_plan(known, parent.label, checkpoint.layout.name, None, calls, {}) if calls else ()
-        derivation = Derivation(known, parent, plan, given, unseen=unseen).with_parents(opener, record.into)
+        derivation = Derivation(known, parent, plan, given, unseen=unseen, accept=ACCEPTABLE).with_parents(
+            opener, record.into
+        )
         derived = derivation.pack(derivation.apply(), OutputFormat(record.output_format, record.max_shard_bytes))
         if derived.package is None:
             return [f"{check.name}: {check.detail}" for check in failures_in(derived.outcome.findings)]

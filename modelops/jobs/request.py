@@ -62,6 +62,11 @@ class Request:
             request, settings=spec.params, given=given, name=spec.name, dry_run=spec.dry_run, force=spec.force
         )
 
+    @property
+    def accept(self) -> tuple[str, ...]:
+        """The ids of the checks that may fail."""
+        return self.recipe.accept
+
     def fitting(self, fit: Fit) -> "Request":
         return replace(self, validation=replace(self.validation, fit=fit))
 

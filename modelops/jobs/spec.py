@@ -19,6 +19,7 @@ from modelops.base.forms import Count, Flag, Form, Several, Text, checked_by, re
 from modelops.base.refs import check_alias, check_model_name
 from modelops.base.text import decode_text, suggest
 from modelops.base.yaml_text import YamlMap, load_yaml, parsed
+from modelops.checkpoint.acceptance import check_ids
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.reading import class_patterns
 from modelops.engine.catalogue import Catalogue
@@ -49,6 +50,7 @@ class Recipe:
     requirements: tuple[Requirement, ...] = ()
     text: str | None = None
     """The recipe as the user wrote it, which is stored with the version."""
+    accept: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,7 @@ class RecipeSpec(Form):
     to: Annotated[str | None, read_by(_layout, str | None)] = None
     steps: Several[Annotated[Call, read_by(_call)]] = ()
     require: Several[Annotated[Requirement, read_by(lambda gate, _: Requirement.parse(str(gate)))]] = ()
+    accept: Several[Annotated[str, read_by(lambda word, _: check_ids(str(word))[0])]] = ()
 
     @property
     def calls(self) -> tuple[Call, ...]:
@@ -193,7 +196,7 @@ def parse_recipe(raw: bytes, name: str, known: Catalogue | None = None) -> Recip
     if not isinstance(document := load_yaml(raw, name, as_typed=True), YamlMap):
         raise InputError(f"{name} is not a recipe: it has no `steps:` key.", _EXAMPLE)
     spec = _RecipeFile.read(document, f"{name} is not a valid recipe", Surroundings(known=known or catalogue()))
-    return Recipe(spec.to, spec.calls, spec.require, decode_text(raw, name))
+    return Recipe(spec.to, spec.calls, spec.require, decode_text(raw, name), spec.accept)
 
 
 class _OwnCode(Form):
@@ -230,7 +233,8 @@ class JobSpec(RecipeSpec, _OwnCode):
         """The recipe file's steps and gates, followed by those that were given beside it."""
         stored = self.recipe
         to = stored.to if self.to is None else self.to
-        return Recipe(to, (*stored.calls, *self.calls), (*stored.requirements, *self.require), stored.text)
+        gates, accept = (*stored.requirements, *self.require), (*stored.accept, *self.accept)
+        return Recipe(to, (*stored.calls, *self.calls), gates, stored.text, accept)
 
     @property
     def written_as(self) -> OutputFormat:

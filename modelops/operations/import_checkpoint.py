@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from modelops.base.arguments import checked_arguments
 from modelops.base.progress import meanwhile
+from modelops.checkpoint.acceptance import check_ids
 from modelops.engine.ledger import sidecar_hashes
 from modelops.jobs.check.copies import check_import, copy_source
 from modelops.jobs.register import Registration
@@ -15,6 +16,7 @@ from modelops.jobs.results import Result
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
+from modelops.jobs.spec import Recipe
 from modelops.records.job_key import job_key
 from modelops.registry.client import tags
 from modelops.registry.client.store import Store
@@ -33,6 +35,7 @@ def import_checkpoint(
     force: bool = False,
     drop_unknown: bool = False,
     keep_classes: str | Iterable[str] = (),
+    accept: str | Iterable[str] = (),
     tracking_uri: str | None = None,
 ) -> Result:
     """Register a checkpoint or a model folder as a new version, storing its bytes unchanged.
@@ -49,6 +52,7 @@ def import_checkpoint(
         drop_unknown: Ignore values of classes that modelops does not know. The stored file still has them.
         keep_classes: Glob patterns for such classes to read as inert records instead. The version records the class
             names that match.
+        accept: Checks that may fail, by the ids that their refusals give.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
@@ -56,7 +60,8 @@ def import_checkpoint(
         CheckError: The source is damaged, or the copy failed a check.
         StoreError: The registry or the storage failed.
     """
-    request, store = Request(given=read_given(sidecars), name=name, alias=alias, force=force), Store.at(tracking_uri)
+    recipe, store = Recipe(accept=check_ids(accept)), Store.at(tracking_uri)
+    request = Request(recipe, given=read_given(sidecars), name=name, alias=alias, force=force)
     with open_source(store, source, file, drop_unknown, keep_classes, "import") as opened:
         checkpoint = opened.checkpoint.with_sidecars(request.given)
         hashes, kept = sidecar_hashes(checkpoint.sidecars), checkpoint.reading.kept_classes

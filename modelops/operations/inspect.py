@@ -7,7 +7,7 @@ from typing import Any
 from modelops.base.arguments import checked_arguments
 from modelops.base.errors import ModelopsError
 from modelops.base.text import short_text
-from modelops.checkpoint.findings import notes_in
+from modelops.checkpoint.findings import failures_in, notes_in
 from modelops.checkpoint.tree import leaves
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import open_source, purpose_to_show
@@ -71,6 +71,7 @@ def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None =
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose_to_show(ref)) as source:
         checkpoint, container = source.checkpoint, source.container
         warnings, details = notes_in(checkpoint.findings, warnings=True), {}
+        warnings += [check.detail for check in failures_in(checkpoint.findings)]
         if checkpoint.layout.describe is not None:
             try:
                 details = dict(checkpoint.layout.describe(source.usable.without_unknown()))

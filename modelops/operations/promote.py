@@ -1,30 +1,37 @@
 """`modelops promote` and `rollback`: moving an alias to a verified version, and moving it back."""
 
+from collections.abc import Sequence
+
 from modelops.base.arguments import checked_arguments
 from modelops.base.refs import check_alias, check_model_name
+from modelops.checkpoint.acceptance import check_ids
 from modelops.jobs.promotion import AliasMove, move_alias, previous_holder
 from modelops.jobs.source.resolve import resolve_version
 from modelops.registry.client.store import Store
 
 
 @checked_arguments
-def promote(ref: str, alias: str, *, file: str | None = None, tracking_uri: str | None = None) -> AliasMove:
+def promote(
+    ref: str, alias: str, *, file: str | None = None, accept: str | Sequence[str] = (), tracking_uri: str | None = None
+) -> AliasMove:
     """Verify a version's stored files, then point `alias` at it.
 
     Args:
         ref: The version, such as `jasper@v7`.
         alias: The alias to move. Its previous holder is recorded for `rollback`.
         file: Which checkpoint to verify, if modelops did not make the version and it holds several.
+        accept: Checks that may fail, by the ids that their refusals give.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
         InputError: `ref` is not an existing version, or the alias is invalid.
-        CheckError: The stored files are damaged, so the alias was not moved.
+        CheckError: The stored files are damaged, a weight is NaN, or the version would not load as the alias's
+            holder does. The alias was not moved.
         StoreError: The registry or the storage failed.
     """
     check_alias(alias)
     store = Store.at(tracking_uri)
-    return move_alias(store, resolve_version(store, ref, "hold an alias"), alias, file=file)
+    return move_alias(store, resolve_version(store, ref, "hold an alias"), alias, file=file, accept=check_ids(accept))
 
 
 @checked_arguments

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from modelops.base.arguments import checked_arguments
 from modelops.base.text import some
+from modelops.checkpoint.acceptance import check_ids
+from modelops.checkpoint.findings import Check, checks_in, notes_in
 from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.earlier import earlier_files, holds_weights
 from modelops.jobs.fetch import fetch
 from modelops.jobs.request import output_format_of
 from modelops.jobs.source.resolve import RefLike
-from modelops.jobs.source.source import Purpose, open_source, purpose_to_show
+from modelops.jobs.source.source import Purpose, Source, open_source, purpose_to_show
 from modelops.jobs.write.output import local_output
-from modelops.jobs.write.replacing import require_replaceable_files
+from modelops.jobs.write.replacing import refuse_losing_a_program, require_replaceable_files
 from modelops.registry.client.store import Store
 from modelops.storage.local import LocalLocation, os_errors
 from modelops.storage.publish import staged_for
@@ -29,6 +31,7 @@ class Pulled:
     """The checkpoint's file or, for a model folder, its weight file or index."""
     files: Sequence[Path]
     """Every file that was written, starting with `checkpoint`."""
+    checks: Sequence[Check]
     warnings: Sequence[str]
 
 
@@ -41,6 +44,7 @@ def pull(
     max_shard_size: str | int | None = None,
     overwrite: bool = False,
     file: str | None = None,
+    accept: str | Sequence[str] = (),
     tracking_uri: str | None = None,
 ) -> Pulled:
     """Copy a checkpoint and its sidecars, or a model folder's files, to a local folder, checking their hashes.
@@ -54,6 +58,7 @@ def pull(
         max_shard_size: Reshard a model folder to this size, in bytes or as text such as `2GB`.
         overwrite: Replace the earlier model in `output`, and any other file there that has a new file's name.
         file: Which checkpoint to read, if `ref` holds several.
+        accept: Checks that may fail, by the ids that their refusals give.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
@@ -62,14 +67,16 @@ def pull(
         StoreError: The registry or the storage failed.
     """
     folder, wanted = local_output(output), output_format_of(output_format, max_shard_size)
+    accepted = check_ids(accept)
     purpose: Purpose = "use" if wanted else purpose_to_show(ref)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose) as source:
         if not wanted:  # the names are known, so a refusal need not wait for the copy
-            _displaced(folder, [source.container.own_entry], overwrite)
+            _displaced(source, folder, [source.container.own_entry], overwrite)
         with staged_for(folder, inside=True) as staged:
-            paths, warnings = fetch(source, wanted, LocalLocation(staged.path))
+            paths, findings = fetch(source, wanted, LocalLocation(staged.path), accepted)
             order = sorted(paths, key=lambda path: (path != paths[0], not holds_weights(path)))
-            replaced = staged.add_to_target(order, lambda: _displaced(folder, paths, overwrite))
+            replaced = staged.add_to_target(order, lambda: _displaced(source, folder, paths, overwrite))
+    warnings = notes_in(findings, warnings=True)
     if (kept := source.origin.kept_classes) and wanted.format in (None, TORCH.name):
         warnings.append(
             f"The file names Python code that torch.load will import and run, if allowed to: {', '.join(kept)}."
@@ -79,13 +86,16 @@ def pull(
             f"A loader would use these files of the earlier model, so they went with it: {some(deleted, 30)}."
         )
     targets = [folder / path for path in paths]
-    return Pulled(source=source.label, checkpoint=targets[0], files=targets, warnings=warnings)
+    return Pulled(
+        source=source.label, checkpoint=targets[0], files=targets, checks=checks_in(findings), warnings=warnings
+    )
 
 
-def _displaced(folder: Path, arriving: Sequence[str], overwrite: bool) -> list[str]:
+def _displaced(source: Source, folder: Path, arriving: Sequence[str], overwrite: bool) -> list[str]:
     """The files in `folder` that must make way, in the order in which they are to go."""
     with os_errors("write", folder):
         paths = dict.fromkeys([*earlier_files(folder, arriving), *arriving])
     leaving = [path for path in paths if os.path.lexists(folder / path)]
     require_replaceable_files([folder / path for path in leaving], overwrite)
+    refuse_losing_a_program(source, [folder / path for path in leaving])
     return leaving

@@ -50,6 +50,7 @@ def transform(
     drift: bool = False,
     samples: int | None = None,
     require: str | Sequence[str] = (),
+    accept: str | Sequence[str] = (),
     tracking_uri: str | None = None,
 ) -> Result:
     """Convert `model` to the layout `to`, run the `recipe` and then the steps in `apply`, and register the result.
@@ -83,6 +84,7 @@ def transform(
         drift: Measure how far the outputs move from the base's.
         samples: How many images to render from a generator.
         require: Gates, such as `wer<=0.05` or `accuracy>=parent.accuracy-0.01`.
+        accept: Checks that may fail, by the ids that their refusals give.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:

@@ -32,3 +32,6 @@ class Written:
     bundle: Bundle | None = None
     evaluated: Sequence[str] = ()
     """The names of the metrics that running the network gave."""
+    format: str = ""
+    """The format that the files read back as."""
+    is_program: bool = False

@@ -92,7 +92,7 @@ def test_model_of_another_flavour_finds_its_own_files(store):
 def test_version_that_was_stored_without_escapes_is_still_read(store, jasper_v1, monkeypatch):
     jasper_v1.rename("run#1.pt"), Path("a_x0023_b").write_text("notes")
     with monkeypatch.context() as as_release_1:
-        for module in ("storage.names", "formats.folders.mlmodel"):
+        for module in ("storage.names", "formats.containers.mlmodel"):
             as_release_1.setattr(f"modelops.{module}.stored_path", lambda path: path)
         as_release_1.setattr("modelops.storage.names.original_path", lambda path: path)
         ok("import", "run#1.pt", "--name", "jasper", "--with", "a_x0023_b")

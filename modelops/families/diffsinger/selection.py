@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from modelops.base.errors import InputError
+from modelops.base.forms import raise_all
 from modelops.base.text import counted, some, suggest
-from modelops.engine.plan import raise_all
 
 Speaker: TypeAlias = int | str
 

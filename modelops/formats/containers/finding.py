@@ -20,7 +20,8 @@ from modelops.formats.containers.mlmodel import FLAVOUR, MLMODEL, read_flavours
 from modelops.formats.containers.one_file import OneFile
 from modelops.storage.files import Files
 
-_NO_PART_OF_A_MODEL = re.compile(r"(?:^|.*?/)(\.(git|hg|svn|dvc|cache|huggingface|ipynb_checkpoints)|__pycache__)/")
+_NO_PART_OF_A_MODEL = re.compile(r"(?:^|.*?/)(__pycache__/|\.(?!metadata/?$)[^/]*/?)")
+"""What is hidden, and so may hold secrets, apart from the index of a distributed checkpoint."""
 # What trainers save beside a sharded model. None of it may be taken for the model, or offered in its place.
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|meta|(rng_state|random_states)(_\d+)?)\.\w+")
 
@@ -31,10 +32,13 @@ def one_file(files: Files, entry: str, decoder: Decoder, sidecars: Iterable[str]
     return OneFile(files=files, entry=entry, decoder=decoder, sidecars=named)
 
 
-def model_folder(files: Files, entry: str | None, decoder: Decoder) -> Container | None:
-    """The model that a whole folder makes up, or None if it is not one. `entry` picks a variant."""
+def model_folder(files: Files, entry: str | None, decoder: Decoder, *, is_stored: bool = False) -> Container | None:
+    """The model that a whole folder makes up, or None if it is not one. `entry` picks a variant.
+
+    Of a folder that `is_stored`, no file is left behind: an earlier release may have stored hidden ones.
+    """
     hidden = {path: found[0] for path in files.paths if (found := _NO_PART_OF_A_MODEL.match(path))}
-    files = files.within("", (path for path in files.paths if path not in hidden))
+    everything, files = files, files.within("", (path for path in files.paths if path not in hidden))
     model = Distributed.of(files, decoder) if is_distributed(files.paths) else _with_networks(files, entry, decoder)
     if model is None:
         return None
@@ -44,6 +48,8 @@ def model_folder(files: Files, entry: str | None, decoder: Decoder) -> Container
             f"{files.root} may have parts that modelops cannot see: {some(links)}.",
             "each is a link to a folder or to nothing, or may not be read; replace it with a copy, or remove it.",
         )
+    if is_stored:
+        return replace(model, files=everything)
     return replace(model, left_behind=[*dict.fromkeys(hidden.values()), *links])
 
 
@@ -83,7 +89,7 @@ def other_checkpoints(model: Container) -> list[str]:
 
 
 def visible(paths: Sequence[str]) -> list[str]:
-    """Those of the paths that are outside version-control and cache folders."""
+    """Those of the paths that are not hidden."""
     return [path for path in paths if not _NO_PART_OF_A_MODEL.match(f"{path}/")]
 
 
@@ -99,7 +105,7 @@ def _with_networks(files: Files, entry: str | None, decoder: Decoder) -> ModelFo
     }
     used = {*configs, *(path for network in networks for path in (network.entry, *network.weight_files))}
     others = [path for path in files.paths if path not in used and not (flavours and path == MLMODEL)]
-    stale = {path for path in others if is_stale(path, kind, root)}
+    stale = {path for path in others if is_stale(path, files, kind, root, networks)}
     container = MlflowCheckpoint if kind == CHECKPOINT else MlflowModel if flavours else ModelFolder
     return container(
         files=files,

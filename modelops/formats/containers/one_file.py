@@ -9,7 +9,6 @@ from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.file_formats import Writer
-from modelops.checkpoint.findings import notes_in
 from modelops.formats.containers.container import (
     NOT_TORCH_SUFFIXES,
     TORCH,
@@ -26,6 +25,7 @@ from modelops.formats.torch.write import write_torch
 from modelops.records.file_table import TallyingSink
 from modelops.storage.location import Location
 from modelops.tensors.scanning import Observer, scan
+from modelops.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +72,15 @@ def file_package(source: Container, result: Checkpoint, wanted: OutputFormat, na
     """Pack `result` as one file, which is called `name` unless that would misstate its format."""
     if wanted.max_shard_bytes is not None:
         raise no_shards()
-    writer, path = source.decoder.catalogue.writer(wanted.format or TORCH.name), PurePosixPath(name)
+    is_flat = isinstance(result.tree, dict) and all(isinstance(item, Tensor) for item in result.tree.values())
+    usual = "safetensors" if source.format == "safetensors" and is_flat else TORCH.name
+    writer, path = source.decoder.catalogue.writer(wanted.format or usual), PurePosixPath(name)
     if writer.name != "safetensors" and (metadata := result.reading.metadata):
         result = result.with_warning(f"Only a safetensors file keeps this one's metadata: {some(metadata)}.")
     if writer is not TORCH:
-        return _InAnyFormat(entry=path.stem + writer.suffix, checkpoint=result, writer=writer)
+        held = writer.arrange(replace(result, findings=())) if writer.arrange else None
+        result = result.with_findings(*held.findings) if held else result
+        return _InAnyFormat(entry=path.stem + writer.suffix, checkpoint=result, writer=writer, arranged=held)
     is_misleading = path.suffix.lower() in NOT_TORCH_SUFFIXES and not source.opens_with_torch_load
     return _TorchZip(entry=path.stem + TORCH.suffix if is_misleading else name, checkpoint=result)
 
@@ -109,15 +113,15 @@ class _TorchZip(Package):
 @dataclass(frozen=True, kw_only=True)
 class _InAnyFormat(Package):
     writer: Writer
+    arranged: Checkpoint | None
 
-    @cached_property
+    @property
     def held(self) -> Checkpoint | None:
-        return self.writer.arrange(replace(self.checkpoint, findings=())) if self.writer.arrange else None
+        return self.arranged
 
     def write(self, folder: Location, observers: Sequence[Observer]) -> tuple[FileTable, list[str]]:
-        checkpoint, held = self.checkpoint, self.held
-        warnings = notes_in(held.findings if held else (), warnings=True)
+        checkpoint = self.checkpoint
         with folder.child(self.entry).create(tensor_bytes(checkpoint)) as sink:
-            warnings += self.writer.write(held or checkpoint, tally := TallyingSink(sink))
+            warnings = list(self.writer.write(self.arranged or checkpoint, tally := TallyingSink(sink)))
         scan(checkpoint.tensors().values(), "Checking", observers)
         return with_small_files({self.entry: tally.entry()}, checkpoint.sidecars, folder), warnings

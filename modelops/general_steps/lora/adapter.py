@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelops.base.errors import InputError
+from modelops.base.forms import raise_all
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import parse_json
 from modelops.engine.parent_parameters import Parent
-from modelops.engine.plan import raise_all
 from modelops.general_steps.lora.settings import Settings, parse_settings
 from modelops.general_steps.patterns import Rule, apply_rules
 from modelops.tensors.dtypes import FLOATS

@@ -77,7 +77,8 @@ def check_import(source: Source, given: Mapping[str, bytes], folder: Location, t
             *non_finite_findings(contents),
         ]
         mlmodel, digests = own_mlmodel(files, copy), [Manifest.of(as_found).digest]
-        return Written(findings, None, copy.entry, table, Manifest.of(contents), mlmodel, digests)
+        written = Written(findings, None, copy.entry, table, Manifest.of(contents), mlmodel, digests)
+        return replace(written, format=copy.format, is_program=copy.checkpoint.is_program)
 
 
 def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -64,4 +64,6 @@ def check_result(
         mlmodel,
         [parent.origin.recorded_digest or Manifest.of(contents).digest for parent, contents in parents],
         evaluated=tuple(metrics_in(evaluated)),
+        format=stored.format if stored else "",
+        is_program=bool(stored and stored.checkpoint.is_program),
     )

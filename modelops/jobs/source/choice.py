@@ -31,7 +31,8 @@ def choose(origin: Origin, file: str | None, decoder: Decoder, needs_whole_model
     files, prefix = (ours.content, ours.prefix) if ours else (files.without_scratch(), "")
     is_open_choice = files.is_folder and file is None
     if is_open_choice:
-        if model := model_folder(files, ours.flavour.checkpoint.removeprefix(prefix) if ours else None, decoder):
+        recorded = ours.flavour.checkpoint.removeprefix(prefix) if ours else None
+        if model := model_folder(files, recorded, decoder, is_stored=bool(origin.stored) and not needs_whole_model):
             return Choice(model, None, prefix)
         refuse_folder_of_pieces(files.paths, origin.label)
     pieces = pieces_among(files) if needs_whole_model or is_open_choice else {}

@@ -50,7 +50,7 @@ class Origin:
     def folder(self) -> VersionFiles | None:
         """The MLflow model that the files make up, if modelops wrote them."""
         version_tags = self.version.tags if self.version else {}
-        is_ours = tags.JOB in version_tags or FLAVOUR in self._flavours
+        is_ours = tags.JOB in version_tags or FLAVOUR in self.flavours
         return VersionFiles(self.files, version_tags.get(tags.MANIFEST)) if is_ours else None
 
     @property
@@ -79,10 +79,10 @@ class Origin:
     def other_flavours(self) -> list[str]:
         """The MLflow flavours that the model had before modelops added its own."""
         is_all_ours = self.folder is not None and self.folder.flavour.folder != "."
-        return [] if is_all_ours else [str(name) for name in self._flavours if name != FLAVOUR]
+        return [] if is_all_ours else [str(name) for name in self.flavours if name != FLAVOUR]
 
     @cached_property
-    def _flavours(self) -> Mapping[str, Any]:
+    def flavours(self) -> Mapping[str, Any]:
         return read_flavours(self.files)
 
     def pick(self, file: str | None, paths: Sequence[str], usual: Sequence[str], kind: str) -> str:

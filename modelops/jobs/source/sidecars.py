@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelops.base import limits
 from modelops.base.errors import InputError
-from modelops.checkpoint.findings import Finding, Note, warning
+from modelops.checkpoint.findings import Finding, Note
 from modelops.formats.detection import refuse_pointer
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
@@ -25,23 +25,20 @@ def read_given(files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
     return given
 
 
-def stale_neighbours(output: Path, changed: Mapping[str, bytes], findings: Iterable[Finding]) -> Iterator[Note]:
-    """Warn of outdated files beside an output, which its loaders would mistake for its sidecars."""
+def stale_neighbours(
+    output: Path, changed: Mapping[str, bytes], findings: Iterable[Finding]
+) -> Iterator[tuple[Path, str]]:
+    """The outdated files beside an output, which its loaders would mistake for its sidecars, each with advice."""
     new = {name.lower(): content for name, content in changed.items()}
     lacking = {finding.lacks for finding in findings if isinstance(finding, Note)}
-    with suppress(OSError):  # the output is in place, and a folder may be writable without being readable
+    with suppress(OSError):  # the folder may not exist yet, or be writable without being readable
         for path in sorted(output.parent.iterdir()):
             content = new.get(path.name.lower())
             if content is not None and not _holds(path, content):
-                yield warning(
-                    f"{path} is stale: it lies beside the output, but was not edited. "
-                    f"Replace it with the one in {output}.sidecars."
-                )
+                yield path, f"was not edited. Replace it with the one in {output}.sidecars."
             elif content is None and path.name.lower() in lacking:
-                yield warning(
-                    f"{path} is stale: it lies beside the output, but was not among the sidecars, so it was not "
-                    f"edited. Run the job again with --with {shlex.quote(str(path))}, or edit it yourself."
-                )
+                again = f"Run the job again with --with {shlex.quote(str(path))}, or edit it yourself."
+                yield path, f"was not among the sidecars, so it was not edited. {again}"
 
 
 def _holds(path: Path, content: bytes) -> bool:

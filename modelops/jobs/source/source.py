@@ -14,7 +14,7 @@ from modelops.base.errors import InputError
 from modelops.base.refs import VersionRef, parse_ref
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Note, warning
+from modelops.checkpoint.findings import Check, Finding, Note, warning
 from modelops.checkpoint.reading import ClassPolicy, class_patterns
 from modelops.formats.containers.container import Container, Decoder
 from modelops.formats.containers.family_files import named_for
@@ -122,9 +122,10 @@ class Source:
             return
         require_values(known, self.label)
 
-    def _doubts(self, checkpoint: Checkpoint) -> Iterator[Note]:
+    def _doubts(self, checkpoint: Checkpoint) -> Iterator[Finding]:
         if is_named_as_a_shard(entry := self.container.entry):
-            yield warning(f"{posixpath.basename(entry)} is named as one shard of several. Only it was read.")
+            detail = f"{posixpath.basename(entry)} is named as one shard of several. Give the folder with all of them."
+            yield Check("the source is a whole model", "failed", detail, "shard")
         for pattern in self.keep_classes if self.purpose != "parent" else ():
             if not any(fnmatchcase(name, pattern) for name in checkpoint.reading.kept_classes):
                 yield warning(f"Nothing was kept for the class pattern '{pattern}'.")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from modelops.base.errors import CheckError, InputError
+from modelops.checkpoint.acceptance import accepting
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, failures_in, observers_of, start_watchers, warning
 from modelops.engine.catalogue import Catalogue
@@ -32,6 +33,8 @@ class Derivation:
     into: Source | None = None
     unseen: Collection[str] = ()
     """For a replay: sidecars of `source` that the job did not read."""
+    accept: Collection[str] = ()
+    """The ids of the checks that may fail."""
 
     def with_parents(self, opener: Opener, into: str | None) -> "Derivation":
         """This derivation with its other parents pinned and opened: those that steps name, and the `--into` model."""
@@ -58,7 +61,15 @@ class Derivation:
         apart = {name: content for name, content in source.usable.sidecars.items() if name not in stored.sidecars}
         given = {**apart, **self.given}
         outcome = apply_plan(self.catalogue, source.label, replace(stored, sidecars=sidecars), self.plan, given)
-        return outcome if self.into is None or failures_in(outcome.findings) else self._put_into(self.into, outcome)
+        doubts = (check for other in self.others for check in failures_in(other.checkpoint.findings))
+        outcome = self.with_findings(outcome, *doubts)
+        if self.into is None or failures_in(outcome.findings):
+            return outcome
+        return self.with_findings(self._put_into(self.into, outcome))
+
+    def with_findings(self, outcome: Outcome, *findings: Finding) -> Outcome:
+        """The outcome with more findings, and with the checks that may fail marked as accepted."""
+        return replace(outcome, findings=accepting((*outcome.findings, *findings), self.accept))
 
     def pack(self, outcome: Outcome, wanted: OutputFormat, *, as_one_file: bool = False) -> "Derived":
         if failures_in(outcome.findings):
@@ -67,7 +78,8 @@ class Derivation:
         reading = replace(self.source.checkpoint.reading, kept_classes=kept_classes([self.source, *self.others]))
         result = replace(outcome.traced, reading=reading, findings=())
         package = self.packed_like.container.pack(result, wanted, as_one_file=as_one_file)
-        return Derived(self, _ending_in(outcome, package.checkpoint), package)
+        outcome = self.with_findings(_ending_in(outcome, package.checkpoint))
+        return Derived(self, outcome, None if failures_in(outcome.findings) else package)
 
     def _put_into(self, into: Source, outcome: Outcome) -> Outcome:
         target = as_parent(into, [other is into for other in self.others].index(True) + 1).checkpoint
@@ -102,4 +114,7 @@ class Derived:
         watchers = start_watchers(self.outcome.findings, self.outcome.after.tensors)
         log.info("writing the result of %s to %s", self.derivation.source.label, folder)
         table, warnings = self.package.write(folder, observers_of(watchers))
-        return table, [*map(warning, warnings), *(watcher.verdict() for watcher in watchers)]
+        return table, [
+            *map(warning, warnings),
+            *accepting((watcher.verdict() for watcher in watchers), self.derivation.accept),
+        ]

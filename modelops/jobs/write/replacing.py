@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from modelops.base.errors import InputError
@@ -16,6 +17,7 @@ from modelops.storage.local import LocalLocation, os_errors
 
 # MLflow's usual roots, and the folder that it gives each run and logged model below any root.
 _IN_A_STORE = re.compile(r"(?:^|.*?/)(mlruns|mlartifacts|(m-)?[0-9a-f]{32}/artifacts|mlflow\.db)(?=/|$)")
+_EXPENDABLE = re.compile(r"(.*/)?(__pycache__/|\.gitattributes|\.DS_Store|\._[^/]*)")
 _DATABASE = b"SQLite format 3\0"
 _ELSEWHERE = "choose another output."
 
@@ -38,6 +40,12 @@ def require_replaceable_files(paths: Sequence[Path], overwrite: bool, needed: Se
         if _is_database(path):
             raise InputError(f"{path} is a database, such as an MLflow store or a hook queue.", _ELSEWHERE)
     refuse_existing(paths, overwrite)
+
+
+def refuse_losing_a_program(source: Source, paths: Sequence[Path]) -> None:
+    """Refuse to put plain weights in the place of a source that holds its network too."""
+    if any(_place(path) in _real_files(source) for path in paths) and source.checkpoint.is_program:
+        raise InputError(f"{source.label} holds a network, and only its weights would take its place.", _ELSEWHERE)
 
 
 def require_replaceable_folder(path: Path, overwrite: bool, source: Source, others: Sequence[Source]) -> None:
@@ -72,7 +80,7 @@ def is_at(source: Source, folder: Path) -> bool:
 
 def _one_model(files: Files, shown: Path, source: Source) -> str | None:
     """Describe the model that the files make up, or return None if there are none. Anything else is refused."""
-    if not (everything := [*files.paths, *files.unlisted]):
+    if not (everything := list(filterfalse(_EXPENDABLE.fullmatch, [*files.paths, *files.unlisted]))):
         return None
     hint = "--overwrite replaces one model and nothing else; choose another output, or move those files away."
     container = source.container
@@ -88,7 +96,7 @@ def _one_model(files: Files, shown: Path, source: Source) -> str | None:
         *model.stale,
         *others,
         *stores,
-        *(path for path in model.left_behind if not path.endswith("__pycache__/")),
+        *filterfalse(_EXPENDABLE.fullmatch, model.left_behind),
     ]:
         raise InputError(f"{shown} holds more than its model: replacing it would lose {_outline(lost)}.", hint)
     return f"a {model.kind} model of {counted(len(model.files.paths), 'file')}: {_outline(model.files.paths)}"

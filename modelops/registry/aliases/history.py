@@ -5,6 +5,7 @@ are enough. Who moved the alias, and when, is in a tag of the version that took 
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,13 +91,13 @@ class Alias:
         self._point_at(version)
         self._save(tuple(earlier))
 
-    def log(self, number: int, before: int | None, by: str | None = None, at: str | None = None) -> None:
-        """Note on a version who gave it this alias, and when."""
+    def log(
+        self, number: int, before: int | None, by: str | None = None, at: str | None = None, flags: Sequence[str] = ()
+    ) -> None:
+        """Note on a version who gave it this alias, when, and with which `flags` that overrode a check."""
         if version := find_version(self.store, self.model, number):
-            key, entry = (
-                _tag(tags.ALIAS_LOG, self.name),
-                f"{at or now()} from {_holder_text(before)} by {by or user()[:64]}",
-            )
+            key = _tag(tags.ALIAS_LOG, self.name)
+            entry = " ".join([f"{at or now()} from {_holder_text(before)} by {by or user()[:64]}", *flags])
             entries = dict.fromkeys([*filter(None, version.tags.get(key, "").split("; ")), entry])
             tag_version(self.store, version, key, "; ".join(list(entries)[-_KEPT_MOVES:]))
 

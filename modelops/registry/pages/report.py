@@ -27,7 +27,7 @@ from modelops.registry.runs import Run
 
 _DESCRIPTION_ROOM = 3400
 """How long a new description may be. MLflow's column holds 5,000 characters, and lists are added to it later."""
-_MARKS = {"passed": "✓ passed", "failed": "✗ **failed**", "not run": "○ not run"}
+_MARKS = {"passed": "✓ passed", "failed": "✗ **failed**", "accepted": "⚠ **accepted**", "not run": "○ not run"}
 
 
 def summary(record: Record) -> str:
@@ -37,7 +37,7 @@ def summary(record: Record) -> str:
         return f"No version was made: {counted(tally['failed'], 'check')} failed."
     done = record.headline if len(record.headline) <= 160 else f"{record.headline[:159]}…"
     is_news = record.layout != UNKNOWN.name and record.layout not in done
-    skipped = f", {tally['not run']} not run" if tally["not run"] else ""
+    skipped = "".join(f", {tally[outcome]} {outcome}" for outcome in ("accepted", "not run") if tally[outcome])
     return f"{done}. {f'Layout {record.layout}. ' * is_news}{counted(tally['passed'], 'check')} passed{skipped}."
 
 
@@ -184,7 +184,7 @@ def _kept_classes(names: Sequence[str], limit: int) -> list[str]:
 
 
 def _worst_first(checks: Sequence[Check]) -> list[Check]:
-    return sorted(checks, key=lambda check: check.outcome != "failed")
+    return sorted(checks, key=lambda check: (check.outcome != "failed", check.outcome != "accepted"))
 
 
 def _ancestor(ancestor: Ancestor, record: Record) -> str:

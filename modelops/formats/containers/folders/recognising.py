@@ -24,9 +24,10 @@ CHECKPOINT = "checkpoint"
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _MLFLOWS_OWN = re.compile(r"(code|components)/.*|python_model\.pkl|(.*/)?\..*")
 _OTHER_WEIGHTS = re.compile(
-    r"(.*/)?((checkpoint-|pytorch_model_fsdp_)[0-9]+/.*|pytorch_model_fsdp(_[0-9]+)?\.bin"
-    r"|[^/]*\.mlpackage/.*|consolidated[^/]*\.(pth|safetensors)(\.index\.json)?|openvino_[^/]*\.(bin|xml)"
-    r"|(tf|flax|diffusion_flax)_model[^/]*|[^/]*\.(onnx|onnx_data|onnx\.data|gguf|tflite|mlmodel|ot|h5|msgpack))"
+    r"(.*/)?((checkpoint-[0-9]+|pytorch_model_fsdp_[0-9]+|onnx|openvino|coreml|model[^/]*\.mlpackage)/.*"
+    r"|pytorch_model_fsdp(_[0-9]+)?\.bin|consolidated[^/]*\.(pth|safetensors)(\.index\.json)?"
+    r"|openvino_[^/]*\.(bin|xml)|(tf|flax|diffusion_flax|rust)_model[^/]*|[^/]*\.(gguf|tflite)"
+    r"|model[^/]*\.(onnx|onnx_data|onnx\.data|mlmodel|ot|h5|msgpack))"
 )
 """Files that hold the same network for another runtime, or from earlier in its training."""
 
@@ -137,11 +138,18 @@ def config_of(network: Network) -> str:
     )
 
 
-def is_stale(path: str, kind: str, root: str) -> bool:
+def is_stale(path: str, files: Files, kind: str, root: str, networks: Sequence[Network]) -> bool:
+    """Whether a file that the loader does not use is known to be another copy of the weights."""
     if kind == CHECKPOINT:
         return path == "data/model.pt2"  # beside a model.pth, which is the one that MLflow loads
     folder, name = posixpath.split(path)
     if root and not path.startswith(f"{root}/"):
         return False
-    is_whole_pipeline = kind == "diffusers" and folder == root and name.endswith((".safetensors", ".ckpt"))
-    return bool(Naming.of(name) or SHARD.fullmatch(name) or _OTHER_WEIGHTS.fullmatch(path) or is_whole_pipeline)
+    if _OTHER_WEIGHTS.fullmatch(path):
+        return True
+    if Naming.of(name) or SHARD.fullmatch(name):
+        return folder == root or any(network.folder == folder for network in networks)
+    # A whole pipeline in one file, even in half the precision, is far larger than a LoRA or an embedding.
+    is_beside_a_pipeline = kind == "diffusers" and folder == root and name.endswith((".safetensors", ".ckpt"))
+    weights = (files.sizes[file] for network in networks for file in network.weight_files)
+    return is_beside_a_pipeline and 4 * files.sizes[path] >= sum(weights)
