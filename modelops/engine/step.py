@@ -63,6 +63,10 @@ class Step:
     effects: Effects | Callable[[Checkpoint, Any], Effects]
     accepts: tuple[str, ...] = ("*",)
     to: str | None = None
+    reverse: Callable[[Any], Params] | None = None
+    """Gives the parameters with which the step undoes what it does with these, for `--reverse`."""
+    settle: Callable[[Checkpoint, Any], Params] | None = None
+    """Fills in parameters by asking a library about the step's input. They are recorded, so a replay need not ask."""
 
     @property
     def summary(self) -> str:
