@@ -31,9 +31,9 @@ def features(
         typer.Option("--pad-frames", metavar="N", help="A fixed length (390 for the Ascend LSTM). Else the longest."),
     ] = None,
     remainder: Annotated[
-        Literal["drop", "keep", "pad"],
-        typer.Option("--remainder", case_sensitive=False, help="What becomes of a last batch that is not full."),
-    ] = "drop",
+        Literal["drop", "keep", "pad"] | None,
+        typer.Option("--remainder", case_sensitive=False, help="Needed if the last batch is not full."),
+    ] = None,
     root: Annotated[
         str | None, typer.Option("--root", metavar="DIR", help="Where relative paths start. Else the working folder.")
     ] = None,

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from glob import escape
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -16,9 +17,9 @@ from modelops.base.errors import InputError, NothingToDoError, listed
 from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import parse_json
-from modelops.checkpoint.findings import Finding, Headline, Metric, Note, warning
+from modelops.checkpoint.findings import Check, Finding, Headline, Metric, Note, warning
 from modelops.checkpoint.network import Alignment, Network
-from modelops.checkpoint.places import Place, keys_of, name_of, patterns_for
+from modelops.checkpoint.places import Place, keys_of, name_of, patterns_for, tensors_in
 from modelops.checkpoint.training import is_training_file
 from modelops.checkpoint.tree import path_of
 from modelops.checkpoint.weights import is_named_average, is_weight
@@ -27,6 +28,7 @@ from modelops.engine.step import Effects, Params, step
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.general_steps.blockwise import BLOCK_VALUES, blocks, recomputed
 from modelops.general_steps.reach import optimizer_warnings, require_networks
+from modelops.general_steps.row_names import differing_row_names
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import FLOATS, Chunk
 from modelops.tensors.tensor import Tensor
@@ -34,6 +36,8 @@ from modelops.tensors.tensor import Tensor
 _AVERAGED = (*FLOATS, "complex64", "complex128")
 _OF_ONE_SAVE = re.compile(r"_.*|(torch_)?dtype|.*_version|use_cache|transformers_weights")
 """Config keys that describe one save and not what the weights mean, so differences in them are ignored."""
+_FACTOR = re.compile(r"lora[._](embedding_)?(a|b|up|down)\b|\b(hada|lokr)_w[12]", re.I)
+_MASK = re.compile(r"(weight|bias)\w*_mask$|\bparametrizations\..*\.mask$")
 
 
 def _numbers(value: object) -> object:
@@ -66,7 +70,11 @@ class Average(Params):
         return [weight / math.fsum(weights) for weight in weights]
 
 
-@step("average", revision=2, effects=lambda checkpoint, _: Effects(changes=patterns_for(*checkpoint.anatomy.networks)))
+def _effects(checkpoint: Checkpoint, _: Average) -> Effects:
+    return Effects(changes=(*patterns_for(*checkpoint.anatomy.networks), *map(escape, _loose_emas(checkpoint))))
+
+
+@step("average", revision=3, effects=_effects)
 def average(checkpoint: Checkpoint, params: Average) -> Checkpoint:
     """Replace the weights by their mean over this checkpoint and others with the same keys and shapes.
 
@@ -84,28 +92,92 @@ def average(checkpoint: Checkpoint, params: Average) -> Checkpoint:
     if not any(shares[1:]):
         raise NothingToDoError("every --other has the weight 0, so the average is the model as it is.")
 
-    result, averaged, means = checkpoint, set[str](), dict[tuple[Data, ...], Data]()
-    for place, network in networks.items():
-        if not all(place in other.states for other in others):
-            continue
-        changed = {}
-        for key, tensor in network.tensors.items():
-            if tensor.dtype.name in _AVERAGED:
-                terms = [tensor, *(other.states[place][key] for other in others)]
-                mean = _mean(terms, shares)
-                # Names that are tied in every parent stay tied.
-                changed[key] = replace(mean, data=means.setdefault(tuple(term.data for term in terms), mean.data))
-        result = result.with_items(place, changed)
-        averaged |= {path_of(*place, key) for key in changed}
+    terms = {
+        path_of(*place, key): [tensor, *(other.states[place][key] for other in others)]
+        for place, network in networks.items()
+        if all(place in other.states for other in others)
+        for key, tensor in network.tensors.items()
+    }
+    alone = [name_of(place) for place in networks if not all(place in other.states for other in others)]
+    loose = [_loose_emas(parent.checkpoint) for parent in params.other]
+    for path, tensor in _loose_emas(checkpoint).items():
+        if all(path in theirs and _kind(theirs[path]) == _kind(tensor) for theirs in loose):
+            terms[path] = [tensor, *(theirs[path] for theirs in loose)]
+        else:
+            alone.append(path)
+
+    averaged, means = dict[str, Tensor](), dict[tuple[Data, ...], Data]()
+    for path, tensors in terms.items():
+        if tensors[0].dtype.name in _AVERAGED:
+            mean = _mean(tensors, shares)
+            # Names that are tied in every parent stay tied.
+            averaged[path] = replace(mean, data=means.setdefault(tuple(term.data for term in tensors), mean.data))
     if not averaged:
         raise NothingToDoError("it matched nothing: the checkpoint has no floating-point weights.")
-    return result.with_findings(
+    return checkpoint.map_tensors(lambda path, tensor: averaged.get(path, tensor)).with_findings(
         Headline(f"Averaged {len(shares)} checkpoints"),
         Metric("average.checkpoints", len(shares)),
         Metric("average.tensors", len(averaged)),
+        *(check for check in _checks(checkpoint, params, terms, alone) if check.outcome == "failed"),
         *(warning(text) for other in others for text in other.warnings),
-        *_about_the_rest(checkpoint, averaged),
+        *_about_the_rest(checkpoint, set(averaged)),
     )
+
+
+def _loose_emas(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The tensors, by path, of the EMAs that are not among the networks, as in a callback or a list."""
+    anatomy = checkpoint.anatomy
+    return {
+        path: tensor
+        for place, node in anatomy.loose_averages.items()
+        if is_named_average(*place)
+        for path, tensor in tensors_in(node, place).items()
+        if path not in anatomy.weights and tensor.shape
+    }
+
+
+def _checks(
+    checkpoint: Checkpoint, params: Average, terms: Mapping[str, Sequence[Tensor]], alone: Sequence[str]
+) -> Iterator[Check]:
+    """Check that the mean of the tensors is the mean of the models. `alone` names the EMAs that a parent lacks."""
+    counting = [number for number, share in enumerate(params.shares) if number and share]
+
+    def differs(path: str) -> bool:
+        return not all(terms[path][0].equals(terms[path][number]) for number in counting)
+
+    yield Check.of(
+        "the parents have the same labels, tokens and speakers",
+        [
+            f"{name} differs in {parent}"
+            for parent in (params.other[number - 1] for number in counting)
+            for name in differing_row_names(checkpoint, parent.checkpoint)
+        ],
+        id="parents",
+        hint="Average checkpoints whose rows mean the same, such as those of one run.",
+    )
+    yield Check.of(
+        "no LoRA factor or pruning mask is blended",
+        [path for path in terms if (_FACTOR.search(path) or _MASK.search(path)) and differs(path)],
+        id="average",
+        hint="Merge each adapter, or make each pruning permanent, and average the results.",
+    )
+    yield Check.of(
+        "no quantised weight is taken from one parent",
+        [path for path, (own, *_) in terms.items() if _may_be_quantised(path, own) and differs(path)],
+        id="quantised",
+        hint="Average the checkpoints that they were made from, and quantise the result.",
+    )
+    yield Check.of(
+        "every EMA is averaged too",
+        [f"{name} is not in every parent" for name in alone],
+        id="ema",
+        hint="Loaders that prefer an EMA would serve --model alone. Remove it first, with --apply drop-keys --entry.",
+    )
+
+
+def _may_be_quantised(path: str, tensor: Tensor) -> bool:
+    is_narrow_integer = tensor.dtype.name not in (*_AVERAGED, "int64", "bool")
+    return path.endswith("zero_point") or (is_narrow_integer and len(tensor.shape) > 1)
 
 
 def _mean(terms: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
@@ -153,9 +225,7 @@ def _pair_up(base: Checkpoint, parent: Parent) -> _Other:
             other.states[place], problems = _match(weights[place], theirs[twin])
             where = f"{parent}, {name_of(twin)}" if len(weights) > 1 else parent
             other.problems += [f"{where}: {problem}" for problem in problems]
-        elif place != main and is_named_average(*place):
-            other.warnings.append(f"{name_of(place)} was not averaged, because {parent} has none.")
-        else:
+        elif place == main or not is_named_average(*place):
             other.problems.append(f"{parent} has no weights to go with those of {name_of(place)}.")
     if spare:
         other.warnings.append(f"These weights of {parent} are not in the average: {some(map(name_of, spare))}.")
@@ -203,10 +273,6 @@ def _is_packed(key: str, item: Any) -> bool:
 
 
 def _differing_sidecars(base: Checkpoint, other: Checkpoint) -> Iterator[str]:
-    """Yield the sidecars that differ.
-
-    Weights of equal shape may mean different things under another config or list of speakers.
-    """
     ours, theirs = _sidecars_by_role(base), _sidecars_by_role(other)
     for role in [role for role in ours if role in theirs and role[1] != MLMODEL]:
         (path, content), (_, their_content) = ours[role], theirs[role]
@@ -249,8 +315,3 @@ def _about_the_rest(checkpoint: Checkpoint, averaged: set[str]) -> Iterator[Find
         yield Note(f"These tensors are those of --model, and not averages: {some(rest)}.")
     if any(path.endswith("running_var") for path in averaged):
         yield Note("Batch norm statistics were averaged too. Measuring them anew on data is usually more accurate.")
-    if checkpoint.anatomy.configs.named("adapter_config.json"):
-        yield warning(
-            "The mean of adapters' factors does not give the mean of their changes. "
-            "For that, merge each adapter, and average the results."
-        )

@@ -15,7 +15,7 @@ def export_features(
     *,
     batchsize: int,
     pad_frames: int | None = None,
-    remainder: Remainder = "drop",
+    remainder: Remainder | None = None,
     root: RefLike | None = None,
     model: str | None = None,
     output: str | os.PathLike[str] | None = None,
@@ -32,6 +32,7 @@ def export_features(
         batchsize: How many utterances go in each file.
         pad_frames: Pad every batch to this many frames. By default, each is padded to its longest utterance.
         remainder: What to do with a last batch that is not full: `drop` it, `keep` it, or `pad` it with zero rows.
+            By default, such a batch is an error.
         root: Where the recipe's relative paths start. By default, within the folder or version that `conf` names, or
             else in the working folder.
         model: The registry version that the export is for. By default, the version that the input is read from.

@@ -36,6 +36,8 @@ class Jobs:
             "features",
             "--batchsize",
             4,
+            "--remainder",
+            "drop",
             "--pad-frames",
             400 + number,
         ]

@@ -1,5 +1,6 @@
 """average gives the mean that torch computes in float64."""
 
+import json
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -116,12 +117,72 @@ def test_state_dicts_pair_by_name_and_the_rest_is_the_models():
     means = {"state_dict": mean([network(0), network(2)]), "ema_state_dict": mean([network(1), network(3)])}
     torch.testing.assert_close(torch.load("out.pt"), base | means)
 
-    reply = ok(*job(base, network(2)), "--apply", "strip-training-state")
-    assert reply["warnings"] == [
-        f"ema_state_dict was not averaged, because {Path('1.pt').resolve().as_uri()} has none."
-    ]
+    message = fails(3, *job(base, network(2)))
+    assert "ema_state_dict is not in every parent" in message and "--accept ema" in message
+    command = job(base, network(2))
+    ok(*command[:3], "--apply", "drop-keys", "--entry", "ema_state_dict", *command[3:])
     torch.testing.assert_close(torch.load("out.pt")["state_dict"], means["state_dict"])
     assert "with those of D" in fails(2, *job({"G": network(0), "D": network(1)}, {"G": network(2)}))
+
+
+def test_an_ema_in_a_callback_or_a_list_is_averaged_too():
+    def saved(value):
+        state = {"fc.weight": torch.full((2,), value)}
+        callbacks = {"EMA": {"ema_state_dict": {"fc.weight": state["fc.weight"] * 10}}}
+        return {"state_dict": state, "callbacks": callbacks, "ema": {"shadow_params": [state["fc.weight"] * 100]}}
+
+    ok(*job(saved(1.0), saved(3.0)))
+    torch.testing.assert_close(torch.load("out.pt"), saved(2.0))
+    assert "--accept ema" in fails(3, *job(saved(1.0), saved(3.0)["state_dict"]))
+
+
+@pytest.mark.parametrize(
+    ("key", "dtype", "check"),
+    [
+        ("fc.lora_A.weight", torch.float32, "average"),
+        ("lora_unet_fc.lora_up.weight", torch.float32, "average"),
+        ("fc.weight_mask", torch.float32, "average"),
+        ("fc.parametrizations.weight.0.mask", torch.bool, "average"),
+        ("fc.W_q", torch.uint8, "quantised"),
+    ],
+)
+def test_tensors_whose_mean_means_nothing_may_only_be_shared(key, dtype, check):
+    one, other = ({"fc.bias": torch.full((2,), n), key: torch.eye(2).to(dtype)} for n in (1.0, 3.0))
+    ok(*job(one, other))
+    command = job(one, other | {key: other[key].flip(0)})
+    assert f"--accept {check}" in fails(3, *command)
+    ok(*command, "--accept", check)
+
+
+def tokenizer(*tokens, **options):
+    return json.dumps({"model": {"vocab": {token: row for row, token in enumerate(tokens)}}, **options})
+
+
+@pytest.mark.parametrize(
+    ("file", "own", "alike", "unlike"),
+    [
+        ("tokenizer.json", tokenizer("a", "b"), tokenizer("a", "b", padding={"pad_id": 0}), tokenizer("b", "a")),
+        ("vocab.txt", "a\nb\n", "\ufeffa\r\nb", "b\na\n"),
+        ("spk_map.json", '{"a": 0, "b": 1}', '{"b":1,"a":0}', '{"a": 1, "b": 0}'),
+        ("config.json", '{"id2label": {"0": "a"}}', '{"id2label": {"0": "a"}, "n": 1}', '{"id2label": {"0": "b"}}'),
+    ],
+)
+def test_parents_must_name_their_rows_alike(file, own, alike, unlike):
+    for value, (folder, text) in enumerate({"own": own, "alike": alike, "unlike": unlike}.items()):
+        Path(folder).mkdir()
+        save_file({"fc.weight": torch.full((2,), float(value))}, f"{folder}/model.safetensors")
+        Path(folder, "config.json").write_text('{"model_type": "toy"}')
+        Path(folder, file).write_bytes(text.replace('{"id2label', '{"model_type": "toy", "id2label').encode())
+    command = ("transform", "--model", "own", "--output", "out", "--apply", "average", "--other")
+    assert "--accept parents" in fails(3, *command, "unlike")
+    ok(*command, "alike")
+
+
+def test_labels_inside_the_checkpoint_count_too():
+    states = [
+        {"state_dict": network(n), "meta": {"CLASSES": names}} for n, names in enumerate([["a", "b"], ["b", "a"]])
+    ]
+    assert "classes differs in" in fails(3, *job(*states))
 
 
 @pytest.mark.parametrize(("base", "other"), [("shards", "bin"), ("bin", "shards")])

@@ -28,14 +28,15 @@ _PREVIEWED = 4
 class Batching:
     batchsize: int
     pad_frames: int | None = None
-    remainder: Remainder = "drop"
+    remainder: Remainder | None = None
+    """What becomes of a last batch that is not full. With None, there must not be one."""
     preview: bool = True
 
     def __post_init__(self) -> None:
         require_count("--batchsize", self.batchsize, 1_000_000)
         if self.pad_frames is not None:
             require_count("--pad-frames", self.pad_frames, 10_000_000)
-        if self.remainder not in get_args(Remainder):
+        if self.remainder not in (None, *get_args(Remainder)):
             raise InputError(f"--remainder must be drop, keep or pad, not {self.remainder!r}.")
 
 
@@ -56,18 +57,27 @@ class FeatureExporter:
     def __init__(self, recipe: KaldiRecipe, batching: Batching) -> None:
         self._recipe, self._batching = recipe, batching
         count = len(recipe.entries)
-        self._exported = count - (count % batching.batchsize if batching.remainder == "drop" else 0)
+        left = count % batching.batchsize
+        self._exported = count - (0 if batching.remainder in ("keep", "pad") else left)
         if not self._exported:
             raise InputError(
                 f"{recipe.scp_name} has {counted(count, 'utterance')} ({some(item.id for item in recipe.entries)}), "
                 f"too few for one batch of {batching.batchsize:,}, so the export would be empty.",
                 "lower --batchsize, or pass --remainder keep or --remainder pad.",
             )
+        if left and batching.remainder is None:
+            raise InputError(
+                f"{recipe.scp_name} has {counted(count, 'utterance')}, which leaves {left:,} for a last batch of "
+                f"{batching.batchsize:,}.",
+                "pass --remainder pad to fill it with zero rows, --remainder keep to write it short, or "
+                "--remainder drop to leave it out (in a hook rule, `remainder:`).",
+            )
 
     @property
     def settings(self) -> dict[str, Any]:
         numbers = {key: value for key, value in asdict(self._recipe.config).items() if isinstance(value, int)}
-        return asdict(self._batching) | numbers
+        # With only full batches, the export is the one that `drop` gives, and is found under the same key.
+        return asdict(self._batching) | {"remainder": self._batching.remainder or "drop"} | numbers
 
     def inputs(self) -> Sequence[ExportInput]:
         return self._recipe.origins()

@@ -1,4 +1,4 @@
-"""Removing speakers from a config, and the warnings for whoever trains with it next."""
+"""Removing speakers from a config, and what that means for whoever trains with it next."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -21,11 +21,6 @@ def without_speakers(config: Config, dropped: Collection[int]) -> Config:
 
 
 def edit_warnings(old: Config, new: Config) -> Iterator[Note]:
-    if (bases := old.listed("base_config")) and (inherited := _lists_left_out(old)):
-        yield warning(
-            f"{old.file} has no {' or '.join(inherited)} of its own, and inherits from {some(bases)}. "
-            "Inherited lists are edited only in a file that is among the sidecars; take the speakers out of any other."
-        )
     if _has_prefixes(old) and not _has_prefixes(new):
         yield warning(f"test_prefixes in {new.file} is now empty, which stops training. Add an item of a kept speaker.")
     if old.is_1x and (rows := new.parallel_rows()) != list(range(len(rows))) and rows != old.parallel_rows():
@@ -35,12 +30,18 @@ def edit_warnings(old: Config, new: Config) -> Iterator[Note]:
         )
 
 
-def _lists_left_out(config: Config) -> list[str]:
-    if config.entries():
-        return []
-    if not config.listed("speakers"):
-        return ["`speakers`"] if config.is_1x else ["`datasets`", "`speakers`"]
-    return [f"`{key}`" for key in ("raw_data_dir", "test_prefixes") if key not in config.settings]
+def unedited_lists(configs: Sequence[Config], dropped: Collection[int]) -> Iterator[str]:
+    """Yield a problem for each config whose lists of data sets lie partly or wholly where no edit reaches them."""
+    is_parallel = any(row in dropped for config in configs for row in config.parallel_rows())
+    for config in (config for config in configs if not config.entries()):
+        bases, has_speakers = some(config.listed("base_config")), bool(config.listed("speakers"))
+        inherited = [key for key in ("raw_data_dir", "test_prefixes") if key not in config.settings]
+        if bases and not any(other.rows() or other.is_1x for other in configs):
+            yield f"{config.file} inherits its speakers from {bases}, so give that file too, with --with"
+        elif bases and inherited and _edit_parallel_lists(config, dropped):
+            yield f"{config.file} inherits {some(inherited)}, which must stay in step with `speakers`, so copy that in"
+        elif is_parallel and not has_speakers and any(map(config.listed, ("raw_data_dir", "spk_ids", "test_prefixes"))):
+            yield f"{config.file} has lists that must stay in step with another file's `speakers`, so copy that in"
 
 
 def _has_prefixes(config: Config) -> bool:

@@ -9,7 +9,7 @@ from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Note, warning
-from modelops.families.diffsinger.config_edits import edit_warnings, without_speakers
+from modelops.families.diffsinger.config_edits import edit_warnings, unedited_lists, without_speakers
 from modelops.families.diffsinger.configs import Config, read_configs
 from modelops.families.diffsinger.owners import OWNERS, Owners, read_owners
 from modelops.families.diffsinger.selection import Speaker, dropped_rows, listed_rows
@@ -134,18 +134,23 @@ class Drop:
             yield from edit_warnings(old, new)
         for other in roster.other_configs:
             yield warning(f"{other.file} is for the {other.category} model, so it was not edited. Edit that model too.")
-        yield from self._shift_warnings() if roster.shifting.rows else self._unknown_shift_warnings()
+        yield from self._shift_warnings()
         if refilled := self.refilled:
             yield warning(
                 f"Rows {some(refilled, 20)} were filled again: an earlier drop filled them from a row that goes now."
             )
+
+    def problems(self) -> Iterator[str]:
+        """Yield each way in which a dropped speaker may survive, or a sidecar be left wrong, with its way out."""
+        roster = self.roster
+        yield from unedited_lists(roster.configs, self.dropped)
         idle = roster.vacant.rows - set(self.dropped)
         if stale := [name for name, row in (roster.names or {}).items() if row in idle]:
-            yield warning(f"{MAP} still names {some(stale)}, whose rows are zero. Drop them too, to remove the names.")
+            yield f"{MAP} still names {some(stale)}, whose rows are zero, so drop them too"
         if twins := self._copies_among(self.kept):
-            yield warning(
-                f"Kept rows {some(twins, 20)} are identical to dropped ones, so they still give those voices."
-            )
+            yield f"rows {some(twins, 20)} are identical to dropped ones and give those voices, so drop them too"
+        if category_of(roster.checkpoint) == "acoustic" and roster.speakers.intersection(self.dropped):
+            yield from self._unsettled_shifts()
 
     def _copies_among(self, rows: Iterable[int]) -> list[int]:
         """Return the `rows` that are identical to the row of a speaker who is being dropped."""
@@ -198,33 +203,27 @@ class Drop:
                 f"Rows {some(left, 20)} are kept, though they are the pitch-shifted rows of a speaker who is not. "
                 "They still give that voice."
             )
-        if not shifting.is_recorded:
-            yield from self._assumptions()
 
-    def _assumptions(self) -> Iterator[Note]:
-        """Warn where the configs do not settle which rows are the pitch-shifted ones."""
-        shifting, count = self.roster.shifting, len(self.roster.table)
-        if any((rows := config.parallel_rows()) != list(range(len(rows))) for config in self.roster.configs):
-            yield warning(
-                "The pitch-shifted rows were found by each data set's position, as DiffSinger v2.0.0 assigns them. "
-                "Here positions differ from the speakers' ids, so a trainer that goes by id used other rows."
+    def _unsettled_shifts(self) -> Iterator[str]:
+        """Yield the problems where the sidecars do not settle which rows are the pitch-shifted ones."""
+        roster, shifting = self.roster, self.roster.shifting
+        size, count = max(roster.speakers) + 1, len(roster.table)
+        if shifting.file is None and 2 * size <= count and (spare := [row for row in self.kept if row >= size]):
+            yield (
+                f"rows {some(spare, 12)} have no name, and some hold the dropped voices if fixed pitch shifting "
+                f"was on, so give the {CONFIG} that the trainer saved"
             )
-        size = min(shifting.all_rows)
-        if not self.roster.former.all_rows and count >= (size + 1) * (max(shifting.all_rows) // size + 1):
-            yield warning(
-                f"The pitch-shifted rows were taken to start at row {size}, as {shifting.file} implies. The table has "
-                "room for more speakers: if one with a higher id has left the config since, they lie elsewhere."
-            )
-
-    def _unknown_shift_warnings(self) -> Iterator[Note]:
-        roster = self.roster
-        if roster.shifting.file is not None or category_of(roster.checkpoint) != "acoustic":
+        if not shifting.rows or shifting.is_recorded:
             return
-        speakers = [*(roster.names or {}).values(), *(row for config in roster.configs for row in config.rows())]
-        size = max(speakers, default=len(roster.table)) + 1
-        spare = [row for row in self.kept if row >= size]
-        if spare and 2 * size <= len(roster.table):
-            yield warning(
-                f"Rows {some(spare, 12)} have no name and were left alone. No config says whether fixed pitch shifting "
-                f"was on; if it was, some hold the dropped voices. The {CONFIG} that the trainer saved would say."
+        turns = range(1, max(shifting.all_rows) // size + 1)
+        by_id = {row + turn * size for row in roster.speakers.intersection(self.dropped) for turn in turns}
+        if any(config.parallel_rows() for config in roster.configs) and (left := sorted(by_id & set(self.kept))):
+            yield (
+                "the pitch-shifted rows were found by each data set's position, as in DiffSinger v2.0.0, but a "
+                f"trainer that goes by id put the dropped voices in rows {some(left, 20)}, so drop those too"
+            )
+        if roster.names is None and not roster.former.all_rows and count >= (size + 1) * (len(turns) + 1):
+            yield (
+                f"the table has room for more speakers than {shifting.file} lists, which would move the "
+                f"pitch-shifted rows, so give the {MAP} that the trainer saved"
             )

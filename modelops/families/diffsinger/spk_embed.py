@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Finding, Metric, Note, warning
+from modelops.checkpoint.findings import Check, Finding, Metric, Note, warning
 from modelops.engine.step import Effects, Params, step
 from modelops.families.diffsinger import optimizer
 from modelops.families.diffsinger.fills import Fill, filled
@@ -24,6 +24,7 @@ from modelops.families.diffsinger.traces import Removal, trace_checks
 from modelops.tensors.data import Data
 from modelops.tensors.tensor import Tensor
 
+_CLEAN = "the speakers that were meant are gone, and the sidecars agree"
 _Speakers = Annotated[
     tuple[Speaker, ...] | None, BeforeValidator(lambda value: None if value is None else parse_speakers(value))
 ]
@@ -118,8 +119,10 @@ def spk_embed(checkpoint: Checkpoint, params: SpkEmbed) -> Checkpoint:
     result = checkpoint.map_tensors(lambda path, tensor: edited.get(path, tensor))
     for name, content in sidecars.items():
         result = result.with_sidecar(name, content)
+    problems = list(_problems(checkpoint, targets, params))
     return result.with_findings(
-        *_findings(checkpoint, targets, params),
+        *_findings(targets, params),
+        *([Check.of(_CLEAN, problems, id="speakers")] if problems else []),
         Metric("speakers.tables_edited", len(done)),
         Metric("speakers.moments_zeroed", len(targets.moments)),
         *trace_checks(result, removals),
@@ -132,7 +135,7 @@ def _removal(old: Table, new: Table, dropped: list[int], fill: Fill) -> Removal:
     return Removal(old, dropped, harmless)
 
 
-def _findings(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> Iterator[Finding]:
+def _findings(targets: _Targets, params: SpkEmbed) -> Iterator[Finding]:
     roster, dropped = targets.drop.roster, targets.drop.dropped
     names = roster.names or {}
     fill = f"random, from seed {params.seed}" if params.fill == "random" else params.fill
@@ -151,14 +154,17 @@ def _findings(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> It
             "--fill mean averages all rows, so the dropped rows can be solved from the result: a single one exactly, "
             "and of several, their sum. Use --fill mean-kept to leave nothing of them."
         )
-    for row in misleading_numbers(params.speakers, len(roster.table), names):
-        yield warning(f"{params.flag} {row} means row {row}, not the speaker named '{row}' in row {names[str(row)]}.")
-    if suspects := _unnamed_lookalikes(checkpoint, targets):
-        yield warning(
-            f"These have the table's shape but no name to know them by, and were not edited: {some(suspects)}. "
-            "If one is an averaged copy of the table, remove it with drop-keys."
-        )
     yield from targets.drop.warnings()
+
+
+def _problems(checkpoint: Checkpoint, targets: _Targets, params: SpkEmbed) -> Iterator[str]:
+    roster = targets.drop.roster
+    names = roster.names or {}
+    for row in misleading_numbers(params.speakers, len(roster.table), names):
+        yield f"{params.flag} {row} is read as row {row}, so for the speaker named '{row}' give row {names[str(row)]}"
+    for path in _unnamed_lookalikes(checkpoint, targets):
+        yield f"{path} has the table's shape and may be an average of it, so remove it first with drop-keys"
+    yield from targets.drop.problems()
 
 
 def _unnamed_lookalikes(checkpoint: Checkpoint, targets: _Targets) -> list[str]:
@@ -171,6 +177,6 @@ def _unnamed_lookalikes(checkpoint: Checkpoint, targets: _Targets) -> list[str]:
         for path, tensor in checkpoint.tensors().items()
         if tensor.shape in shapes
         and path not in targets.tables
-        and not path.startswith(f"{optimizer.ENTRY}/")
+        and not (path.startswith(f"{optimizer.ENTRY}/") and "/state/" in path)
         and not path.endswith(others)
     ]

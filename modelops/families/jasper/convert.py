@@ -9,13 +9,13 @@ from pydantic import Field
 from modelops.base.errors import CheckError, listed
 from modelops.base.yaml_text import dump_yaml, load_yaml
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Note, warning
+from modelops.checkpoint.findings import Check, Note, warning
 from modelops.checkpoint.state_dicts import rename_keys
 from modelops.engine.step import Effects, Params, step
 from modelops.families.jasper.architecture import read_architecture
 from modelops.families.jasper.config import config_files, read_config
 from modelops.families.jasper.keys import FRONT_END, RENAMES, TWIN, unwrapped, v2_name, weight_dicts
-from modelops.families.jasper.v1_config import lower_case, read_toml, translate
+from modelops.families.jasper.v1_config import features_that_v2_lacks, lower_case, read_toml, translate
 from modelops.tensors.tensor import Tensor
 
 _EFFECTS = Effects(
@@ -30,7 +30,7 @@ class ToV2(Params):
     init_ema: bool = Field(True, description="Fill missing EMA weights from the plain ones.")
 
 
-@step("jasper-v1-to-v2", revision=2, effects=_EFFECTS, accepts="jasper:v1", to="jasper:v2")
+@step("jasper-v1-to-v2", revision=3, effects=_EFFECTS, accepts="jasper:v1", to="jasper:v2")
 def jasper_v1_to_v2(checkpoint: Checkpoint, params: ToV2) -> Checkpoint:
     """Give Jasper's weights their v2 names, ready to resume training in v2.
 
@@ -46,7 +46,11 @@ def jasper_v1_to_v2(checkpoint: Checkpoint, params: ToV2) -> Checkpoint:
     if None not in states:
         result = _with_scaler(result)
     result = _with_yaml_config(result)
-    return result.with_findings(*_front_end_warnings(checkpoint), *_training_warnings(result))
+    if problems := list(_other_features(checkpoint)):
+        hint = "Give the config that the weights were trained with, or convert without one."
+        check = Check.of("v2 computes the audio features of the training", problems, id="config", hint=hint)
+        result = result.with_findings(check)
+    return result.with_findings(*_training_warnings(result))
 
 
 def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,13 +69,16 @@ def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
     return renamed
 
 
-def _front_end_warnings(checkpoint: Checkpoint) -> Iterator[Note]:
-    """Warn if the dropped front-end buffers disagree with the config.
+def _other_features(checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield the signs that v2 would feed the network other features than it was trained on.
 
-    They are the only evidence of the audio settings that the weights were trained with.
+    The front end's buffers, which are dropped, are the only evidence of the training's audio settings.
     """
     if (config := read_config(checkpoint.sidecars)) is None:
         return
+    for file in config_files(checkpoint.sidecars, (".toml",)):
+        for setting in features_that_v2_lacks(read_toml(checkpoint.sidecars[file], file)):
+            yield f"{file} has {setting}, but v2 computes only unspliced mel filterbanks"
     state = {unwrapped(key): item for key, item in next(iter(weight_dicts(checkpoint).values())).items()}
     n_fft, rate, seconds = (config.features.get(key) for key in ("n_fft", "sample_rate", "window_size"))
     sizes = {"fb": n_fft // 2 + 1} if isinstance(n_fft, int) else {}
@@ -80,10 +87,7 @@ def _front_end_warnings(checkpoint: Checkpoint) -> Iterator[Note]:
     for name, size in sizes.items():
         buffer = state.get(key := f"{FRONT_END}featurizer.{name}")
         if isinstance(buffer, Tensor) and buffer.shape[-1:] != (size,):
-            yield warning(
-                f"{key} has shape {list(buffer.shape)}, where the config implies a length of {size}. v2 rebuilds it "
-                "from the config, so check that its audio settings are those of the training."
-            )
+            yield f"{key} has shape {list(buffer.shape)}, but the config implies a length of {size}"
 
 
 def _training_warnings(result: Checkpoint) -> Iterator[Note]:

@@ -40,6 +40,7 @@ _CUTOUTS = {
 _LISTS = ("kernel_size", "stride", "dilation")
 _WORDS = ("activation", "init_mode", "normalize", "window", "feat_type")
 _V1_ALWAYS = {"normalize_transcripts": True, "trim_silence": False}
+"""What v1 did, whatever its config said. v2 obeys these settings."""
 
 
 def read_toml(raw: bytes, name: str) -> dict[str, Any]:
@@ -54,6 +55,16 @@ def read_toml(raw: bytes, name: str) -> dict[str, Any]:
 def feature_type(toml: Mapping[str, Any]) -> Any:
     """Return the `feat_type` that v1 evaluates with. v2 has no such setting, so `translate` leaves it out."""
     return toml.get("input_eval", toml["input"]).get("feat_type", "logfbank")
+
+
+def features_that_v2_lacks(toml: Mapping[str, Any]) -> list[str]:
+    """List the settings that ask for anything but unspliced mel filterbanks."""
+    return [
+        f"{section}.{key} = {toml[section][key]!r}"
+        for section in ("input", "input_eval")
+        for key, usual in (("feat_type", "logfbank"), ("frame_splicing", 1))
+        if toml.get(section, {}).get(key, usual) != usual
+    ]
 
 
 def translate(toml: Mapping[str, Any], name: str) -> tuple[dict[str, Any], list[str]]:
@@ -95,13 +106,10 @@ def _translate(toml: Mapping[str, Any], name: str) -> tuple[dict[str, Any], list
     warnings = []
     for old, new in (("input_eval", "input_val"), ("input", "input_train")):
         section = toml.get(old, train)
-        config[new], unused = _input(section)
+        ignored = {key: value for key, value in _V1_ALWAYS.items() if section.get(key, value) != value}
+        config[new], unused = _input(section | ignored)
         left += [f"{old}.{key}" for key in unused]
-        for key, effective in _V1_ALWAYS.items():
-            if section.get(key, effective) != effective:
-                warnings.append(f"v1 ignored {key} = {str(not effective).lower()} in {name}, but v2 obeys it.")
-        if section.get("feat_type", "logfbank") != "logfbank" or section.get("frame_splicing", 1) != 1:
-            warnings.append(f"v2 computes only unspliced mel filterbanks, and {name} asks for other features.")
+        warnings += [f"v1 ignored {key} in {name}, so it is {str(ignored[key]).lower()} for v2." for key in ignored]
     if left:
         warnings.append(f"v2 has no place for {some(dict.fromkeys(left), 8)} of {name}.")
     return config, list(dict.fromkeys(warnings))

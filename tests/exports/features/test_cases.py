@@ -45,12 +45,12 @@ def assert_batch(found, expected, folder, atol):
 @pytest.mark.parametrize("folder", cases("features", "[!e]*/case.json"))
 def test_batches_are_those_of_the_original(folder):
     facts, args = arguments(folder)
-    result = ok(*args)
+    left = facts.get("remainder") or {"utterances": []}
+    result = ok(*args, *(["--remainder", "drop"] if left["utterances"] else []))
     assert set(tree("out/batches")) == set(tree(folder / "expected"))
     assert manifest()["vocabulary"] == facts["vocabulary"]
     for found, expected in zip(manifest()["batches"], facts["batches"], strict=True):
         assert_batch(found, expected, folder / "expected", facts["atol"])
-    left = facts.get("remainder") or {"utterances": []}
     assert [item["utterance"] for item in manifest()["dropped"]] == left["utterances"]
     assert result["metrics"]["utterances.dropped"] == len(left["utterances"])
     assert any("Dropped" in text for text in result["warnings"]) == bool(left["utterances"])
@@ -66,6 +66,18 @@ def test_bad_input_is_named_and_nothing_is_written(folder, tmp_path):
     message = fails(2, *arguments(folder)[1])
     assert [part for part in MESSAGES[folder.name] if part not in message] == []
     assert not list(tmp_path.iterdir())
+
+
+def test_no_utterance_is_dropped_unasked_even_if_an_earlier_export_did():
+    args = arguments(case("features", "skip_downsample_remainder"))[1]
+    assert "leaves 1 for a last batch of 3" in fails(2, *args) and not Path("out").exists()
+    ok(*args, "--remainder", "drop")
+    assert "--remainder pad" in fails(2, *args)
+
+
+def test_full_batches_are_the_same_export_as_with_drop(features):
+    ok(*features, "--output", "out", "--remainder", "drop")
+    assert ok(*features, "--output", "out")["status"] == "reused"
 
 
 def test_padded_remainder_is_the_kept_one_with_marked_zero_rows():

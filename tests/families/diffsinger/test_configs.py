@@ -65,8 +65,6 @@ def test_the_1x_form_keeps_its_names_of_data_sets():
 @pytest.mark.parametrize(
     ("config", "text"),
     [
-        ({"base_config": "voices.yaml"}, "no `datasets` or `speakers` of its own, and inherits from voices.yaml"),
-        ({"base_config": ["a", "b"], "speakers": ["alto", "bass"], "test_prefixes": ["x"]}, "no `raw_data_dir`"),
         ({"datasets": [ALTO, BASS | {"test_prefixes": ["x"]}]}, "test_prefixes in config.yaml is now empty"),
         ({"speakers": ["alto", "bass"], "test_prefixes": ["1:x"]}, "test_prefixes in config.yaml is now empty"),
         ({"datasets": [ALTO | {"test_prefixes": ["x"]}, BASS], "base_config": "configs/acoustic.yaml"}, None),
@@ -74,3 +72,29 @@ def test_the_1x_form_keeps_its_names_of_data_sets():
 )
 def test_what_would_go_wrong_in_training_is_warned_of(config, text):
     assert [text in warning for warning in dropping_bass({"config.yaml": config})] == ([True] if text else [])
+
+
+HEIR, SPEAKERS = {"base_config": "voices.yaml"}, {"speakers": ["alto", "bass"]}
+
+
+@pytest.mark.parametrize(
+    ("configs", "cause"),
+    [
+        ({"config.yaml": HEIR}, "inherits its speakers from voices.yaml"),
+        ({"config.yaml": HEIR | SPEAKERS | {"test_prefixes": ["x"]}}, "inherits raw_data_dir"),
+        (
+            {"config.yaml": HEIR | {"raw_data_dir": ["a", "b"]}, "voices.yaml": SPEAKERS | {"num_spk": 5}},
+            "in step with another file's",
+        ),
+    ],
+)
+def test_lists_that_no_edit_reaches_are_refused(configs, cause):
+    experiment(release(), NAMES, configs)
+    given = [word for name in configs for word in ("--with", f"singer/{name}")]
+    message = fails(3, *in_folder("--drop", "bass", *given))
+    assert cause in message and "--accept speakers" in message
+
+
+def test_inherited_lists_are_edited_in_the_file_that_has_them():
+    assert not dropping_bass({"config.yaml": HEIR, "voices.yaml": CONFIG})
+    assert saved_config("voices.yaml") == {"datasets": [ALTO]}

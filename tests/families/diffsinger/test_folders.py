@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from tests.families.diffsinger.singers import drop_in_folder, experiment, release, saved_config
-from tests.support.command_line import ok
+from tests.support.command_line import fails, ok
 
 NAMES = {"alto": 0, "bass": 1, "mezzo": 2, "tenor": 3, "treble": 4}
 CONFIG = {"datasets": [{"speaker": "alto", "spk_id": 0}, {"speaker": "bass", "spk_id": 1}]}
@@ -37,21 +37,17 @@ def test_a_folder_with_the_trainers_config_brings_no_other(store):
     assert ok("import", "singer", "--name", "singer")["status"] == "reused"
 
 
-def stale(reply):
-    return [text.split()[0] for text in reply["warnings"] if "is stale" in text]
-
-
-def test_an_edit_in_place_names_the_files_that_it_leaves_stale():
+def test_an_edit_in_place_may_not_leave_the_files_beside_it_stale():
     experiment(release(), NAMES, {"config.yaml": CONFIG})
-    first = ok("transform", "--model", "singer", *IN_PLACE, "--drop", "bass")
-    assert stale(first) == ["singer/config.yaml", "singer/spk_map.json"]
-    second = ok("transform", "--model", "singer", *IN_PLACE, "--drop", "tenor")
-    assert stale(second) == ["singer/spk_map.json"] and "still names bass" in second["warnings"][0]
-
-
-def test_a_map_that_the_job_never_saw_is_stale_too_and_the_advice_works():
-    experiment(release(), NAMES, {})
-    command = ("transform", "--model", "singer/model.ckpt", *IN_PLACE, "--drop", 1)
-    assert "--with singer/spk_map.json" in ok(*command)["warnings"][0]
-    ok(*command, "--with", "singer/spk_map.json")
+    command = ("transform", "--model", "singer", *IN_PLACE, "--drop", "bass")
+    message = fails(3, *command)
+    assert all(f"singer/{name} would be out of date" in message for name in ("config.yaml", "spk_map.json"))
+    ok(*command, "--accept", "sidecars")
     assert "bass" not in Path("singer/model.ckpt.sidecars/spk_map.json").read_text()
+
+
+def test_a_map_that_the_job_never_saw_is_stale_too():
+    experiment(release(), NAMES, {})
+    command = ("transform", "--model", "singer/model.ckpt", "--apply", "spk-embed", "--drop", 1, "--output")
+    assert "--accept sidecars" in fails(3, *command, "singer/model.ckpt", "--overwrite")
+    assert "--with singer/spk_map.json" in ok(*command, "singer/release.ckpt")["warnings"][0]

@@ -1,6 +1,7 @@
 """The rows that fixed pitch shifting adds, and the rows that an earlier drop left."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,12 +65,8 @@ LISTS = {"raw_data_dir": ["a", "b", "c"], "speakers": ["bass", "tenor", "alto"],
     ("config", "rows", "warning"),
     [
         (DATASETS | shifting(enabled=False), [1], ""),
-        (DATASETS | shifting(targets=[3]), [1, 4], "room for more speakers"),
-        (DATASETS | shifting(enabled=None), [1], "No config says"),
-        (DATASETS | {"base_config": "configs/acoustic.yaml"}, [1], "No config says"),
-        (LISTS | shifting(), [1, 3, 6], "each data set's position"),
+        (DATASETS | shifting(targets=[3]), [1, 4], ""),
         ({"datasets": ["choir"], "speakers": list(NAMES)} | shifting(enabled=None), [1, 4, 7], "will move"),
-        ({"base_config": "mine.yaml"} | shifting(), [1, 4, 7], "inherits from mine.yaml"),
     ],
 )
 def test_each_form_of_config_gives_its_own_rows(config, rows, warning):
@@ -77,6 +74,34 @@ def test_each_form_of_config_gives_its_own_rows(config, rows, warning):
     table, reply = drop_in_folder("--drop", "bass")
     assert zero_rows(table) == rows
     assert warning in " ".join(reply["warnings"]) and bool(warning) == bool(reply["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("config", "rows", "cause"),
+    [
+        (DATASETS | shifting(enabled=None), [1], "if fixed pitch shifting was on"),
+        (DATASETS | {"base_config": "configs/acoustic.yaml"}, [1], "if fixed pitch shifting was on"),
+        (LISTS | shifting(), [1, 3, 6], "in rows 4, 7"),
+        ({"base_config": "mine.yaml"} | shifting(), [1, 4, 7], "inherits its speakers from mine.yaml"),
+    ],
+)
+def test_a_drop_that_may_leave_the_voice_must_be_accepted(config, rows, cause):
+    singer(config)
+    assert cause in fails(3, *in_folder("--drop", "bass"))
+    assert zero_rows(drop_in_folder("--drop", "bass", "--accept", "speakers")[0]) == rows
+
+
+def test_a_table_with_room_for_more_speakers_needs_its_map():
+    singer(DATASETS | shifting(targets=[3]))
+    Path("singer/spk_map.json").unlink()
+    assert "room for more speakers" in fails(3, *in_folder("--drop", "1"))
+
+
+@pytest.mark.parametrize(("third", "cause"), [(TABLE[1], "identical to dropped ones"), (0 * TABLE[1], "names tenor")])
+def test_a_twin_of_a_dropped_row_or_a_name_without_a_voice_must_go_too(third, cause):
+    experiment(release(torch.stack([*TABLE[:2], third])), NAMES, {})
+    assert cause in fails(3, *in_folder("--drop", "bass"))
+    assert not drop_in_folder("--drop", "bass,tenor")[0][1:].any()
 
 
 def test_a_variance_model_has_no_shifted_rows():

@@ -15,7 +15,7 @@ from modelops.families.diffsinger import config_edits
 from modelops.families.diffsinger.configs import read_configs
 from modelops.families.diffsinger.selection import dropped_rows, parse_speakers
 from modelops.families.diffsinger.sidecars import read_names
-from tests.families.diffsinger.singers import edit, release
+from tests.families.diffsinger.singers import edit, refusal, release
 from tests.support.command_line import ok
 
 NAMES = {"alto": 0, "bass": 1, "mezzo": 2}
@@ -103,10 +103,11 @@ def test_a_name_matches_exactly_or_else_in_any_case_if_that_is_clear():
         dropped_rows("--drop", ["ANN"], 5, names)
 
 
-def test_a_number_is_a_row_even_if_it_is_also_a_name_and_an_emptied_map_is_pointed_out():
+def test_a_number_that_is_also_a_name_must_be_accepted_as_a_row_and_an_emptied_map_is_pointed_out():
     Path("spk_map.json").write_text('{"1": 0}')
-    _, reply = edit(release(), "--drop", "0,1", "--with", "spk_map.json")
-    assert "is now empty" in reply["warnings"][0] and "means row 1" in reply["warnings"][1]
+    assert "named '1' give row 0" in refusal(3, release(), "--drop", "1", "--with", "spk_map.json")
+    _, reply = edit(release(), "--drop", "0,1", "--with", "spk_map.json", "--accept", "speakers")
+    assert "is now empty" in reply["warnings"][0]
 
 
 def test_odd_names_become_metric_keys_that_mlflow_takes(store):

@@ -121,9 +121,10 @@ def test_a_bare_state_dict_is_edited_too():
     assert not edit(release()["state_dict"], "--drop", "1")[0][TABLE][1].any()
 
 
-def test_a_nameless_tensor_of_the_tables_shape_is_pointed_out():
-    result, reply = edit(release(shadow=[torch.ones(5, 32)]), "--drop", "1")
-    assert result["shadow"][0].all() and "shadow/0" in reply["warnings"][0]
+def test_a_nameless_tensor_of_the_tables_shape_must_be_removed():
+    tree = release(shadow=[torch.ones(5, 32)])
+    assert "shadow/0 has the table's shape" in refusal(3, tree, "--drop", "1")
+    assert "shadow" not in edit(tree, "--drop", "1", before=("--apply", "drop-keys", "--entry", "shadow"))[0]
 
 
 def across_chunks(row):
@@ -178,7 +179,7 @@ def test_a_cast_in_the_same_job_hides_nothing(steps):
 def test_rows_that_are_zero_or_equal_a_kept_one_are_not_searched_for():
     table = table_of(release())
     table[1], table[3] = 0, table[0]
-    _, reply = edit(release(table, bias=torch.zeros(64)), "--drop", "1,3")
+    _, reply = edit(release(table, bias=torch.zeros(64)), "--drop", "1,3", "--accept", "speakers")
     assert {check["outcome"] for check in reply["checks"] if "any tensor" in check["name"]} == {"not run"}
 
 

@@ -138,14 +138,17 @@ def test_other_spellings_give_the_same_yaml(change):
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        (("trim_silence = false", "trim_silence = true"), "v1 ignored trim_silence = true"),
         (("max_duration = 8.0", "cutout_z = 1"), "no place for input.cutout_z"),
         (("pad_to = 16", 'pad_to = "max"'), "no place for input_eval.pad_to = 'max'"),
-        (('"logfbank"', '"logspect"'), "only unspliced mel filterbanks"),
     ],
 )
 def test_what_does_not_carry_over_is_named(change, text):
     assert text in written(change)[1][0]
+
+
+def test_settings_that_v1_ignored_do_not_take_effect():
+    found, warnings = written(("silence = false", "silence = true"), ("transcripts = true", "transcripts = false"))
+    assert found == yaml.safe_load(YAML) and "v1 ignored trim_silence" in warnings[1]
 
 
 def test_a_yaml_config_of_the_users_own_is_not_replaced():

@@ -142,11 +142,17 @@ def test_a_config_of_another_network_stops_the_conversion(change, cause):
 
 
 @pytest.mark.parametrize(
-    ("change", "buffer"), [(("n_fft = 512", "n_fft = 1024"), "fb"), (("size = 0.02", "size = 0.025"), "window")]
+    ("change", "cause"),
+    [
+        (("n_fft = 512", "n_fft = 1024"), "featurizer.fb has shape"),
+        (("size = 0.02", "size = 0.025"), "featurizer.window has shape"),
+        (('"logfbank"', '"logspect"'), "only unspliced mel filterbanks"),
+    ],
 )
-def test_audio_settings_that_contradict_the_dropped_buffers_warn(change, buffer):
-    (text,) = converted(tones(), "--with", config(change))[0]["warnings"]
-    assert text.startswith(f"audio_preprocessor.featurizer.{buffer} has shape")
+def test_a_config_that_gives_other_features_than_the_trainings_must_be_accepted(change, cause):
+    message = refused(3, tones(), "--with", config(change))
+    assert cause in message and "--accept config" in message
+    converted(tones(), "--with", config(change), "--accept", "config")
 
 
 def test_a_sidecar_that_is_no_jasper_config_is_not_passed_over_in_silence():
