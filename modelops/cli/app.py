@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli import catalogue, checkpoints, diff, export, gc, history, listing, suggest, transform, upkeep
+from modelops.cli import aliases, catalogue, checkpoints, diff, export, gc, history, listing, suggest, transform, upkeep
 from modelops.cli.options import EPILOG, Command, command_group
 from modelops.cli.replies import Reply, announce
 
@@ -21,8 +21,8 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "suggest": suggest.suggest,
     "lineage": history.lineage,
     "verify": history.verify,
-    "promote": history.promote,
-    "rollback": history.rollback,
+    "promote": aliases.promote,
+    "rollback": aliases.rollback,
     "status": upkeep.status,
     "gc": gc.gc,
     "ui": upkeep.ui,

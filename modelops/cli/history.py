@@ -1,4 +1,4 @@
-"""The commands about a version's past, and about its aliases."""
+"""The commands about a version's past."""
 
 from __future__ import annotations
 
@@ -13,10 +13,7 @@ from modelops.cli.replies import Reply
 from modelops.cli.result_text import check_lines
 
 if TYPE_CHECKING:
-    from modelops.jobs.promotion import AliasMove
     from modelops.registry.relatives import Relative
-
-_Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias to move, such as champion.")]
 
 
 def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply:
@@ -80,34 +77,3 @@ def verify(
     return Reply(
         found, "\n".join([f"failed: {found.ref}", *(f"  {text}" for text in found.problems)]), CheckError.exit_code
     )
-
-
-def promote(
-    ref: options.Ref,
-    alias: _Alias,
-    file: options.File = None,
-    accept: options.Accept = None,
-    tracking_uri: options.TrackingUri = None,
-) -> Reply:
-    """Verify a version, then move an alias to it."""
-    from modelops.operations.promote import promote
-
-    return _moved(promote(ref, alias, file=file, accept=accept or (), tracking_uri=tracking_uri))
-
-
-def rollback(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
-    alias: _Alias,
-    tracking_uri: options.TrackingUri = None,
-) -> Reply:
-    """Give an alias back to its previous holder."""
-    from modelops.operations.promote import rollback
-
-    return _moved(rollback(name, alias, tracking_uri=tracking_uri))
-
-
-def _moved(move: AliasMove) -> Reply:
-    before = (
-        "" if move.previous is None else ", as before" if move.previous == move.version else f" (was v{move.previous})"
-    )
-    return Reply(move, f"{move.name}@{move.alias} is {move.name}@v{move.version}{before}")
