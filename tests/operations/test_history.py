@@ -18,7 +18,7 @@ def family(store_after, jasper_files):
         ("import", jasper_files / "jasper.pt", "--name", "jasper"),
         ("transform", "--model", "jasper@v1", "--with", jasper_files / "jasper.toml"),
         ("transform", "--model", "jasper@v2", "--apply", "strip-training-state", "--name", "slim"),
-        ("transform", "--model", "jasper@v1", "--no-init-ema"),
+        ("transform", "--model", "jasper@v1", "--no-init-ema", "--with", jasper_files / "jasper.toml"),
     )
 
 

@@ -81,7 +81,7 @@ def test_file_name_changes_only_with_the_format(store, jasper_v1):
     ok("transform", "--model", "jasper@v1")
     assert ok("pull", "jasper@v1", "--output", "a")["checkpoint"] == "a/weights.safetensors"
     assert ok("pull", "jasper@v1", "--output", "b", "--as", "torch")["checkpoint"] == "b/weights.pt"
-    assert ok("pull", "jasper@v2", "--output", "c")["checkpoint"] == "c/weights.pt"
+    assert ok("pull", "jasper@v2", "--output", "c")["checkpoint"] == "c/weights.safetensors"
     assert torch.load("b/weights.pt", weights_only=True).keys() == state.keys()
 
 

@@ -34,7 +34,7 @@ def test_both_versions_still_verify_pull_and_can_be_promoted(name, note):
     for number in (1, 2):
         warnings = [text for text in ok("verify", f"{name}@v{number}")["warnings"] if "file table" not in text]
         assert [note in text for text in warnings] == ([True] if note and number == 1 else [])
-        assert ok("promote", f"{name}@v{number}", "--alias", "live")["version"] == number
+        assert ok("promote", f"{name}@v{number}", "--alias", f"live-{number}")["version"] == number
     assert (file := pulled(f"{name}@v1")).read_bytes() == Path("inputs", file.name).read_bytes()
     assert torch.load(pulled(f"{name}@v2"), weights_only=False)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from modelops.formats.containers import finding
-from tests.support.command_line import ok
-from tests.support.folders import HALF, model, weights, write
+from tests.support.command_line import fails, ok
+from tests.support.folders import HALF, contents, model, weights, write
 
 
 def cast(source="base", output="out", *flags):
@@ -70,3 +71,32 @@ def test_a_lone_safetensors_file_keeps_its_metadata_or_says_that_it_cannot():
     assert cast("in.safetensors", "out.safetensors")["warnings"] == []
     assert safe_open("out.safetensors", "pt").metadata() == {"format": "pt", "alpha": "16"}
     assert "metadata: alpha" in cast("in.safetensors", "out.pt")["warnings"][0]
+
+
+def test_only_known_copies_of_the_weights_are_left_behind():
+    left = ["onnx/config.json", "model_quantized.onnx", "tf_model.h5", "rust_model.ot", "q4.gguf", "pytorch_model.bin"]
+    kept = ["prototypes.h5", "vad.onnx", "modeling_toy.py", "codec/model.safetensors"]
+    model("base")
+    for name in (*left, *kept):
+        write(f"base/{name}", weights() if name.endswith("safetensors") else "{}")
+    cast()
+    assert set(contents("out")) == {"config.json", "model.safetensors", *kept}
+
+
+def test_hidden_files_stay_out_of_a_version_but_an_earlier_one_keeps_its_own(store, monkeypatch):
+    model("base", **{".env": "TOKEN=secret", "code/.netrc": "secret", ".gitattributes": "secret"})
+    with monkeypatch.context() as earlier:
+        earlier.setattr(finding, "_NO_PART_OF_A_MODEL", re.compile("$^"))
+        ok("import", "base", "--name", "old")
+    assert ok("verify", "old@v1")["warnings"] == [] and ok("pull", "old@v1", "--output", "old")
+    assert contents("old") == contents("base")
+    for job in (("import", "base"), ("transform", "--model", "old@v1", *HALF)):
+        ok("pull", f"net@v{ok(*job, '--name', 'net')['version']}", "--output", "out", "--overwrite")
+        assert set(contents("out")) == {"config.json", "model.safetensors"}
+
+
+def test_a_hidden_file_that_matters_blocks_overwrite():
+    model("base"), model("out", **{".gitattributes": "", ".DS_Store": "", ".env": "the only copy"})
+    assert "would lose .env." in fails(2, "transform", "--model", "base", *HALF, "--output", "out", "--overwrite")
+    os.remove("out/.env")
+    cast("base", "out", "--overwrite")

@@ -128,6 +128,6 @@ def test_digest_and_ledger_describe_the_safetensors_file(store):
 def test_a_safetensors_file_that_does_not_read_back_is_not_delivered(command, monkeypatch):
     torch.save({"a": torch.ones(2), "b": torch.ones(2)}, "in.pt")
     write = as_safetensors.write_safetensors
-    monkeypatch.setattr(as_safetensors, "write_safetensors", lambda tensors, sink: write({"a": tensors["a"]}, sink))
+    monkeypatch.setattr(as_safetensors, "write_safetensors", lambda tensors, sink, _: write({"a": tensors["a"]}, sink))
     assert "tensor b is missing" in fails(3, *command, "--as", "safetensors")
     assert [path.name for path in Path().rglob("*") if path.is_file()] == ["in.pt"]
