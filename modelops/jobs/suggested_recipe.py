@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -65,12 +66,14 @@ def rules_for(migration: Migration, old: States) -> list[Rule]:
     return rules
 
 
-def recipe_text(old: str, new: str, rules: Sequence[Rule], doubts: Sequence[Doubt]) -> str:
-    """The recipe, headed by its doubts. `old` and `new` name the two checkpoints."""
+def recipe_text(old: str, new: str, rules: Sequence[Rule], doubts: Sequence[Doubt], warnings: Sequence[str]) -> str:
+    """The recipe, headed by its doubts and warnings. `old` and `new` name the two checkpoints."""
     lines = [_comment(f"Suggested by modelops, to give {old} the keys of {new}.")]
     if doubts:
         heading = "INCOMPLETE: these keys have no rule, and keep their old names."
         lines += map(_comment, ["", heading, *doubt_lines(doubts)])
+    for text in warnings:
+        lines += map(_comment, ["", *textwrap.wrap(f"WARNING: {text}", 116, break_long_words=False)])
     lines.append("steps:")
     for step, own in grouped(rules, lambda rule: rule.step).items():
         lines += [f"  - step: {step}", "    with:", f"      {_PARAMETERS[step]}:"]
@@ -89,6 +92,8 @@ def doubt_lines(doubts: Sequence[Doubt]) -> Iterator[str]:
             yield from (f"    {side}  {_summary(same)}" for same in series[:_PATTERNS_LISTED])
             if rest := sum(map(len, series[_PATTERNS_LISTED:])):
                 yield f"    {side}  and {rest:,} more, which --json lists"
+    if any(doubt.kind in ("reshaped", "no source") for doubt in doubts):
+        yield "  If these keys were fused, split or reshaped, write `remap` rules for them: see `modelops steps remap`."
 
 
 def _summary(keys: Sequence[str]) -> str:

@@ -87,10 +87,11 @@ def suggest(
         may_be_ordered = not any("safetensors" in side.container.format for side in (source, target))
         migration = find_migration(before, after, may_be_ordered)
         rules = rules_for(migration, before)
-        text = recipe_text(source.label, target.label, rules, migration.doubts) if rules else None
+        warnings = list(_warnings(source, migration, before, after))
+        text = recipe_text(source.label, target.label, rules, migration.doubts, warnings) if rules else None
         checks = checks_in(findings := prove(text, source, migration, after))
         require_passed(checks, f"the rules found for {source.label} do not pass", "nothing was written.")
-        warnings = [*notes_in(findings, warnings=True), *_warnings(source, migration, before, after)]
+        warnings = [*notes_in(findings, warnings=True), *warnings]
 
     if path is not None and text is not None:
         _write(path, text, overwrite)
@@ -140,7 +141,7 @@ def _warnings(source: Source, migration: Migration, old: States, new: States) ->
         if _is_reordered(item, new) and source.checkpoint.anatomy.optimizers:
             yield (
                 "The new model declares its weights in another order, so the optimizer state would be misaligned. "
-                "To remove it, add --apply strip-training-state."
+                "To make it follow, add --apply remap --like with the new checkpoint."
             )
     if migration.untouched:
         yield f"These state dicts have no counterpart, and stay as they are: {some(map(name_of, migration.untouched))}."

@@ -1,6 +1,7 @@
 """Turning a list of renames and drops into a few regular expressions that do exactly that, and nothing else."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -52,14 +53,20 @@ class _Search:
         self._goals = dict(targets)
         """Each key's target, keyed by the name that the key has after the rules found so far."""
         self._keys = {key: [key] for key in targets}
+        self._names = {key: key for key in targets}
         self._found: list[Rewrite] = []
+        self._by_part: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The names that have each part, so that a rule is tried only on those that it could match."""
+        for name in targets:
+            self._index(name)
         names = [*targets, *targets.values()]
         options = (f"swapped{number or ''}." for number in count())
         self._aside = next(prefix for prefix in options if not any(name.startswith(prefix) for name in names))
 
     def run(self) -> list[Rewrite]:
-        while (name := next((name for name, goal in self._goals.items() if name != goal), None)) is not None:
-            self._advance(name)
+        for key in self._names:
+            while (name := self._names[key]) != self._goals[name]:
+                self._advance(name)
         if aside := [key for name, keys in self._keys.items() if name.startswith(self._aside) for key in keys]:
             self._found.append(Rewrite(f"^{re.escape(self._aside)}", "", aside))
         return self._found
@@ -80,19 +87,27 @@ class _Search:
         # The last rule for the whole difference matches this name alone, so there is always an option.
         pattern, replacement, moves, _ = max(filter(None, options), key=lambda option: (len(option[2]), option[3]))
         self._found.append(Rewrite(pattern, replacement, [key for source in moves for key in self._keys[source]]))
-        goals, keys = self._goals, self._keys
-        self._goals = {moves.get(at, at): prefix + goal if at in moves else goal for at, goal in goals.items()}
-        moved = {source: keys.pop(source) for source in moves}
-        for source, target in moves.items():
-            keys[target] = keys.get(target, []) + moved[source]
+        moved = {source: (self._goals.pop(source), self._keys.pop(source)) for source in moves}
+        for source in moves:
+            for part in {"", *source.split(".")}:
+                del self._by_part[part][source]
+        for source, (goal, keys) in moved.items():
+            target = moves[source]
+            self._goals[target], self._keys[target] = prefix + goal, self._keys.get(target, []) + keys
+            self._names |= dict.fromkeys(keys, target)
+            self._index(target)
+
+    def _index(self, name: str) -> None:
+        for part in ("", *name.split(".")):
+            self._by_part[part][name] = None
 
     def _tried(
-        self, name: str, pattern: str, replacement: str, prefix: str
+        self, name: str, pattern: str, replacement: str, parts: Sequence[str], prefix: str
     ) -> tuple[str, str, dict[str, str], int] | None:
         """The rule, the names that it changes and how many of them it finishes, or None if it harms any."""
         compiled, goals = re.compile(pattern), self._goals
         moves, arrivals, finished = {}, dict[str, str](), 0
-        for source in filter(compiled.search, goals):
+        for source in filter(compiled.search, min((self._by_part[part] for part in ("", *parts)), key=len)):
             goal = goals[source]
             if source == goal:
                 return None
@@ -120,8 +135,8 @@ def _edits(old: Path, new: Path, whole_only: bool) -> list[tuple[int, int, Path]
     return list(dict.fromkeys(edits))
 
 
-def _rules(old: Path, start: int, end: int, middle: Path, any_number: bool) -> Iterator[tuple[str, str]]:
-    """Rules that make one edit, with more and more of the name around it."""
+def _rules(old: Path, start: int, end: int, middle: Path, any_number: bool) -> Iterator[tuple[str, str, Path]]:
+    """Rules that make one edit, with more and more of the name around it, each with the parts that it spells out."""
     spans = sorted(product(range(start, -1, -1), range(end, len(old) + 1)), key=lambda span: span[1] - span[0])
     for first, last in spans:
         before, after = old[first:last], (*old[first:start], *middle, *old[end:last])
@@ -134,9 +149,10 @@ def _rules(old: Path, start: int, end: int, middle: Path, any_number: bool) -> I
         text = "." * bool(first) + "".join(f"{part}." for part in after)
         text = text[:-1] if last == len(old) else text
         if not any_number:
-            yield _pattern(old, first, last, None), _replacement(text, {})
+            yield _pattern(old, first, last, None), _replacement(text, {}), before
         elif groups := _carried(numbers, NUMBER.findall(text)):
-            yield _pattern(old, first, last, r"(\d+)", set(groups.values())), _replacement(text, groups)
+            words = tuple(part for part in before if not NUMBER.search(part))
+            yield _pattern(old, first, last, r"(\d+)", set(groups.values())), _replacement(text, groups), words
 
 
 def _carried(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
