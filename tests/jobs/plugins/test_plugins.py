@@ -42,7 +42,7 @@ def use_site(monkeypatch):
 
     yield use
     catalogue.cache_clear()
-    for name in [name for name in sys.modules if name.startswith(("plugin_", "modelops_resize"))]:
+    for name in [name for name in sys.modules if name.startswith(("plugin_", "modelops_prune"))]:
         del sys.modules[name]
 
 
@@ -64,27 +64,26 @@ def install(use_site, tmp_path):
 
 
 def test_the_installed_example_is_found_by_a_new_process(example_site):
-    ran = in_new_process("steps", "resize-embedding", env={"PYTHONPATH": str(example_site)})
-    assert "--tokens N" in ran.stdout and "size of the vocabulary" in ran.stdout and not ran.stderr
+    ran = in_new_process("steps", "prune", env={"PYTHONPATH": str(example_site)})
+    assert "--share" in ran.stdout and "share of each row" in ran.stdout and not ran.stderr
 
 
 def test_the_example_gets_flags_dry_run_ledger_and_lineage(example_site, use_site, store):
     use_site(example_site)
-    table = save("llama").get_input_embeddings().weight.detach()
+    before = save("llama").model.layers[0].mlp.up_proj.weight.detach()
     assert ok("import", "model", "--name", "net")["layout"] == "text:decoder"
-    resize = ("transform", "--model", "net@v1", "--apply", "resize-embedding", "--tokens", "43")
-    planned = ok(*resize, "--dry-run")
-    assert (planned["status"], planned["metrics"]["tensors.changed"], store.versions("net")) == ("planned", 1, [1])
+    prune = ("transform", "--model", "net@v1", "--apply", "prune", "--share", "0.5")
+    planned = ok(*prune, "--dry-run")
+    assert (planned["status"], planned["metrics"]["tensors.changed"], store.versions("net")) == ("planned", 14, [1])
 
-    assert ok(*resize)["metrics"].items() >= {"tensors.changed": 1, "vocabulary.added": 3}.items()
+    assert ok(*prune)["metrics"].items() >= {"tensors.changed": 14, "pruned.matrices": 14}.items()
     assert store.client.get_model_version("net", "2").tags["modelops.parent"] == "net@v1"
     ok("pull", "net@v2", "--output", "out")
-    head = hf.AutoModelForCausalLM.from_pretrained("out").lm_head.weight
-    torch.testing.assert_close(head, torch.cat([table, table.mean(0).expand(3, -1)]))
-    cut = check_step("resize-embedding", {"model.embed_tokens.weight": table, "lm_head.weight": table}, tokens=5).tree
-    assert (
-        cut["lm_head.weight"].shape == (5, 16) and cut["lm_head.weight"].data is cut["model.embed_tokens.weight"].data
-    )
+    after = hf.AutoModelForCausalLM.from_pretrained("out").model.layers[0].mlp.up_proj.weight
+    assert torch.equal(after, before * (before.abs() > before.abs().median(1, keepdim=True).values))
+    tied = {"model.embed_tokens.weight": before + 1, "a_proj.weight": before, "b_proj.weight": before}
+    result = check_step("prune", tied, share=0.5).tree
+    assert result["a_proj.weight"].data is result["b_proj.weight"].data
 
 
 def test_a_whole_family_needs_only_public_names(install):
