@@ -208,7 +208,10 @@ class Rule(JobSpec):
         if self.export is not None:
             return _key(self.export.kind, self.export.params, self.file)
         recipe = self.whole_recipe
-        calls = [(call.step, call.params, *["optional"] * call.optional) for call in recipe.calls]
+        calls = [
+            (call.step, call.params, *["optional"] * call.optional, *["reverse"] * call.reverse)
+            for call in recipe.calls
+        ]
         repack = [{"format": self.output_format, "max_shard_bytes": self.max_shard_size}] if self.written_as else []
         plugins = [plugin.identity for plugin in self.plugins.behind(call.step for call in recipe.calls)]
         later = _those_set(base=self.base, into=self.into, plugins=plugins)

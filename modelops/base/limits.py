@@ -18,6 +18,13 @@ MAX_DIMENSIONS = 32
 MAX_STRUCTURE_BYTES = 1 * GIB
 MAX_SIDECAR_BYTES = 16 * MIB
 
+MAX_REPEATS = 10_000
+"""The most combinations in a rule's `for`, and the most tensors in one stack."""
+MAX_EXPRESSION = 200
+MAX_PLACEHOLDERS = 8
+MAX_STARS = 3
+MAX_FILLED_BYTES = 64_000_000_000
+
 
 def is_count(number: int) -> bool:
     """Whether `number` can be a length, a stride or an offset, with room to spare in a signed 64-bit integer."""

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from modelops.engine.ledger import Group
     from modelops.jobs.results import Result
 
-_ACTIONS = ("renamed", "changed", "added", "dropped", "kept")
+_PARTS_SHOWN = 8
+_ACTIONS = ("split", "joined", "rearranged", "renamed", "changed", "added", "dropped", "kept")
 
 
 def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
@@ -35,7 +36,8 @@ def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
         "alias": result.alias,
         "review": link,
     }
-    return "\n".join([_headline(result), *columns((key, value) for key, value in facts.items() if value)])
+    lines = [_headline(result), *columns((key, value) for key, value in facts.items() if value)]
+    return "\n".join([*lines, *sections(("Moved", columns(ledger_rows(g for g in result.ledger if g.parts))))])
 
 
 def _link(result: Result, tracking_uri: str | None) -> str | None:
@@ -64,10 +66,14 @@ def _in_full(result: Result, link: str | None) -> str:
 
 
 def ledger_rows(groups: Iterable[Group]) -> list[tuple[str, str, str]]:
-    return [
-        (group.action, counted(group.count, group.kind), " -> ".join(filter(None, [group.origin, group.path])))
-        for group in groups
-    ]
+    rows = []
+    for group in groups:
+        paths = group.path if group.parts else " -> ".join(filter(None, [group.origin, group.path]))
+        rows.append((group.action, counted(group.count, group.kind), paths))
+        rows += [("", "", f"  from {part}" if part.origin else f"  {part}") for part in group.parts[:_PARTS_SHOWN]]
+        if len(group.parts) > _PARTS_SHOWN:
+            rows.append(("", "", f"  and {len(group.parts) - _PARTS_SHOWN:,} more, which --json lists"))
+    return rows
 
 
 def check_lines(checks: Iterable[Check]) -> list[str]:

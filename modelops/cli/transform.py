@@ -22,6 +22,7 @@ def transform(
         list[str] | None, typer.Option("--set", metavar="STEP.PARAM=VALUE", help="Set a parameter. Repeatable.")
     ] = None,
     recipe: Annotated[str | None, typer.Option("--recipe", metavar="FILE", help="Run a YAML file's steps.")] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Undo the steps: run them backwards.")] = False,
     plugins: options.Plugins = None,
     into: Annotated[
         str | None, typer.Option("--into", metavar="REF", help="Put the weights into a copy of this model folder.")

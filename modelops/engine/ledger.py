@@ -1,6 +1,7 @@
 """The ledger: what a job did to every tensor, other value and sidecar. The runner builds it, not the steps."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,11 +14,15 @@ from modelops.checkpoint.tree import leaves, value_sha256
 from modelops.engine.parent_parameters import is_foreign
 from modelops.engine.step import Effects
 from modelops.tensors.data import Data
-from modelops.tensors.tensor import Tensor
+from modelops.tensors.tensor import Part, Tensor
 
 Kind: TypeAlias = Literal["tensor", "value", "sidecar"]
-Action: TypeAlias = Literal["kept", "renamed", "changed", "dropped", "added"]
-ACTIONS: tuple[Action, ...] = ("kept", "renamed", "changed", "dropped", "added")
+Action: TypeAlias = Literal["kept", "renamed", "changed", "dropped", "added", "split", "joined", "rearranged"]
+RELAID: tuple[Action, ...] = ("split", "joined", "rearranged")
+"""The actions that move a tensor's elements, and whose entries say where."""
+ACTIONS: tuple[Action, ...] = ("kept", "renamed", "changed", "dropped", "added", *RELAID)
+_ROWS = re.compile(r"[0-9]+:[0-9]+")
+_ORDER = "<the order of the keys>"
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Entry:
     """The entry's path in the result or, if it was dropped, in the source."""
     origins: tuple[str, ...] = ()
     detail: str = ""
+    parts: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class Group:
     path: str
     origin: str
     count: int
+    parts: tuple[Part, ...] = ()
+    """For tensors whose elements moved: every origin, with its rows."""
 
 
 @dataclass(frozen=True)
@@ -81,15 +89,16 @@ class Ledger:
 
     def counts(self) -> dict[str, int]:
         tally = Counter(entry.action for entry in self.entries if entry.kind == "tensor")
-        return {f"tensors.{action}": tally[action] for action in ACTIONS}
+        has_relaid = any(tally[action] for action in RELAID)
+        return {f"tensors.{action}": tally[action] for action in ACTIONS if has_relaid or action not in RELAID}
 
     def undeclared(self, effects: Effects) -> list[str]:
         found = []
         for entry in self.entries:
             old = entry.origins[0] if entry.origins and entry.action != "added" else entry.path
-            if entry.action == "kept":
+            if entry.action == "kept" or entry.path == _ORDER:
                 continue
-            if entry.action == "changed":
+            if entry.action in ("changed", *RELAID):
                 if not (effects.allows("changed", old) or effects.allows("changed", entry.path)):
                     found.append(f"changed {entry.path}")
                 if old != entry.path and not effects.allows("renamed", old):
@@ -105,7 +114,7 @@ class Ledger:
 
     def groups(self, limit: int | None) -> list[Group]:
         """Group the entries by path pattern, as finely as fits in `limit` rows. Kept entries come last."""
-        order = ("changed", "renamed", "added", "dropped", "kept")
+        order: tuple[Action, ...] = (*RELAID, "changed", "renamed", "added", "dropped", "kept")
         by_action = {action: [entry for entry in self.entries if entry.action == action] for action in order}
         levels = dict.fromkeys(order, 0)
         rows = {action: _grouped(by_action[action], 0) for action in order}
@@ -121,14 +130,27 @@ class Ledger:
 
 
 def _grouped(entries: list[Entry], level: int) -> list[Group]:
-    found: dict[tuple[Kind, Action, str, str], list[Entry]] = {}
+    found: dict[object, list[Entry]] = {}
     for entry in entries:
-        key = (entry.kind, entry.action, pattern_of(entry.path, level), pattern_of(_moved_from(entry), level))
-        found.setdefault(key, []).append(entry)
-    return [
-        Group(*key, len(same)) if len(same) > 1 else Group(key[0], key[1], same[0].path, _moved_from(same[0]), 1)
-        for key, same in found.items()
-    ]
+        paths = (pattern_of(entry.path, level), pattern_of(_moved_from(entry), level))
+        found.setdefault((entry.kind, *paths, _outline(entry.parts, level)), []).append(entry)
+    return [_group(same, level if len(same) > 1 else 0) for same in found.values()]
+
+
+def _group(same: list[Entry], level: int) -> Group:
+    first, *others = (tuple(replace(part, origin=pattern_of(part.origin, level)) for part in e.parts) for e in same)
+    parts = first if all(other == first for other in others) else _outline(first, level)
+    paths = pattern_of(same[0].path, level), pattern_of(_moved_from(same[0]), level)
+    return Group(same[0].kind, same[0].action, *paths, len(same), parts)
+
+
+def _outline(parts: tuple[Part, ...], level: int) -> tuple[Part, ...]:
+    """The parts with `#` for their rows, as for the layers of a stack, which differ in nothing else."""
+    masked = (
+        Part(pattern_of(part.origin, level), *(_ROWS.sub("#:#", text) for text in (part.taken, part.placed, part.how)))
+        for part in parts
+    )
+    return tuple(dict.fromkeys(masked))
 
 
 def _moved_from(entry: Entry) -> str:
@@ -137,7 +159,9 @@ def _moved_from(entry: Entry) -> str:
 
 def with_own_origins(checkpoint: Checkpoint) -> Checkpoint:
     """Mark each tensor with its own path, so that it can be followed through a step."""
-    return checkpoint.map_tensors(lambda path, tensor: replace(tensor, origins=(path,)))
+    return checkpoint.map_tensors(
+        lambda path, tensor: replace(tensor, origins=(path,), parts=tensor.parts or (Part(path),))
+    )
 
 
 def main_origin(tensor: Tensor) -> str | None:
@@ -151,13 +175,16 @@ def build_ledger(before: Contents, after: Contents, *, by_hash: bool) -> Ledger:
     Without `by_hash` no tensor is read, and every computed tensor counts as changed.
     """
     sidecars = [_file_marks(before, after), _file_marks(after, before)]
-    return Ledger(
+    ledger = Ledger(
         (
             *_tensor_entries(before.tensors, after.tensors, by_hash),
             *_hashed_entries("value", before.values, after.values),
             *_hashed_entries("sidecar", *sidecars),
         )
     )
+    if ledger.is_all_kept and list(before.tensors) != list(after.tensors):
+        return Ledger((*ledger.entries, Entry("value", "changed", _ORDER)))
+    return ledger
 
 
 def _file_marks(side: Contents, other: Contents) -> dict[str, str]:
@@ -179,11 +206,16 @@ def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], b
     for path, main in mains.items():
         heirs.setdefault(main, path)
     continues = {heir: origin for origin, heir in heirs.items()}
+    views = {path: tensor for path, tensor in after.items() if _is_a_view(tensor, before.get(mains.get(path, "")))}
+    uses = Counter(origin for tensor in views.values() for origin in tensor.origins)
     for path in after:
-        if path not in continues and path in before and path not in heirs:
+        if path not in continues and path in before and not (path in heirs or path in views or path in uses):
             continues[path] = heirs[path] = path
 
     for path, tensor in after.items():
+        if path in views:
+            yield _view_entry(path, tensor, before, uses)
+            continue
         if path not in continues:
             yield Entry("tensor", "added", path, tensor.origins, repr(tensor))
             continue
@@ -194,8 +226,29 @@ def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], b
         detail = repr(tensor) if (old.dtype, old.shape) == (tensor.dtype, tensor.shape) else f"{old!r} -> {tensor!r}"
         yield Entry("tensor", action, path, tuple(dict.fromkeys((origin, *tensor.origins))), detail)
     for path, tensor in before.items():
-        if path not in heirs:
+        if path not in heirs and path not in uses:
             yield Entry("tensor", "dropped", path, (), repr(tensor))
+
+
+def _is_a_view(tensor: Tensor, source: Tensor | None) -> bool:
+    """Whether the tensor's elements have moved since it was `source`."""
+    if source is None or (source.parts == tensor.parts and source.shape == tensor.shape):
+        return False
+    return not all(part.is_plain for part in tensor.parts)
+
+
+def _view_entry(path: str, tensor: Tensor, before: Mapping[str, Tensor], uses: Mapping[str, int]) -> Entry:
+    sources = [origin for origin in tensor.origins if origin in before]
+    old = before[sources[0]]
+    action: Action = "rearranged" if old.numel == tensor.numel else "changed"
+    if len(sources) > 1:
+        action = "joined"
+    elif uses[sources[0]] > 1 and any(part.taken or "take " in part.how for part in tensor.parts):
+        action = "split"
+    # A tensor that an earlier step made afresh has parts under that step's paths, which mean nothing here.
+    parts = tensor.parts if {part.origin for part in tensor.parts} <= {"", *tensor.origins} else ()
+    detail = repr(tensor) if action == "joined" else f"{old!r} -> {tensor!r}"
+    return Entry("tensor", action, path, tensor.origins, "; ".join([detail, *map(str, parts)]), parts)
 
 
 def _hashed_entries(kind: Kind, before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[Entry]:

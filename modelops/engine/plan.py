@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -17,6 +17,9 @@ from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.step import Params, Step
 
+_LIKE, _NEEDS_LIKE = "like", "needs_like"
+"""`--like` gives the order of the job's result. It goes to the last step that takes it, and earlier ones need none."""
+
 
 @dataclass(frozen=True)
 class Call:
@@ -27,6 +30,13 @@ class Call:
     where: str = ""
     """Where the step was asked for, such as `release.yaml, line 4`. It is used in messages."""
     optional: bool = False
+    reverse: bool = False
+    """Whether to undo what the step does with `params`. It is planned and recorded as a plain step that does so."""
+
+
+def reversed_calls(calls: Sequence[Call]) -> tuple[Call, ...]:
+    """The calls that undo `calls`."""
+    return tuple(replace(call, reverse=not call.reverse) for call in reversed(calls))
 
 
 @dataclass(frozen=True)
@@ -93,23 +103,42 @@ def make_plan(
             current = None if call.optional and step.to else current
             chosen.append((step, {param_for(key): value for key, value in call.params.items()}, call))
         except InputError as error:
-            problems.append(_at(call.where, error))
+            problems.append(located(call.where, error))
     # If a step could not be found, its settings would only cause a second error about the same mistake.
-    if not problems:
-        for key, value in settings.items():
-            try:
-                for params in _owners(catalogue, key, chosen):
-                    params[param_for(key.rpartition(".")[2])] = value
-            except InputError as error:
-                problems.append(error)
+    like: tuple[dict[str, Any], Any] | None = None
+    for key, value in settings.items() if not problems else ():
+        try:
+            owners, name = _owners(catalogue, key, chosen), param_for(key.rpartition(".")[2])
+            if name == _LIKE:
+                like = owners[-1], value
+            else:
+                for params in owners:
+                    params[name] = value
+        except InputError as error:
+            problems.append(error)
     plan = []
     for step, params, call in chosen:
+        late: dict[str, Any] = {}
+        if like and like[0] is params:
+            late, like = {_LIKE: like[1]}, None
+        elif like and call.reverse and _NEEDS_LIKE in step.params.model_fields:
+            late = {_NEEDS_LIKE: None}
         try:
-            plan.append(Planned(step, parse_params(step, params), call.optional))
+            plan.append(Planned(step, params_of(step, replace(call, params=params), late), call.optional))
         except InputError as error:
-            problems.append(_at(call.where, error))
+            problems.append(located(call.where, error))
     raise_all("the job cannot run", problems)
     return tuple(plan)
+
+
+def params_of(step: Step, call: Call, late: Mapping[str, Any] | None = None) -> Params:
+    """The parameters that a call runs with. The `late` ones hold in either direction, so they are not reversed."""
+    if not call.reverse:
+        return parse_params(step, {**call.params, **(late or {})})
+    if step.reverse is None:
+        raise InputError(f"{step.name} has no reverse.", "leave it out, or write a recipe for the way back.")
+    params = step.reverse(parse_params(step, call.params))
+    return parse_params(step, {**dict(params), **late}) if late else params
 
 
 def not_for_layout(step: Step, source: str, layout: str) -> InputError:
@@ -223,5 +252,6 @@ def _layout_text(layout: str) -> str:
     return "of no known layout" if layout == UNKNOWN.name else layout
 
 
-def _at(where: str, error: InputError) -> InputError:
-    return InputError(f"{where}: {error.message}", error.hint) if where else error
+def located(where: str, error: InputError) -> InputError:
+    is_located = error.message.startswith(f"{where.rpartition(', line ')[0]}, line ")
+    return InputError(f"{where}: {error.message}", error.hint) if where and not is_located else error

@@ -11,6 +11,7 @@ from modelops.base.errors import CheckError, InputError, UnsupportedError
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import Chunk, DType
 from modelops.tensors.streams import ByteSource, read_chunks, require_range
+from modelops.tensors.strides import dense_strides, is_dense
 from modelops.tensors.tensor import PLAIN, Form, Tensor
 
 
@@ -83,14 +84,6 @@ def block_at(source: ByteSource, position: int, size: int) -> Block:
     return Block(source, position, size)
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for length in reversed(shape):
-        strides.append(step)
-        step *= max(length, 1)
-    return tuple(reversed(strides))
-
-
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
@@ -106,9 +99,10 @@ class View(Data):
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether the elements follow one another in C order. The stride of an axis of length 1 does not matter."""
-        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return all(length == 1 or stride == dense for length, stride, dense in axes)
+        return is_dense(self.shape, self.strides)
+
+    def between(self, start: int, stop: int) -> Iterator[Chunk] | None:
+        return self.block.chunks(self.offset * self.dtype.size + start, stop - start) if self.is_contiguous else None
 
     def produce(self) -> Iterator[Chunk]:
         if not self.size:

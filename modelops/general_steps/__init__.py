@@ -6,6 +6,7 @@ from modelops.general_steps.cast import cast
 from modelops.general_steps.drop import drop_keys
 from modelops.general_steps.ema.step import use_ema
 from modelops.general_steps.lora.step import merge_adapter
+from modelops.general_steps.remap.step import remap
 from modelops.general_steps.rename import rename_keys
 from modelops.general_steps.strip import strip_training_state
 
@@ -15,6 +16,7 @@ __all__ = [
     "cast",
     "drop_keys",
     "merge_adapter",
+    "remap",
     "rename_keys",
     "strip_training_state",
     "use_ema",

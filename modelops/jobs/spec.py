@@ -25,7 +25,7 @@ from modelops.checkpoint.reading import class_patterns
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.gates import Requirement
 from modelops.engine.parent_parameters import as_text, parents_in
-from modelops.engine.plan import Call, make_plan, param_for, parse_params
+from modelops.engine.plan import Call, located, make_plan, param_for, params_of, reversed_calls
 from modelops.engine.step import Step
 from modelops.formats.containers.output_format import OutputFormat, parse_size
 from modelops.jobs.check.behaviour import Validation
@@ -207,6 +207,7 @@ class _OwnCode(Form):
 
 class JobSpec(RecipeSpec, _OwnCode):
     recipe: Annotated[Recipe, read_by(lambda path, info: read_recipe(_path(path, info), _known(info)))] = Recipe()
+    reverse: Flag = False
     file: Text = None
     into: _Ref = None
     alias: Annotated[Text, checked_by(check_alias)] = None
@@ -225,6 +226,9 @@ class JobSpec(RecipeSpec, _OwnCode):
     def check(self) -> None:
         if self.to is not None and self.recipe.to is not None:
             self.complain("recipe", "both --to and the recipe say which layout to convert to.", "leave one out.")
+        if self.reverse and (self.whole_recipe.to is not None or not self.whole_recipe.calls):
+            hint = "give the recipe that made the checkpoint, without a layout to convert to."
+            self.complain("reverse", "--reverse runs the steps of a recipe backwards.", hint)
         with self.about("eval", "eval_part", "samples"):
             _ = self.validation
 
@@ -234,7 +238,8 @@ class JobSpec(RecipeSpec, _OwnCode):
         stored = self.recipe
         to = stored.to if self.to is None else self.to
         gates, accept = (*stored.requirements, *self.require), (*stored.accept, *self.accept)
-        return Recipe(to, (*stored.calls, *self.calls), gates, stored.text, accept)
+        calls = (*stored.calls, *self.calls)
+        return Recipe(to, reversed_calls(calls) if self.reverse else calls, gates, stored.text, accept)
 
     @property
     def written_as(self) -> OutputFormat:
@@ -263,9 +268,9 @@ class JobSpec(RecipeSpec, _OwnCode):
         for call in recipe.calls:
             with self.about("steps", "recipe"):
                 try:
-                    refs += [parent.ref for parent in parents_in(parse_params(known.step(call.step), call.params))]
+                    refs += [parent.ref for parent in parents_in(params_of(known.step(call.step), call))]
                 except InputError as error:
-                    raise InputError(f"{call.where}: {error.message}", error.hint) from None
+                    raise located(call.where, error) from None
         if layout is not None and self.has_steps and not self._problems:
             with self.about("to", "steps", "recipe"):
                 make_plan(known, "the source", layout, recipe.to, recipe.calls, {})

@@ -30,6 +30,7 @@ def transform(
     apply: str | Step | Sequence[str | Step] = (),
     params: Mapping[str, Any] | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    reverse: bool = False,
     plugins: PluginLike | Iterable[PluginLike] = (),
     into: RefLike | None = None,
     fits: RefLike | None = None,
@@ -63,6 +64,7 @@ def transform(
         apply: Steps, by name or as objects made with `modelops.step`.
         params: The steps' parameters, keyed by `param` or `step.param`.
         recipe: A YAML file of steps and gates.
+        reverse: Undo the steps of `recipe` and `apply`, last to first. Each must have a reverse.
         plugins: Python files whose steps this call may use.
         into: A model folder or MLflow model. The result is a copy of it that holds the transformed main weights.
         fits: A checkpoint whose keys and shapes the result's main weights must have.

@@ -50,6 +50,10 @@ class Data(ABC):
     def produce(self) -> Iterable[Chunk]:
         """The bytes, in pieces that each hold whole elements."""
 
+    def between(self, start: int, stop: int) -> Iterable[Chunk] | None:
+        """A range of the bytes, or None if it cannot be had without producing all that comes before it."""
+        return None
+
     def chunks(self) -> Iterator[Chunk]:
         sha256, non_finite, size = hashlib.sha256(), 0, 0
         hashing: Future[None] | None = None

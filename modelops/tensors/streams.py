@@ -91,24 +91,28 @@ class Cursor:
 
     def __init__(self, chunks: Iterator[Chunk], size: int) -> None:
         self._chunks, self._size = chunks, size
-        self._held, self._at = memoryview(b""), 0
+        self._held, self.at = memoryview(b""), 0
 
     def until(self, stop: int) -> Iterator[Chunk]:
         """Yield the bytes from the current position to `stop`, without copying them."""
-        while self._at < stop:
+        while self.at < stop:
             held = self._held or memoryview(next(self._chunks))
-            piece, self._held = held[: stop - self._at], held[stop - self._at :]
-            self._at += len(piece)
+            piece, self._held = held[: stop - self.at], held[stop - self.at :]
+            self.at += len(piece)
             yield piece
-        if self._at == self._size:
+        if self.at == self._size:
             self._held = memoryview(b"")  # even an empty slice keeps its whole chunk in memory
             for _ in self._chunks:  # a block checks its CRC only when it is asked for more
                 pass
 
+    def skip_to(self, stop: int) -> None:
+        for _ in self.until(stop):
+            pass
+
     def take(self, count: int) -> Array:
         """Return the next `count` bytes as a new array."""
         taken, filled = np.empty(count, "u1"), 0
-        for piece in self.until(self._at + count):
+        for piece in self.until(self.at + count):
             taken.data[filled : filled + len(piece)] = piece
             filled += len(piece)
         return taken

@@ -21,6 +21,9 @@ def value_for(hint: Any, value: Any) -> Any:
 def _read(options: list[Any], value: Any) -> Any:
     if Any in options or object in options:
         return plain(parsed(value))
+    # Such a type reads its own values, and keeps their line for its messages.
+    if isinstance(value, YamlMap) and (own := [each for each in _items(options, 0) if hasattr(each, "from_yaml")]):
+        return own[0].from_yaml(value)
     if isinstance(value, YamlMap):
         keys = _options(_arguments(option)[0] for option in options if _is_a(option, Mapping))
         return {_scalar(keys, key): _entry(options, value, key) for key in value}

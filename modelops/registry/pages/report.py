@@ -17,7 +17,7 @@ from modelops.checkpoint.findings import (
     notes_in,
     pictures_in,
 )
-from modelops.engine.ledger import Ledger
+from modelops.engine.ledger import Group, Ledger
 from modelops.engine.parent_parameters import origin_prefix
 from modelops.records.lineage import Ancestor, Record
 from modelops.registry.client.versions import Version
@@ -96,11 +96,7 @@ def report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[P
     if ledger is not None:
         # The UI gives every column the same width, and paths need the room.
         groups = (
-            (
-                f"**{group.action}** {counted(group.count, group.kind)}"
-                + (group.origin and f" from {md.code(group.origin)}"),
-                md.code(group.path),
-            )
+            (f"**{group.action}** {counted(group.count, group.kind)}{_origins(group)}", md.code(group.path))
             for group in ledger.overview
         )
         # A link to another file of the same run does nothing in the UI, so this one downloads it.
@@ -123,6 +119,11 @@ def report(record: Record, ledger: Ledger | None, run: Run, pictures: Sequence[P
     facts |= {f"SHA-256 of {md.text(code.name)}": code.sha256 for code in record.plugins}
     parts += ["## Provenance", md.table(("Fact", "Value"), ((key, md.code(v)) for key, v in facts.items() if v))]
     return "\n\n".join(parts) + "\n"
+
+
+def _origins(group: Group) -> str:
+    origins = [str(part) for part in group.parts] or [group.origin]
+    return f" from {some(map(md.code, origins), 16)}" if any(origins) else ""
 
 
 def evaluation_note(version: Version, checks: Sequence[Check], run: Run) -> str:

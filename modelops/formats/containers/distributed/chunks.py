@@ -25,6 +25,7 @@ from modelops.storage.local import os_errors
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import Chunk, DType
 from modelops.tensors.streams import Cursor, MemorySource, require_range
+from modelops.tensors.strides import slabs
 from modelops.tensors.tensor import Tensor
 
 _BUFFER_BYTES = 4 * CHUNK_BYTES
@@ -144,7 +145,7 @@ class Assembled(Data):
             cursors = [
                 Cursor(self._read(box, piece, spill), math.prod(box.shape) * self.dtype.size) for box in self._boxes
             ]
-            for slab in _slabs(self._shape, self.dtype.size):
+            for slab in slabs(self._shape, self.dtype.size):
                 first, last = np.array([(axis.start, axis.stop) for axis in slab]).T
                 values = np.empty(last - first, element)
                 lows, highs = np.maximum(starts, first) - first, np.minimum(stops, last) - first
@@ -186,22 +187,12 @@ def _most_abreast(boxes: Sequence[Box]) -> int:
     return max(itertools.accumulate(-1 if is_end else 1 for _, is_end in sorted(events)), default=0)
 
 
-def _slabs(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
-    """Cut a tensor into slices of at most `CHUNK_BYTES` that follow one another in C order."""
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) * size <= CHUNK_BYTES)
-    rows = CHUNK_BYTES // (math.prod(shape[axis + 1 :]) * size)
-    inner = [slice(0, length) for length in shape[axis + 1 :]]
-    for outer in itertools.product(*map(range, shape[:axis])):
-        for row in range(0, shape[axis], rows):
-            yield (*(slice(at, at + 1) for at in outer), slice(row, min(row + rows, shape[axis])), *inner)
-
-
 def _reordered(block: Block, offset: int, shape: tuple[int, ...], strides: Sequence[int], size: int) -> Iterator[Chunk]:
     """Yield a transposed chunk's bytes in C order. Every row spans the storage, so all of it is loaded, once."""
     raw = Cursor(block.chunks(0, block.size), block.size).take(block.size)
     steps = [stride * size if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
     values = np.ndarray(shape, f"V{size}", raw.data, offset * size, steps)
-    for slab in _slabs(shape, size):
+    for slab in slabs(shape, size):
         yield values[slab].tobytes()
 
 

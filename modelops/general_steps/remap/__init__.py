@@ -1,0 +1,1 @@
+"""The step `remap`, which changes a network's layout by rules."""
