@@ -8,6 +8,7 @@ An imported version's digest is that of this tree, so a change to it gives the s
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,25 @@ import numpy as np
 from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.tree import replace_values
+from modelops.checkpoint.reading import Reading
+from modelops.checkpoint.tree import holds_tensor, replace_values
 from modelops.families.stylegan.plain import literal, plain
 from modelops.formats.pickles.modules import Module
 
 NETWORKS = ("G_ema", "G", "D", "E")
 RECORDS = "modules"
 _RESERVED = (RECORDS, "init_kwargs", "init_args", "kinds", "format")
+
+
+@dataclass(frozen=True)
+class SnapshotReading(Reading):
+    lost_tensors: tuple[str, ...] = ()
+    """The networks' attributes that hold tensors but are no parameters or buffers. The tree has no place for them."""
+
+
+def lost_tensors(top: Mapping[Any, Any]) -> tuple[str, ...]:
+    networks = {name: _public(top[name]) for name in NETWORKS if isinstance(top.get(name), Module)}
+    return tuple(f"{name}.{key}" for name, own in networks.items() for key in own if holds_tensor(own[key]))
 
 
 def snapshot_checkpoint(top: Any, file: str) -> Checkpoint:

@@ -84,13 +84,12 @@ def test_a_stripped_eg3d_checkpoint_keeps_the_class_and_the_settings_of_its_d():
     assert (type(critic), critic.out.out_features) == (checkout.DualDiscriminator, 5)
 
 
-def test_eg3d_converted_without_attributes_comes_out_with_a_warning():
+def test_eg3d_converted_without_attributes_is_refused():
     converted = convert(eg3d_snapshot()[1])[1]
     del converted["attributes"]  # as release 1 wrote it
     torch.save(converted, "old.pt")
-    path, warnings = pull("old.pt", "eg3d")
-    assert "attributes of G_ema" in warnings and "neural_rendering_resolution, rendering_kwargs" in warnings
-    assert loaded(path)["G_ema"].neural_rendering_resolution == 64
+    message = fails(2, "pull", "old.pt", "--output", "out", "--as", "eg3d")
+    assert "neural_rendering_resolution, rendering_kwargs" in message and "original pickle" in message
 
 
 def test_a_snapshot_saved_by_stylegan3_itself_comes_out_with_its_arguments_and_tensors():

@@ -9,7 +9,7 @@ from modelops.testing import check_step
 from tests.families.stylegan.checkout import Encoder, built, persistent, trained_eg3d
 from tests.families.stylegan.pickles import convert, load, outcomes, save
 from tests.support.cases import case
-from tests.support.command_line import ok
+from tests.support.command_line import fails, ok
 
 
 def test_the_steps_keep_their_contract():
@@ -99,7 +99,9 @@ def test_an_extracted_network_keeps_its_plain_attributes_and_no_other_does():
 def test_attributes_are_kept_whatever_their_keys_and_the_others_are_named():
     encoder = built(Encoder, 4)
     encoder.widths, encoder.latent_avg = {4: (512, None)}, torch.ones(2)
-    reply, found = convert(save({"E": persistent(encoder)}))
+    file = save({"E": persistent(encoder)})
+    assert "E.latent_avg would be lost" in fails(3, "transform", "--model", file, "--to", "pytorch", "--output", "x.pt")
+    reply, found = convert(file, "--accept", "values")
     assert found["attributes"]["E"]["widths"] == {4: (512, None)}
     assert reply["warnings"][0].endswith("left out: E.latent_avg.")
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from modelops.base.errors import InputError
 from modelops.base.progress import track
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
@@ -21,7 +22,8 @@ def _write(repository: Repository, checkpoint: Checkpoint, sink: Sink) -> list[s
     stored = parts_of(checkpoint)
     if others := [name for name in stored if name not in LOADED]:
         warnings.append(f"Left out {some(others)}: --as {repository.name} writes only G, D and G_ema.")
-    warnings += [text for name in LOADED if name in stored for text in lost_attributes(stored[name])]
+    if lost := [text for name in LOADED if name in stored for text in lost_attributes(stored[name])]:
+        raise InputError(lost[0], "pull the original pickle with this --as, or set them after modelops.load_network.")
 
     modules = {}
     for name in LOADED:
