@@ -12,6 +12,7 @@ from benchmarks.llama_files import LAYERS, write_adapter, write_distributed, wri
 
 _DISK_FOR_TEN_TIMES = 65e9
 _MIB_FOR_A_PARENT = 8
+_WITHOUT_THE_EXTRA = "import sys\nsys.modules['transformers'] = sys.modules['diffusers'] = None\n"
 _RIVAL = """
 import os, sys
 from pathlib import Path
@@ -30,6 +31,7 @@ class _Job:
     rival: str
     limit: float
     memory_mib: int
+    has_load_check: bool = True
 
 
 _JOBS = (
@@ -58,6 +60,7 @@ _JOBS = (
         "from torch.distributed.checkpoint.format_utils import dcp_to_torch_save\ndcp_to_torch_save(model, out)",
         1,
         300,
+        has_load_check=False,
     ),
 )
 
@@ -71,9 +74,13 @@ def run(folder: Path) -> Iterator[Row]:
 def _race(job: _Job, folder: Path) -> Iterator[Row]:
     model, adapter, output = folder / "model", folder / "adapter", folder / "out"
     flags = (flag.format(adapter=adapter) for flag in job.flags)
-    ours = Contender(
+    checked = Contender(
         [*MODELOPS, "transform", "--model", model, *flags, "--output", output], before=lambda: _remove(output)
     )
+    # The targets leave out the load check, so they are measured as if transformers were not installed.
+    (site := folder / "site").mkdir(parents=True, exist_ok=True)
+    (site / "sitecustomize.py").write_text(_WITHOUT_THE_EXTRA)
+    ours = replace(checked, env={"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")]))})
     rival = Contender([sys.executable, "-c", _RIVAL.format(job.rival), model, adapter, output], before=ours.before)
 
     def prepare(times: int) -> None:
@@ -84,6 +91,9 @@ def _race(job: _Job, folder: Path) -> Iterator[Row]:
     prepare(1)
     one, theirs = interleave(ours, rival)
     yield ratio_row(f"{job.name} ({theirs.peak_mib:,.0f} MiB)", one, theirs, job.limit, job.memory_mib)
+    if job.has_load_check:
+        both = (f"{timing.wall:.2f} s, {timing.peak_mib:.0f} MiB" for timing in interleave(checked, ours))
+        yield Row("The same, with and without the load check", " against ".join(both), "none", True)
     # The larger source cannot stay in the page cache, so for this comparison the smaller may not either.
     from_disk = replace(ours, before=lambda: (_remove(output), evict(model)))
     reading = Contender(["find", model, "-type", "f", "-exec", "cat", "{}", "+"], before=from_disk.before)

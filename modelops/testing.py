@@ -72,7 +72,7 @@ def check_step(
             [planned], others = bind_parents([Planned(chosen, parse_params(chosen, params))], opener)
             for other in others:
                 other.checkpoint  # noqa: B018  # opened here, where reading files is allowed
-            runs.append(_run(known, chosen, source, planned.params, may_read))
+            runs.append(_run(known, chosen, source, chosen.settled(source, planned.params), may_read))
     first, second = runs
     problems = [*first.problems, *second.problems]
     if not problems:

@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -62,3 +62,20 @@ def label_count(config: Config) -> Any:
     """Return the number of labels that transformers takes from a model's config."""
     labels = config.get("id2label")
     return len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
+
+
+def is_for_transformers(config: Config) -> bool:
+    return "model_type" in config or "architectures" in config
+
+
+def class_name(config: Config) -> str | None:
+    listed = config.get("architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else None
+
+
+def nested(config: Config) -> Iterator[Config]:
+    """Yield `config` and each config within it, such as an encoder's and a decoder's."""
+    yield config
+    for item in config.values():
+        if isinstance(item, Mapping):
+            yield from nested(item)

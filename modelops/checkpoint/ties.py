@@ -5,32 +5,14 @@ and only the model's class knows which it ties. So a language model's ties are f
 gives to its embedding and its head.
 """
 
-import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelops.checkpoint.config import Config, setting
+from modelops.checkpoint.known_classes import EMBEDDING, HAS_HEAD, HEAD, SCALED_IF_TIED, UNUSUAL_HEADS
 from modelops.tensors.tensor import Tensor
 
 TIE_FLAG = "tie_word_embeddings"
-SCALED_IF_TIED = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers", "udop")
-"""In these models the flag also decides whether the decoder's output is scaled, so it must not be changed."""
-
-_EMBEDDING = re.compile(
-    r"(.*\.)?(embed_tokens|word_embeddings?|shared|wte|embeddings?|tok_embeddings|token_embedding|embed_in)\.weight"
-)
-_HEAD = re.compile(
-    r"((.*\.)?(lm_head(\.decoder|\.out_proj)?|predictions\.decoder|proj_out|embed_out|output_projection"
-    r"|vocab_projector|generator_lm_head|lm_loss)|decoder|output)\.weight"
-)
-_HAS_HEAD = re.compile(r"For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)|LMHead|MTModel")
-_UNUSUAL_HEADS = {
-    **dict.fromkeys(("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr"), "proj_out"),
-    **dict.fromkeys(("biogpt", "trocr"), "output_projection"),
-    **dict.fromkeys(("gpt_neox", "gpt_neox_japanese"), "embed_out"),
-    **dict.fromkeys(("t5gemma", "t5gemma2"), "lm_head.out_proj"),
-    "rwkv": "head",
-}
 
 
 @dataclass(frozen=True)
@@ -47,6 +29,11 @@ class Vocabulary:
     def names(self) -> tuple[str, ...]:
         return (*self.embeddings, *filter(None, [self.head]), *self.biases)
 
+    def with_ties(self, tied: Mapping[str, str]) -> "Vocabulary":
+        """Take the head's name from `tied`, which maps each name that the class ties to the one that it follows."""
+        heads = [name for name in tied if tied[name] in self.embeddings and name not in self.embeddings]
+        return replace(self, head=heads[0]) if len(heads) == 1 and self.head not in tied.values() else self
+
 
 def is_in_a_stack(key: str) -> bool:
     """Whether `key` belongs to one of a model's numbered layers."""
@@ -54,7 +41,7 @@ def is_in_a_stack(key: str) -> bool:
 
 
 def is_head(key: str) -> bool:
-    return _HEAD.fullmatch(key) is not None and not is_in_a_stack(key)
+    return HEAD.fullmatch(key) is not None and not is_in_a_stack(key)
 
 
 def find_vocabulary(tensors: Mapping[str, Tensor], config: Config, mentioned: Collection[str] = ()) -> Vocabulary:
@@ -118,13 +105,13 @@ def _storage(tensor: Tensor) -> object:
 
 
 def _has_head(config: Config) -> bool:
-    return _HAS_HEAD.search(str(config.get("architectures"))) is not None
+    return HAS_HEAD.search(str(config.get("architectures"))) is not None
 
 
 def _embedding(matrices: Mapping[str, Tensor], config: Config) -> str | None:
     size = setting(config, "vocab_size")
     sized = [key for key, tensor in matrices.items() if tensor.shape[0] == size and not is_head(key)]
-    found = list(filter(_EMBEDDING.fullmatch, sized or matrices)) or sized
+    found = list(filter(EMBEDDING.fullmatch, sized or matrices)) or sized
     for word in ("shared", "decoder"):
         found = [key for key in found if word in key.split(".")] or found
     return found[0] if len(found) == 1 else None
@@ -142,4 +129,7 @@ def _omitted_head(tensors: Mapping[str, Tensor], config: Config, size: int) -> s
             return f"{module}decoder.weight" if has_parts else f"{module}weight"
     if not _has_head(config):
         return None
-    return f"{_UNUSUAL_HEADS.get(str(config.get('model_type')), 'lm_head')}.weight"
+    biases = [key for key, tensor in tensors.items() if key.endswith(".bias") and tensor.shape == (size,)]
+    if lone := [weight for key in biases if (weight := key.removesuffix("bias") + "weight") not in tensors]:
+        return lone[0]
+    return f"{UNUSUAL_HEADS.get(str(config.get('model_type')), 'lm_head')}.weight"

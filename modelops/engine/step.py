@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from modelops.base.step_errors import running
 from modelops.checkpoint.checkpoint import Checkpoint
 
 
@@ -86,6 +87,11 @@ class Step:
         """Return what the step declares that it may do to `checkpoint` when it is run with `params`."""
         return self.effects if isinstance(self.effects, Effects) else self.effects(checkpoint, params)
 
+    def settled(self, checkpoint: Checkpoint, params: Params) -> Params:
+        """Return `params`, with what a library says about `checkpoint` filled in."""
+        with running(self.name):
+            return params if self.settle is None else self.settle(checkpoint, params)
+
     def __call__(self, checkpoint: Checkpoint, params: Params | None = None) -> Checkpoint:
         if self.params is Params:
             return self.function(checkpoint)
@@ -99,6 +105,7 @@ def step(
     effects: Effects | Callable[[Checkpoint, Any], Effects],
     accepts: str | tuple[str, ...] = "*",
     to: str | None = None,
+    settle: Callable[[Checkpoint, Any], Params] | None = None,
 ) -> Callable[[Callable[..., Checkpoint]], Step]:
     """Return a decorator that makes a `Step` of `function(checkpoint)` or `function(checkpoint, params: SomeParams)`.
 
@@ -108,6 +115,7 @@ def step(
         effects: What the step may do, or a function of the checkpoint and the parameters that says so.
         accepts: The layouts that it works on, as glob patterns.
         to: The layout that it converts to. Such a step is chosen by `--to`, and any other by `--apply`.
+        settle: For a model with a config.json, a function that fills in parameters by asking a library.
 
     Raises:
         ValueError: `name` is not lower-case words joined by dashes.
@@ -118,7 +126,7 @@ def step(
 
     def decorate(function: Callable[..., Checkpoint]) -> Step:
         layouts = (accepts,) if isinstance(accepts, str) else accepts
-        return Step(name, revision, function, _params_of(function), effects, layouts, to)
+        return Step(name, revision, function, _params_of(function), effects, layouts, to, settle=settle)
 
     return decorate
 

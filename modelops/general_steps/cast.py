@@ -1,6 +1,8 @@
 """The step that changes the weights' precision."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -10,12 +12,14 @@ from modelops.base.errors import InputError, NothingToDoError
 from modelops.base.forms import raise_all
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Headline, Metric
+from modelops.checkpoint.findings import Check, Headline, Metric, Note
+from modelops.checkpoint.library import CannotAskError, kept_in_float32
 from modelops.checkpoint.network import Network
 from modelops.checkpoint.places import Place, patterns_for, tensors_in
 from modelops.checkpoint.tree import path_of
 from modelops.engine.step import Effects, Params, sidecar_patterns, step
 from modelops.formats.containers.stated_dtype import typed_sidecars, with_dtype
+from modelops.general_steps.numbered import key_patterns
 from modelops.general_steps.patterns import Patterns, matches_nothing, matching_keys
 from modelops.general_steps.reach import optimizer_warnings, require_networks, skipped_warnings
 from modelops.general_steps.rounding import Rounding, underflow_check
@@ -23,6 +27,7 @@ from modelops.tensors.dtypes import FLOATS
 from modelops.tensors.tensor import Tensor
 
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_SCALE = re.compile(r"(scale|zero_point|zeros|absmax|amax|quant_map|codebook|SCB)[^.]*$")
 
 
 def _spelled_out(value: Any) -> Any:
@@ -37,18 +42,35 @@ class Cast(Params):
         description="The new type."
     )
     keep: Patterns = Field((), description="Leave the weights whose keys contain this regular expression. Repeatable.")
+    class_keep: Patterns = Field(
+        (), description="The same, for the weights that the model's class keeps in float32. Default: ask its library."
+    )
+
+
+def _settle(checkpoint: Checkpoint, params: Cast) -> Cast:
+    if params.class_keep or params.dtype == "float32":
+        return params
+    patterns: list[str] = []
+    networks = checkpoint.anatomy.networks.values()
+    for network in networks:
+        with suppress(CannotAskError):
+            keys = kept_in_float32(network.config, network.tensors, params.dtype)
+            start = f"^{re.escape(network.name)}/" if len(networks) > 1 else "^"
+            patterns += [start + each.removeprefix("^") for each in key_patterns(keys, network.tensors)]
+    return params.model_copy(update={"class_keep": tuple(patterns)})
 
 
 def _effects(checkpoint: Checkpoint, params: Cast) -> Effects:
     return Effects(changes=(*patterns_for(*checkpoint.anatomy.networks), *sidecar_patterns(typed_sidecars(checkpoint))))
 
 
-@step("cast", revision=3, effects=_effects)
+@step("cast", revision=4, effects=_effects, settle=_settle)
 def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     """Convert the floating-point weights to another precision, rounding as torch does.
 
-    Integer buffers and optimizer state keep their types, and tied weights stay tied. A value that overflows
-    fails the job, and a tensor that underflows to all zeros gets a warning. A model folder's configs get the new type.
+    Integer buffers, optimizer state, and quantised weights with their scales keep their types, and tied weights stay
+    tied. A value that overflows fails the job, and so does a tensor that underflows to all zeros. A model folder's
+    configs get the new type.
     """
     networks = require_networks(checkpoint)
     floats = [
@@ -61,7 +83,10 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     keys, unused = [key for _, key, _ in floats], [pattern for pattern in kept if not kept[pattern]]
     raise_all("the patterns do not fit", [matches_nothing("--keep", pattern, keys) for pattern in unused])
     # Keeping one name of a tied weight keeps them all.
-    spared = {tensor.data for tensors in kept.values() for tensor in tensors}
+    asked = {tensor.data for tensors in kept.values() for tensor in tensors}
+    by_class = {tensor.data for pattern in params.class_keep for tensor in _floats_matching(pattern, networks)}
+    scales = {place: _scales(network) for place, network in networks.items()}
+    spared = asked | by_class | {networks[place].tensors[key].data for place in scales for key in scales[place]}
     other = {
         path: tensor for path, _, tensor in floats if tensor.data not in spared and tensor.dtype.name != params.dtype
     }
@@ -83,21 +108,47 @@ def cast(checkpoint: Checkpoint, params: Cast) -> Checkpoint:
     result = result.with_findings(
         Headline(f"Cast to {params.dtype}"),
         Metric("cast.bytes_saved", sum(old.size - new.data.size for old, new in roundings.items())),
-        underflow_check([(path, key, roundings[tensor.data]) for path, key, tensor in floats if path in chosen]),
+        # A library would convert a kept weight as it loads the folder, and so make zeros of it all the same.
+        underflow_check(
+            [(path, key, roundings[tensor.data]) for path, key, tensor in floats if path in chosen],
+            can_keep=not checkpoint.configs,
+        ),
         *skipped_warnings(checkpoint, "cast"),
     )
-    mixed = entries.intersection(path.partition("/")[0] for path, _, tensor in floats if tensor.data in spared)
-    if (mixed and checkpoint.configs) or (spared and None in checkpoint.configs.values()):
+    mixed = {
+        path.partition("/")[0] for path, _, tensor in floats if tensor.data in asked and tensor.data not in by_class
+    }
+    if (mixed & entries and checkpoint.configs) or (mixed and None in checkpoint.configs.values()):
         result = result.with_warning(
             f"The config now says {params.dtype}, so its library may convert the kept weights too as it loads them."
         )
-    if checkpoint.anatomy.configs.is_quantised:
-        result = result.with_warning("The model is quantised, and its scales were cast too. Check that it still works.")
+    if named := [path for path, _, tensor in floats if tensor.data in by_class]:
+        result = result.with_findings(Note(f"The model's class keeps these in float32: {some(named, 3)}."))
+    if named := [key for keys in scales.values() for key in keys]:
+        result = result.with_findings(Note(f"The quantised weights' scales keep their types: {some(named, 3)}."))
+    if unknown := [
+        net.name for at, net in networks.items() if net.config.get("quantization_config") and not scales[at]
+    ]:
+        problems = [f"{name} is quantised, and modelops cannot tell which tensors are its scales" for name in unknown]
+        hint = "Cast the model that it was made from, and quantise the result."
+        result = result.with_findings(Check.of("no scale is rounded", problems, id="quantised", hint=hint))
     if skipped := [path for path in other if path not in chosen]:
         result = result.with_warning(f"The 8-bit weights were left as they are: {some(skipped, 3)}.")
     if loose := _loose(checkpoint, {path for path, _, _ in floats}, params.dtype):
         result = result.with_warning(f"Tensors outside the state dicts were left as they are: {some(loose, 3)}.")
     return result.with_findings(*optimizer_warnings(result, "was not cast, and belongs to the weights as they were."))
+
+
+def _scales(network: Network) -> list[str]:
+    """The keys of what turns quantised weights back into values. Rounding one would be an error in a whole block."""
+    packed = {
+        key
+        for key, tensor in network.tensors.items()
+        if tensor.dtype.name not in FLOATS and len(tensor.shape) > 1 and "weight" in key.rpartition(".")[2]
+    }
+    if not (packed or network.config.get("quantization_config")):
+        return []
+    return [key for key in network.tensors if _SCALE.search(key) or key.rpartition(".")[0] in packed]
 
 
 def _floats_matching(pattern: str, networks: Mapping[Place, Network]) -> list[Tensor]:

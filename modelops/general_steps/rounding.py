@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from modelops.checkpoint.findings import Check, Note, StreamCheck, Watcher, warning
+from modelops.checkpoint.findings import Check, StreamCheck, Watcher
 from modelops.tensors.dtypes import Array
 from modelops.tensors.tensor import Tensor
 
@@ -35,17 +35,13 @@ class Rounding:
         return narrow
 
 
-def underflow_check(weights: Sequence[tuple[str, str, Rounding]]) -> StreamCheck:
-    """Warns of each of the `weights`, given by path and key, that had values and is written as zeros."""
+def underflow_check(weights: Sequence[tuple[str, str, Rounding]], *, can_keep: bool) -> StreamCheck:
+    """Fails if any of the `weights`, given by path and key, had values and is written as zeros."""
 
-    def verdict() -> Check | Note:
+    def verdict() -> Check:
         lost = {path: key for path, key, rounding in weights if rounding.has_underflowed}
-        if not lost:
-            return Check(_NO_UNDERFLOW, "passed")
         pattern = f"^({'|'.join(map(re.escape, dict.fromkeys(lost.values())))})$"
-        return warning(
-            f"These weights underflowed to all zeros: {', '.join(lost)}. "
-            f"To leave them as they were, add --keep {shlex.quote(pattern)}."
-        )
+        keep = f", or leave them as they were with --keep {shlex.quote(pattern)}" * can_keep
+        return Check.of(_NO_UNDERFLOW, list(lost), id="zeros", hint=f"Choose a type with a wider range{keep}.")
 
     return StreamCheck(_NO_UNDERFLOW, lambda _: Watcher(verdict))

@@ -1,14 +1,17 @@
 """Planning a transform: its steps, its other parents, and the key by which its result is found again."""
 
 import logging
+import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from modelops.base.errors import InputError
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.findings import Note, failures_in
+from modelops.checkpoint.library import is_installed
 from modelops.checkpoint.tree import require_distinct_paths
 from modelops.engine.ledger import sidecar_hashes
 from modelops.engine.plan import Planned, make_plan
@@ -16,6 +19,7 @@ from modelops.engine.runner import Outcome
 from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import NoParent
+from modelops.jobs.check.load import load_findings
 from modelops.jobs.check.recorded_parent import recorded_parent
 from modelops.jobs.check.training_state import training_state_findings
 from modelops.jobs.merged_adapters import refuse_second_merge
@@ -49,9 +53,14 @@ class Transform:
     def name(self) -> str | None:
         return self.request.name or (version.name if (version := self.source.origin.version) else None)
 
+    @cached_property
+    def _settled(self) -> Derivation:
+        """Asking a library takes seconds, so it waits until the job is known not to be reused."""
+        return self.derivation.settled()
+
     @property
     def steps(self) -> tuple[dict[str, Any], ...]:
-        return tuple(planned.as_json() for planned in self.derivation.plan)
+        return tuple(planned.as_json() for planned in self._settled.plan)
 
     @property
     def changes_nothing(self) -> bool:
@@ -68,7 +77,7 @@ class Transform:
 
     def apply(self) -> Outcome:
         require_distinct_paths(self.source.checkpoint.tree, self.source.label)
-        outcome = self.derivation.apply()
+        outcome = self._settled.apply()
         if not failures_in(outcome.findings):
             self.request.validation.require_ready(outcome.result)
         return outcome
@@ -83,7 +92,10 @@ class Transform:
             outcome = self.derivation.with_findings(outcome, *findings)
         if request.output is not None and wanted.format is None and request.output.names_a_file:
             wanted = replace(wanted, format=TORCH.name)
-        return self.derivation.pack(outcome, wanted, as_one_file=self.writes_one_file)
+        derived = self._settled.pack(outcome, wanted, as_one_file=self.writes_one_file)
+        if derived.package is None or self.changes_nothing:
+            return derived
+        return derived.with_findings(*load_findings(derived.outcome.result, self.derivation.packed_like.checkpoint))
 
     def key(self) -> str:
         """The job key: a hash of everything that decides the result."""
@@ -96,12 +108,23 @@ class Transform:
             "source": (source.origin.ref, source.file, source.identity, source.newly_kept),
             "others": [(other.ancestors()[0].key, other.identity, other.newly_kept) for other in derivation.others],
             "into": derivation.into and derivation.into.origin.ref,
-            "steps": self.steps,
+            "steps": tuple(planned.as_json() for planned in derivation.plan),
             "plugins": [plugin.identity or self._digest() for plugin in plugins],
             "sidecars": sidecar_hashes(sidecars),
             "format": asdict(request.output_format),
         }
+        if libraries := self._libraries():
+            parts["libraries"] = libraries
         return job_key("transform", parts)
+
+    def _libraries(self) -> list[str]:
+        """The libraries that the steps could ask. A result that was made without one may not be the same."""
+        if not any(planned.step.settle for planned in self.derivation.plan):
+            return []
+        stored = self.source.origin.stored
+        paths = [*(stored.manifest.sidecars if stored else self.source.checkpoint.sidecars), *self.request.given]
+        has_config = any(posixpath.basename(path) == "config.json" for path in paths)
+        return [name for name in ("transformers", "diffusers") if has_config and is_installed(name)]
 
     def _digest(self) -> str:
         """Compute the result's digest, which is the only way to identify what a step object does."""
@@ -118,7 +141,7 @@ def planned(store: Store, source: Source, request: Request, opener: Opener | Non
     with ExitStack() as stack:
         opener = opener or stack.enter_context(opening_parents(store, source.drop_unknown, source.keep_classes))
         job = Transform(store, request, *_derivation(source, request, opener))
-        log.info("planned: %s", ", ".join(step["step"] for step in job.steps) or "no step")
+        log.info("planned: %s", ", ".join(each.step.name for each in job.derivation.plan) or "no step")
         if not request.force:
             refuse_second_merge(store, job.derivation, opener.locate)
         if request.output is not None:
@@ -139,7 +162,7 @@ def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Deriv
     )
     if not any(step.optional for step in whole.plan):
         return whole.with_parents(opener, request.into), []
-    skipped = whole.with_parents(opener, None).apply().skipped
+    skipped = whole.with_parents(opener, None).settled().apply().skipped
     plan = tuple(replace(step, optional=False) for index, step in enumerate(whole.plan) if index not in skipped)
     return replace(whole, plan=plan).with_parents(opener, request.into), list(skipped.values())
 

@@ -78,11 +78,11 @@ def test_a_cast_that_does_not_fit_is_refused(code, weight, flags, message):
 def test_each_tensor_that_underflows_is_named_and_the_offered_flag_keeps_it(source, target, tiny):
     values = {"a.eps": [tiny], "b[0]": [-tiny, 0.0], "zero": [0.0, -0.0], "partly": [tiny, -1.0], "empty": []}
     state = {key: torch.tensor(value, dtype=getattr(torch, source)) for key, value in values.items()}
-    result, reply = apply({"model": state}, "cast", "--dtype", target)
+    message = refusal(3, {"model": state}, "cast", "--dtype", target)
+    assert "zeros: model/a.eps, model/b[0]. " in message and not Path("out.pt").exists()
+    result, _ = apply({"model": state}, "cast", "--dtype", target, "--accept", "zeros")
     assert [key for key in state if state[key].any() and not result["model"][key].any()] == ["a.eps", "b[0]"]
-    (warning,) = reply["warnings"]
-    assert "zeros: model/a.eps, model/b[0]. " in warning
-    result, reply = apply({"model": state}, "cast", "--dtype", target, *offered(warning, "--keep")[0])
+    result, reply = apply({"model": state}, "cast", "--dtype", target, *offered(message, "--keep")[0])
     assert [key for key, tensor in result["model"].items() if tensor.dtype == state[key].dtype] == ["a.eps", "b[0]"]
     assert not reply["warnings"]
 
@@ -90,8 +90,21 @@ def test_each_tensor_that_underflows_is_named_and_the_offered_flag_keeps_it(sour
 def test_underflow_is_judged_over_all_of_a_tensors_chunks():
     late, lost = torch.full((2, CHUNK_BYTES // 4 + 1), 1e-8).clone().unbind()
     late[-1], lost[-1] = 1, 0
-    (warning,) = apply({"late": late, "lost": lost}, "cast", "--dtype", "float16")[1]["warnings"]
-    assert "zeros: lost. " in warning
+    assert "zeros: lost. " in refusal(3, {"late": late, "lost": lost}, "cast", "--dtype", "float16")
+
+
+@pytest.mark.parametrize("packed", [torch.float8_e4m3fn, torch.int8])
+def test_the_scales_of_quantised_weights_keep_their_type(packed):
+    scales = {f"fc.{name}": torch.full((2,), 1e-7) for name in ("weight_scale_inv", "input_scale", "weight.nested")}
+    state = {"fc.weight": torch.ones(2, 2).to(packed), **scales, "fc.bias": torch.ones(2)}
+    result, _ = apply(state, "cast", "--dtype", "float16")
+    assert [key for key in state if result[key].dtype != state[key].dtype] == ["fc.bias"]
+
+
+def test_a_quantised_model_whose_scales_are_not_recognised_is_refused():
+    Path("config.json").write_text('{"quantization_config": {"quant_method": "new"}}')
+    state = {"fc.codes": torch.ones(2, 2, dtype=torch.int8), "fc.s": torch.ones(2)}
+    assert "--accept quantised" in refusal(3, state, "cast", "--dtype", "float16", "--with", "config.json")
 
 
 def test_a_dry_run_says_that_it_did_not_look_for_underflow():

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.config import dump_json, parse_json
+from modelops.checkpoint.config import Config, dump_json, parse_json
 from modelops.checkpoint.tree import path_of
 from modelops.formats.containers.mlmodel import MLMODEL, dump_mlmodel, parse_mlmodel
 
@@ -30,6 +30,12 @@ def with_dtype(checkpoint: Checkpoint, dtype: str, entries: set[str]) -> Checkpo
             flavours = {**body["flavors"], "transformers": _retyped(flavour, dtype)}
             checkpoint = checkpoint.with_sidecar(MLMODEL, dump_mlmodel({**body, "flavors": flavours}))
     return checkpoint
+
+
+def without_dtype(config: Config) -> Config:
+    """The config without what a cast changes in it."""
+    kept = {key: item for key, item in config.items() if key not in ("dtype", "torch_dtype")}
+    return {key: without_dtype(item) if isinstance(item, dict) else item for key, item in kept.items()}
 
 
 def _retyped(config: Any, dtype: str) -> Any:

@@ -2,8 +2,10 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from modelops.base.errors import InputError
 from modelops.base.forms import raise_all
@@ -25,6 +27,10 @@ _PART = re.compile(
     r"(?P<module>.+)\.(?P<part>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector"
     r"|trainable_tokens_delta)(?:(?<=vector)\.weight)?"
 )
+_OTHER_KINDS = {
+    "kohya": re.compile(r"lora_(unet|te\d?|transformer)_.*|.*\.lora_(down|up)\.weight"),
+    "diffusers": re.compile(r"(unet|transformer|text_encoder(_\d)?)\..*[._]lora[._].*"),
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class Adapter:
     """
 
     settings: Settings
+    folder: str
+    """The folder of its config, among its parent's files."""
     layers: dict[str, Layer] = field(default_factory=dict)
     rows: dict[str, Rows] = field(default_factory=dict)
     originals: dict[str, Tensor] = field(default_factory=dict)
@@ -67,11 +75,21 @@ class Adapter:
     """The tensors of `modules_to_save`, which are tied to nothing and may be new."""
     problems: list[str] = field(default_factory=list)
     unused: Sequence[str] = ()
-    """The other networks in the adapter's folder, which are not merged."""
+    """The other adapters in its folder, which are not merged."""
 
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.layers, *self.rows, *self.originals, *self.copies]))
+
+    def renamed(self, new_name: Callable[[str], str]) -> "Adapter":
+        names = {name: new_name(name) for name in self.names}
+        counts = Counter(names.values())
+        clashes = [f"{name} is the target of several of the adapter's modules." for name in counts if counts[name] > 1]
+        fields: dict[str, Any] = {
+            kind: {names[name]: item for name, item in getattr(self, kind).items()}
+            for kind in ("layers", "rows", "originals", "copies")
+        }
+        return replace(self, problems=[*self.problems, *clashes], **fields)
 
 
 def read_adapter(parent: Parent, rules: Sequence[Rule]) -> Adapter:
@@ -84,7 +102,8 @@ def read_adapter(parent: Parent, rules: Sequence[Rule]) -> Adapter:
     if not (isinstance(state, Mapping) and state and all(isinstance(item, Tensor) for item in state.values())):
         raise InputError(f"{parent} holds no flat dict of tensors.", "save the adapter with PEFT's save_pretrained.")
 
-    adapter = Adapter(settings, unused=[] if entry is None else [key for key in checkpoint.tree if key != entry])
+    others = [other for other in checkpoint.anatomy.configs.named(CONFIG).values() if other and other != entry]
+    adapter = Adapter(settings, posixpath.dirname(path), unused=others)
     parts: dict[str, dict[str, Tensor]] = {}
     trained_as: dict[str, str] = {}
     # With ensure_weight_tying, PEFT copies the head too, but does not list it in modules_to_save.
@@ -119,6 +138,12 @@ def _choose_config(checkpoint: Checkpoint, ref: str) -> tuple[str, str | None]:
     If there are several adapters, this is the one that PEFT loads: the one in the top folder.
     """
     found = checkpoint.anatomy.configs.named(CONFIG)
+    for kind, pattern in _OTHER_KINDS.items() if not found else ():
+        if any(pattern.fullmatch(path.rpartition("/")[2]) for path in checkpoint.tensors()):
+            raise InputError(
+                f"{ref} is a {kind} LoRA, and merge-adapter takes only the adapters that PEFT saves.",
+                "merge it with diffusers' load_lora_weights and fuse_lora, and import that result.",
+            )
     if not found:
         raise InputError(
             f"{ref} has no {CONFIG}, which says how to scale the adapter.",

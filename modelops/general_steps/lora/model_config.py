@@ -1,28 +1,28 @@
 """Keeping a transformers model consistent after a merge: its config, and the tensors that the config calls for."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from modelops.base.text import some
-from modelops.checkpoint.config import Config, label_count, setting
-from modelops.checkpoint.findings import Finding, Note, warning
-from modelops.checkpoint.ties import SCALED_IF_TIED, TIE_FLAG, is_head
+from modelops.checkpoint.config import Config, class_name, is_for_transformers, label_count, setting
+from modelops.checkpoint.findings import Check, Finding, Note, warning
+from modelops.checkpoint.known_classes import (
+    CLASS_NAME,
+    LABELS,
+    LANGUAGE_HEAD,
+    LOGITS_BIAS,
+    POOLER,
+    SCALED_IF_TIED,
+    TASK_CLASSES,
+    TASK_HEAD,
+)
+from modelops.checkpoint.library import EXTRA
+from modelops.checkpoint.ties import TIE_FLAG, is_head
 from modelops.general_steps.lora.merge import Merge
 from modelops.general_steps.lora.settings import Settings
 from modelops.tensors.tensor import Tensor
-
-_CLASSES = {
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
-_CLASS_NAME = re.compile(r"(\w+?)(For[A-Z]\w*|LMHeadModel|Model)")
-_LABELS = re.compile(r"(.*\.)?(classifier|score|classification_head)(\.out_proj)?\.(weight|bias)")
-_LANGUAGE_HEAD = re.compile(r"(lm_head|cls|embed_out|predictions|vocab_\w+|generator_\w+)\..*|final_logits_bias")
-_LOGITS_BIAS = "final_logits_bias"
 
 
 class Model:
@@ -32,7 +32,7 @@ class Model:
         problems: The changes that the config could not be updated to describe.
     """
 
-    def __init__(self, merge: Merge, config: Config, settings: Settings) -> None:
+    def __init__(self, merge: Merge, config: Config, settings: Settings, architecture: str | None) -> None:
         self.tensors, self.config = merge.tensors(), dict(config)
         self.problems: list[str] = []
         self.findings: list[Finding] = []
@@ -48,12 +48,12 @@ class Model:
         if new := [key for key in added if key not in words]:
             self.findings.append(warning(f"The adapter adds tensors that the base does not have: {some(new)}."))
         if config:
-            self._relabel([key for key in (*resized, *added) if _LABELS.fullmatch(key)])
-            self._rename_class(settings, has_new_head=bool(new))
+            self._relabel([key for key in (*resized, *added) if LABELS.fullmatch(key)])
+            self._rename_class(settings, new, architecture)
             self.problems += [
                 f"{key} becomes {self.tensors[key]!r}, and modelops does not know which setting gives its size."
                 for key in resized
-                if key not in words and not _LABELS.fullmatch(key)
+                if key not in words and not LABELS.fullmatch(key)
             ]
 
     def _resize_vocabulary(self, keys: list[str]) -> None:
@@ -65,8 +65,8 @@ class Model:
             for key in self._merge.vocabulary.names
             if key in self.tensors and self.tensors[key].shape[0] != new
         ]
-        if (bias := self.tensors.get(_LOGITS_BIAS)) and bias.shape == (1, old):
-            self.tensors[_LOGITS_BIAS] = _padded(bias, new)
+        if (bias := self.tensors.get(LOGITS_BIAS)) and bias.shape == (1, old):
+            self.tensors[LOGITS_BIAS] = _padded(bias, new)
         resized = _with_size(self.config, old, new)
         if self.config and resized == self.config:
             self.problems.append(f"{keys[0]} gets {new:,} rows, but no vocab_size in the config has its {old:,}.")
@@ -84,7 +84,8 @@ class Model:
             )
             self.findings.append(warning(text))
         elif not self.config:
-            self.findings.append(warning(f"{text} Load it with {TIE_FLAG} set to false."))
+            hint = "A model that still ties them would load one over the other. Add --with config.json."
+            self.findings.append(Check.of("the config follows the ties", [text], id="ties", hint=hint))
         elif setting(self.config, TIE_FLAG, True):
             self.config[TIE_FLAG] = False
             if isinstance(nested := self.config.get("text_config"), dict):
@@ -100,22 +101,39 @@ class Model:
         self.config["label2id"] = {name: number for number, name in enumerate(names)}
         self.findings.append(warning(f"An adapter does not name its labels, so the config has {some(names, 3)}."))
 
-    def _rename_class(self, settings: Settings, *, has_new_head: bool) -> None:
-        listed = self.config.get("architectures")
-        old = _CLASS_NAME.fullmatch(str(listed[0])) if isinstance(listed, list) and listed else None
-        if old and settings.task_type in _CLASSES and any(map(settings.saves, self._merge.replaced)):
-            new = old[1] + _CLASSES[settings.task_type]
-        else:
-            new = settings.auto_mapping.get("base_model_class") if has_new_head else None
-        if old is None or new in (None, old[0]):
+    def _rename_class(self, settings: Settings, head: list[str], architecture: str | None) -> None:
+        """Name the class that has the adapter's head. `head` is the keys that the base lacks."""
+        old, task = class_name(self.config), TASK_CLASSES.get(settings.task_type)
+        is_for_task = task is not None and any(map(settings.saves, self._merge.replaced))
+        if not (is_for_transformers(self.config) and (head or is_for_task)):
+            return
+        family = CLASS_NAME.fullmatch(old or "")
+        guess = f"{family[1]}{task}" if family and is_for_task else settings.auto_mapping.get("base_model_class")
+        if architecture is None and head and (doubt := self._doubt(guess if guess != old else None, head)):
+            hint = f"Let transformers say ({EXTRA}), or name the class with --architecture."
+            self.findings.append(Check.of("the result's class is known", [doubt], id="load", hint=hint))
+        if (new := architecture or guess) in (None, old):
             return
         self.config["architectures"] = [new]
-        text = f"The adapter was trained with another head, so the model's class goes from {old[0]} to {new}."
-        unused = [key for key in self.tensors if _LANGUAGE_HEAD.fullmatch(key) and key not in self._merge.replaced]
-        if unused and str(new).endswith(tuple(_CLASSES.values())):
+        text = f"The adapter was trained with another head, so the model's class goes from {old or 'none'} to {new}."
+        unused = [key for key in self.tensors if LANGUAGE_HEAD.fullmatch(key) and key not in self._merge.replaced]
+        if unused and str(new).endswith(tuple(TASK_CLASSES.values())):
             self.tensors = {key: tensor for key, tensor in self.tensors.items() if key not in unused}
             text += f" The old head is dropped: {some(unused)}."
         self.findings.append(warning(text))
+
+    def _doubt(self, guess: str | None, head: list[str]) -> str | None:
+        """Why the tables cannot tell that the class `guess` would load the result."""
+        if guess is None:
+            return f"the adapter adds {some(head)}, but names no class that has that"
+        rows = (setting(self.config, "vocab_size"),)
+        unknown = [key for key in head if not TASK_HEAD.fullmatch(key)]
+        if unknown := [key for key in unknown if not (is_head(key) and self.tensors[key].shape[:1] == rows)]:
+            return f"modelops does not know whether {guess} has {some(unknown)}, and in which shapes"
+        is_pooled = str(guess).endswith(TASK_CLASSES["SEQ_CLS"]) and "classifier.weight" in head
+        if is_pooled and not any(map(POOLER.fullmatch, self.tensors)):
+            return f"{guess} may need a pooler, which neither the base nor the adapter has"
+        return None
 
 
 def _with_size(config: Mapping[str, Any], old: int, new: int) -> dict[str, Any]:

@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from modelops.checkpoint.known_classes import OTHER_NAMES
 from modelops.checkpoint.places import Place, name_of
 from modelops.checkpoint.weights import State
-
-_OTHER_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta", ".weight": ".in_proj_weight"}
-"""Alternative key endings: old BERT files use them for layer norms, and torch's MultiheadAttention for its weight."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Placement:
     def key_for(self, name: str) -> str:
         """The base's name for a tensor that the adapter names, whether or not the base has it."""
         key = self.added + self.without_entry(name).removeprefix(self.dropped)
-        others = (key.removesuffix(usual) + other for usual, other in _OTHER_NAMES.items() if key.endswith(usual))
+        others = (key.removesuffix(usual) + other for usual, other in OTHER_NAMES.items() if key.endswith(usual))
         return next((spelling for spelling in (key, *others) if spelling in self.state), key)
 
     def without_entry(self, name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from modelops.base.errors import InputError, listed
+from modelops.checkpoint.known_classes import TASK_HEADS
 from modelops.general_steps.patterns import compiled
 
 T = TypeVar("T")
@@ -78,9 +79,13 @@ class Settings(BaseModel):
         rank = self.rank_of(module)
         return _looked_up(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
+    @property
+    def saved_modules(self) -> list[str]:
+        return [*self.modules_to_save, *TASK_HEADS.get(self.task_type, ())]
+
     def saves(self, key: str) -> bool:
         """Whether the tensor `key` is in one of the `modules_to_save`, of which the adapter trained a full copy."""
-        return any(f"{name}." in key for name in self.modules_to_save)
+        return any(f"{name}." in key for name in self.saved_modules)
 
     def tokens_of(self, module: str) -> list[int] | None:
         """The rows that were trained, or None if they are listed for other modules only."""

@@ -14,6 +14,7 @@ from modelops.formats.containers.container import FileTable
 from modelops.formats.containers.finding import found_again
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.jobs.check.integrity import check_source, file_problems, require_intact, source_problems
+from modelops.jobs.check.load import load_findings
 from modelops.jobs.source.source import Source
 from modelops.records.manifest import Manifest
 from modelops.records.written import Written
@@ -82,9 +83,9 @@ def check_import(source: Source, given: Mapping[str, bytes], folder: Location, t
 
 
 def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Run the layout's checks, with failures as warnings: a faulty checkpoint must be importable to be mended."""
+    """Run the structural checks, with failures as warnings: a faulty checkpoint must be importable to be mended."""
     try:
-        for finding in layout_findings(checkpoint):
+        for finding in (*layout_findings(checkpoint), *load_findings(checkpoint)):
             if isinstance(finding, Check) and finding.outcome == "failed":
                 yield warning(f"It fails the check '{finding.name}': {finding.detail}")
             else:

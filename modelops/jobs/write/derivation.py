@@ -54,6 +54,17 @@ class Derivation:
         """The parent whose file layout the result is written in: the `--into` model, or else the source."""
         return self.into or self.source
 
+    def settled(self) -> "Derivation":
+        """This derivation with the libraries' answers among its steps' parameters. A replay has them already."""
+        plan = list(self.plan)
+        has_config = self.source.checkpoint.configs or "config.json" in {*self.source.usable.sidecars, *self.given}
+        for index, planned in enumerate(self.plan):
+            if planned.step.settle is not None and has_config:
+                earlier = replace(self, plan=tuple(plan[:index]), into=None).apply()
+                if not failures_in(earlier.findings):
+                    plan[index] = replace(planned, params=planned.step.settled(earlier.result, planned.params))
+        return replace(self, plan=tuple(plan))
+
     def apply(self) -> Outcome:
         """Apply the steps, and then `--into`."""
         source, stored = self.source, self.source.checkpoint
@@ -106,6 +117,10 @@ class Derived:
     outcome: Outcome
     package: Package | None
     """None if a check has failed already."""
+
+    def with_findings(self, *findings: Finding) -> "Derived":
+        outcome = self.derivation.with_findings(self.outcome, *findings)
+        return Derived(self.derivation, outcome, None if failures_in(outcome.findings) else self.package)
 
     def write(self, folder: Location) -> tuple[FileTable, list[Finding]]:
         """Stream the result into `folder`, with the steps' checks watching. Nothing is written after a failed check."""

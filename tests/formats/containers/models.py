@@ -98,3 +98,8 @@ def edit_json(path, change):
     body = json.loads(Path(path).read_text())
     change(body)
     Path(path).write_text(json.dumps(body))
+
+
+def hide_transformers(monkeypatch):
+    """Make modelops behave as it does without the extra `hf`. The test itself can still use the library."""
+    monkeypatch.setattr("modelops.checkpoint.library.find_spec", lambda name: None)

@@ -88,8 +88,8 @@ def merge(*flags, **places):
     return to_folder(*MERGE, *flags, **places)
 
 
-def refusal(*flags, source="model"):
-    return fails(2, "transform", "--model", source, *MERGE, *flags, "--output", "out")
+def refusal(*flags, source="model", code=2):
+    return fails(code, "transform", "--model", source, *MERGE, *flags, "--output", "out")
 
 
 def logits(model):

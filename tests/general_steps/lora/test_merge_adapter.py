@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
@@ -13,10 +14,12 @@ import transformers as hf
 from safetensors.torch import load_file
 from torch import nn
 
+from modelops.engine.step import Effects
 from modelops.general_steps import blockwise
 from modelops.general_steps.lora import arithmetic
+from modelops.general_steps.lora.step import merge_adapter
 from modelops.testing import check_step
-from tests.formats.containers.models import said, save_as_bin, tokenizer
+from tests.formats.containers.models import hide_transformers, said, save_as_bin, tokenizer
 from tests.formats.containers.test_other_libraries import download
 from tests.general_steps.lora.adapters import (
     MERGE,
@@ -37,6 +40,7 @@ pytestmark = pytest.mark.slow
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 REAL_BLOCK = blockwise.BLOCK_VALUES
+AS_PEFT = ("--accept", "ties")
 QV = ["q_proj", "v_proj"]
 PATTERNS = {
     "rank_pattern": {r"layers\.1\..*v_proj": 5, "v_proj": 2, "proj": 7},
@@ -82,20 +86,22 @@ def config_of(folder):
 def test_weights_and_logits_are_those_of_peft(variant, dtype):
     base, targets, settings = VARIANTS[variant]
     adapted = train(save_base(base, dtype), targets, **settings)
-    merge()
+    merge(*AS_PEFT * (variant == "tied embedding and head"))
     assert_loads_like(merged_by_peft(adapted))
     assert Path("out/config.json").read_bytes() == Path("model/config.json").read_bytes()
     assert load_file("out/model.safetensors").keys() == load_file("model/model.safetensors").keys()
 
 
-@pytest.mark.parametrize("size", [None, 44])
+@pytest.mark.parametrize(("size", "has_extra"), [(None, False), (44, True)])
 @pytest.mark.parametrize("case", TIES)
-def test_ties_and_the_vocabulary_are_true_in_the_config(case, size):
+def test_ties_and_the_vocabulary_are_true_in_the_config(case, size, has_extra, monkeypatch):
+    if not has_extra:
+        hide_transformers(monkeypatch)
     base, targets, settings, stays_tied = TIES[case]
     model = save_base(base)
     model.resize_token_embeddings(size, mean_resizing=False)
     adapted = train(model, targets, **settings)
-    reply = merge()
+    reply = merge(*AS_PEFT * (case == "adapted embedding"))
     assert_loads_like(merged_by_peft(adapted))
     assert (config_of("out")["vocab_size"], config_of("out")["tie_word_embeddings"]) == (size or 40, stays_tied)
     assert ("tokenizer" in said(reply)) == bool(size)
@@ -125,6 +131,97 @@ def test_a_resized_vocabulary_brings_the_adapters_tokenizer(store):
     assert Path("given/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("base", "targets"),
+    [("llama", ["lm_head"]), ("llama", ["embed_tokens"]), ("llama", ["embed_tokens", "lm_head"]), ("t5", ["lm_head"])],
+)
+def test_factors_for_a_tied_weight_are_refused_and_untying_gives_the_trained_outputs(base, targets):
+    model = save_base(base)
+    adapted = train(model, targets)
+    assert "--untie" in refusal(code=3)
+    merge("--untie")
+    torch.testing.assert_close(logits(type(model).from_pretrained("out")), logits(adapted))
+
+
+@pytest.mark.parametrize("has_extra", [False, True])
+def test_a_tied_head_with_an_unusual_name_is_found(has_extra, monkeypatch):
+    if not has_extra:
+        hide_transformers(monkeypatch)
+    torch.manual_seed(0)
+    config = hf.XLMConfig(vocab_size=40, emb_dim=16, n_layers=1, n_heads=2)
+    hf.XLMWithLMHeadModel(config).save_pretrained("model")
+    adapted = train(hf.XLMWithLMHeadModel.from_pretrained("model"), ["embeddings"])
+    assert "would reach pred_layer.proj.weight" in refusal(code=3)
+    merge("--untie")
+    torch.testing.assert_close(logits(hf.XLMWithLMHeadModel.from_pretrained("out")), logits(adapted))
+
+
+def test_names_in_memory_are_recorded_so_that_a_replay_needs_no_library(store, monkeypatch):
+    adapted = train(save_base("vit"), ["q_proj"])
+    ok("import", "model", "--name", "base")
+    ok("import", "adapter", "--name", "lora")
+    reply = ok("transform", "--model", "base@v1", *MERGE[:-1], "lora@v1", "--name", "tuned")
+    stored_as = {"vit.layers.*.attention.q_proj.weight": "vit.encoder.layer.*.attention.attention.query.weight"}
+    assert reply["steps"][0]["params"]["stored_as"] == stored_as
+    hide_transformers(monkeypatch)
+    assert ok("verify", "tuned@v1", "--replay")["ok"] and ok("pull", "tuned@v1", "--output", "out")
+    assert_loads_like(merged_by_peft(adapted))
+
+
+def test_without_the_library_a_class_that_may_lack_its_pooler_is_refused(monkeypatch):
+    save_base("masked bert")
+    train(hf.AutoModelForSequenceClassification.from_pretrained("model"), ["query"], task_type="SEQ_CLS")
+    assert "bert.pooler.dense.weight is missing" in refusal(code=3)
+    hide_transformers(monkeypatch)
+    message = refusal(code=3)
+    assert "pooler" in message and "modelops[hf]" in message and "--accept load" in message
+
+
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "module._orig_mod.", "net."])
+def test_a_wrappers_prefix_stays_out_of_the_result(wrapper):
+    adapted = train(save_base("llama"), QV, modules_to_save=["lm_head"])
+    edit_tensors(WEIGHTS, lambda old: {key.replace(".model.", f".model.{wrapper}", 1): old[key] for key in old})
+    merge()
+    assert_loads_like(merged_by_peft(adapted))
+
+
+def test_a_template_settings_and_labels_beside_the_adapter_are_taken():
+    model = save_base("bert")
+    tokenizer().save_pretrained("model")
+    train(model, ["query"], task_type="SEQ_CLS")
+    model.config.id2label = {number: f"kind {number}" for number in range(model.config.num_labels)}
+    model.config.save_pretrained("adapter")
+    Path("adapter/chat_template.jinja").write_text("{{ messages }}")
+    Path("adapter/preprocessor_config.json").write_text('{"size": 4}')
+    merge()
+    words = hf.AutoTokenizer.from_pretrained("out")
+    assert (words.chat_template, words.get_vocab()) == ("{{ messages }}", tokenizer().get_vocab())
+    assert config_of("out")["id2label"]["1"] == "kind 1" and Path("out/preprocessor_config.json").exists()
+
+
+def test_a_sentence_transformers_adapter_brings_its_pooling():
+    from sentence_transformers import SentenceTransformer
+
+    save_base("bert").bert.save_pretrained("plain")
+    tokenizer().save_pretrained("plain")
+    (model := SentenceTransformer("plain")).save("model")
+    with quietly():
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=["query"], init_lora_weights=False))
+    model[1] = type(model[1])(16, pooling_mode="cls")
+    model.save("adapter")
+    assert "pooling" in refusal(source="plain", code=3)
+    merge()
+    torch.testing.assert_close(SentenceTransformer("out").encode(["a b"]), model.encode(["a b"]))
+
+
+def test_the_declared_effects_are_those_of_the_adapter():
+    train(save_base("llama"), ["q_proj"])
+    effects = []
+    spy = replace(merge_adapter, effects=lambda *given: effects.append(merge_adapter.effects(*given)) or effects[-1])
+    check_step(spy, "model", adapter="adapter")
+    assert effects[0] == Effects(changes=[f"model.layers.{number}.self_attn.q_proj.weight" for number in (0, 1)])
+
+
 def test_a_change_that_embedding_and_head_share_is_added_once():
     """PEFT's own merge adds it through each name, so the reference is the model that was trained."""
     adapted = train(save_base("llama"), ["embed_tokens"], ensure_weight_tying=True)
@@ -143,14 +240,14 @@ def test_a_head_that_the_file_holds_is_tied_only_if_it_loads_so(stored):
             "model/model.safetensors", lambda old: {**old, "lm_head.weight": old["model.embed_tokens.weight"] + offset}
         )
     adapted = train(hf.LlamaForCausalLM.from_pretrained("model"), ["embed_tokens"])
-    assert ("are tied" in said(merge())) == (stored != "apart")
+    assert ("accepted" in [check["outcome"] for check in merge(*AS_PEFT)["checks"]]) == (stored != "apart")
     assert_loads_like(merged_by_peft(adapted))
 
 
 def test_a_lone_file_has_omitted_ties_only_by_the_config_that_comes_with_it():
     adapted = train(save_base("llama"), ["lm_head"])
     assert "lm_head.weight is not in the base" in refusal(source="model/model.safetensors")
-    merge("--with", "model/config.json", source="model/model.safetensors", output="lone.pt")
+    merge(*AS_PEFT, "--with", "model/config.json", source="model/model.safetensors", output="lone.pt")
     torch.testing.assert_close(
         torch.load("lone.pt")["model.embed_tokens.weight"], merged_by_peft(adapted).lm_head.weight
     )
@@ -170,7 +267,7 @@ def test_the_old_names_of_a_layer_norms_tensors_are_found():
 def test_square_transposed_layers_are_merged_rightly_when_the_saved_flag_is_wrong():
     adapted = train(save_base("gpt2"), ["c_proj", "lm_head"])
     assert json.loads(Path("adapter/adapter_config.json").read_text())["fan_in_fan_out"] is False
-    merge()
+    merge(*AS_PEFT)
     expected = assert_loads_like(merged_by_peft(adapted)).transformer.h[0].attn.c_proj.weight
     # Without a config, the other layers of the block tell.
     edit_tensors(WEIGHTS, lambda old: {key: item for key, item in old.items() if "lm_head" not in key})
@@ -178,8 +275,11 @@ def test_square_transposed_layers_are_merged_rightly_when_the_saved_flag_is_wron
     torch.testing.assert_close(torch.load("lone.pt")["transformer.h.0.attn.c_proj.weight"], expected)
 
 
+@pytest.mark.parametrize("has_extra", [False, True])
 @pytest.mark.parametrize("base", ["untied llama", "bert"])
-def test_a_head_for_another_task_brings_its_class_and_its_labels(base):
+def test_a_head_for_another_task_brings_its_class_and_its_labels(base, has_extra, monkeypatch):
+    if not has_extra:
+        hide_transformers(monkeypatch)
     save_base(base, torch.bfloat16)
     model = hf.AutoModelForSequenceClassification.from_pretrained("model", num_labels=5, ignore_mismatched_sizes=True)
     adapted = train(model, ["query" if base == "bert" else "q_proj"], task_type="SEQ_CLS")
@@ -205,7 +305,8 @@ def test_the_adapter_may_lack_the_prefix():
     assert_loads_like(model)
 
 
-def test_rules_bridge_names_and_patterns_go_by_the_names_that_were_trained():
+def test_rules_bridge_names_and_patterns_go_by_the_names_that_were_trained(monkeypatch):
+    hide_transformers(monkeypatch)
     adapted = train(save_base("vit"), ["q_proj", "projection"], alpha_pattern={"q_proj": 30})
     message = refusal()
     assert "vit.layers.1.attention.q_proj.weight is not in the base" in message and "--adapter-rule" in message
@@ -239,7 +340,7 @@ def test_an_adapter_saved_in_half_precision_as_a_torch_file():
 def test_products_are_whole_however_they_are_tiled(monkeypatch):
     monkeypatch.setattr(arithmetic, "_ONE_THREAD_PRODUCTS", 80)
     adapted = train(save_base("gpt2"), ["c_attn", "wte"])
-    merge()
+    merge(*AS_PEFT)
     assert_loads_like(merged_by_peft(adapted))
 
 

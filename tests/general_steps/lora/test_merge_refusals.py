@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.formats.containers.models import edit_json, said
+from tests.formats.containers.models import edit_json, said, tokenizer
 from tests.general_steps.lora.adapters import (
     CONFIG,
     FACTORS,
@@ -99,11 +99,6 @@ MISFITS = {
         {key.replace("fc", "lm_head"): tensor for key, tensor in FACTORS.items()},
         {},
     ),
-    "may or may not be transposed": (
-        {**FC, "square.weight": torch.ones(3, 3)},
-        {**FACTORS, "square.lora_A.weight": torch.ones(2, 3), "square.lora_B.weight": torch.ones(3, 2)},
-        {"fan_in_fan_out": True},
-    ),
 }
 
 
@@ -112,6 +107,38 @@ def test_a_tensor_that_does_not_fit_is_named(message):
     base, adapter, settings = MISFITS[message]
     write_by_hand(base, adapter, **settings)
     assert message in refused()
+
+
+def test_a_square_weight_is_not_transposed_on_the_word_of_the_flag():
+    down, up = torch.tensor([[1.0, 0], [0, 0]]), torch.tensor([[0.0, 0], [1, 0]])
+    factors = {"fc.lora_A.weight": down, "fc.lora_B.weight": up}
+    write_by_hand({"fc.weight": torch.zeros(2, 2)}, factors, fan_in_fan_out=True, lora_alpha=2)
+    assert "may or may not be stored transposed" in refusal(source="base.pt", code=3)
+    for flags, change in {("--transposed", "fc"): (up @ down).T, ("--transposed", "[]"): up @ down}.items():
+        assert merged(*flags, "--overwrite")[0]["fc.weight"].equal(change)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("kohya", "lora_unet_mid_to_q.lora_down.weight"), ("diffusers", "unet.mid.to_q.lora_A.weight")]
+)
+def test_another_librarys_lora_is_refused_as_what_it_is(kind, key):
+    write_by_hand()
+    torch.save({key: torch.ones(2, 3)}, "lora.pt")
+    job = ("transform", "--model", "base.pt", *MERGE[:-1], "lora.pt", "--output", "out.pt")
+    assert f"is a {kind} LoRA" in fails(2, *job)
+
+
+def test_what_is_beside_the_adapter_and_cannot_be_used_fails_a_check():
+    model = save_base("untied llama")
+    tokenizer().save_pretrained("model")
+    model.resize_token_embeddings(44, mean_resizing=False)
+    train(model, ["q_proj"])
+    model.config.hidden_act = "relu"
+    model.config.save_pretrained("adapter")
+    torch.save({"model.norm.weight": torch.ones(16)}, "adapter/non_lora_trainables.bin")
+    message = refusal(code=3)
+    for words in ("non_lora_trainables.bin", "hidden_act = 'relu'", "brings no tokenizer", "--accept adapter"):
+        assert words in message
 
 
 def test_an_adapter_that_matches_nothing_is_an_error_that_lists_every_layer():

@@ -8,7 +8,10 @@ from functools import cached_property
 from modelops.base.errors import StoreError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Finding, warning
+from modelops.checkpoint.config import is_for_transformers, setting
+from modelops.checkpoint.findings import Check, Finding, warning
+from modelops.checkpoint.known_classes import SCALED_IF_TIED
+from modelops.checkpoint.ties import TIE_FLAG, is_head
 from modelops.checkpoint.training import is_training_file
 from modelops.checkpoint.tree import path_of
 from modelops.engine.ledger import main_origin
@@ -24,6 +27,7 @@ from modelops.storage.location import Location
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import DTYPES, Chunk
 from modelops.tensors.streams import read_chunks
+from modelops.tensors.tensor import Tensor
 
 
 class CarriedFile(Data):
@@ -115,20 +119,26 @@ class ModelFolder(Container):
             yield warning(f"These weights would not follow the change, so they were left behind: {stale}.")
         if others := [path for path in result.carried if may_be_weights(path)]:
             yield warning(f"These files may hold weights too, and were copied as they are: {some(others, 30)}.")
-        says_untied = result.anatomy.configs.of()[1].get("tie_word_embeddings") is False
-        if self.found[0].naming and not says_untied and (untied := self._untied(result)):
-            yield warning(
-                f"{some(untied)} came from one tensor, and are now apart. If the model's class ties them "
-                "and they differ, set tie_word_embeddings to false in its config."
-            )
+        config = result.anatomy.configs.of()[1]
+        # The T5 family's flag cannot be switched off, and transformers leaves its unequal tensors untied.
+        may_tie = setting(config, TIE_FLAG, True) and config.get("model_type") not in SCALED_IF_TIED
+        if is_for_transformers(config) and may_tie and (untied := self._untied(result)):
+            problem = f"{some(untied)} came from one tensor and now differ, but the config may still tie them"
+            hint = f"Change them alike, or set {TIE_FLAG} to false in the config."
+            yield Check.of("tied weights are still equal", [problem], id="ties", hint=hint)
 
     def _untied(self, result: Checkpoint) -> list[str]:
+        """A head and the other heirs of its tensor, if their values differ. Only then are any values read."""
         before = self.checkpoint.tensors()
-        heirs: dict[Data, dict[Data, str]] = {}
+        heirs: dict[Data, dict[str, Tensor]] = {}
         for path, tensor in result.tensors().items():
             if (origin := before.get(main_origin(tensor) or "")) is not None:
-                heirs.setdefault(origin.data, {})[tensor.data] = path
-        return next((list(paths.values()) for paths in heirs.values() if len(paths) > 1), [])
+                heirs.setdefault(origin.data, {})[path] = tensor
+        for group in heirs.values():
+            head = next((tensor for path, tensor in group.items() if is_head(path.rpartition("/")[2])), None)
+            if head and not all(tensor.data is head.data or tensor.equals(head) for tensor in group.values()):
+                return list(group)
+        return []
 
 
 def may_be_weights(path: str) -> bool:
