@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from modelops.checkpoint.config import Configs
-from modelops.checkpoint.network import Copy, Network
+from modelops.checkpoint.network import LIVE_COPY, Copy, Network
 from modelops.checkpoint.places import Place, children, containers, is_within, keys_of, opened, tensors_in
 from modelops.checkpoint.training import FLAT_OPTIMIZER, Optimizer, is_training_state, optimizers_in
 from modelops.checkpoint.tree import holds_tensor, key_text, leaves, path_of
 from modelops.checkpoint.weights import (
+    AVERAGE_WORDS,
     State,
     has_module_keys,
     is_array,
@@ -104,6 +105,33 @@ class Anatomy:
         emas = [ema for ema in self.emas if ema.place in self.networks or ema.place in self.strays]
         return list(map(self._copy, emas)) if self._plain else []
 
+    @cached_property
+    def followers(self) -> list[Copy]:
+        """Each copy that has to keep a network's keys and shapes, such as an average, wherever it is kept."""
+        networks = list(self.networks.values())
+        copies = [network for network in networks if _may_be_copy(network, networks[0])]
+        leaders = [network for network in networks if network not in copies]
+        copies += [net for place, net in self.others.items() if place in self.loose_averages]
+        found = []
+        for copy in copies:
+            live = [module for module in copy.modules if module.prefix == LIVE_COPY]
+            found += _followers([copy, *live], leaders) or _followers(copy.modules, leaders)
+        for network in leaders:
+            found += [pair for ema in _ema_modules(network) for pair in _followers([ema], [network.without(ema)])]
+        return found
+
+    @cached_property
+    def leaders(self) -> dict[Place, Network]:
+        """The networks that are not among the `followers`."""
+        following = {pair.ema.place for pair in self.followers if pair.ema.place != pair.plain.place}
+        return {place: network for place, network in self.networks.items() if place not in following}
+
+    @cached_property
+    def listed_averages(self) -> dict[Place, Sequence[Tensor]]:
+        """The averages that list their tensors without names."""
+        lists = {place: node for place, node in self.loose_averages.items() if isinstance(node, list | tuple)}
+        return {place: node for place, node in lists.items() if all(isinstance(item, Tensor) for item in node)}
+
     def originals_of(self, ema: Network) -> list[Network]:
         """What `ema` could be the average of: each plain network and each of its modules, without `ema` itself."""
         found = []
@@ -147,7 +175,7 @@ class Anatomy:
     def optimizers(self) -> list[Optimizer]:
         top, tree = opened(self.tree)
         firsts = [(*place, keys[0]) for place, keys in self.flat_optimizers.items()]
-        return [*optimizers_in(tree, top, self._plain), *(Optimizer(first, first, None) for first in firsts)]
+        return [*optimizers_in(tree, top), *(Optimizer(first, first, None) for first in firsts)]
 
     @cached_property
     def flat_optimizers(self) -> dict[Place, list[str]]:
@@ -200,6 +228,29 @@ class Anatomy:
         copies = [Copy(plain, ema) for plain in self.originals_of(ema) or [Network(ema.place, {})]]
         most = max(len(copy.keys) for copy in copies)
         return min((copy for copy in copies if len(copy.keys) == most), key=lambda copy: len(copy.misshapen))
+
+
+def _may_be_copy(network: Network, first: Network) -> bool:
+    if is_named_average(*network.place) and not network.is_named_raw:
+        return True
+    is_wrapped = next(iter(network.arrays), "").startswith("module.") and network.arrays[0] not in first.state
+    is_wrapped = is_wrapped and len(network.twins_in(first)) == len(first.tensors)
+    return "n_averaged" in network.state or (network is not first and (network.is_named_raw or is_wrapped))
+
+
+def _followers(copies: Sequence[Network], leaders: Sequence[Network]) -> list[Copy]:
+    """Pair each copy with the network or module that it fits best, if any. Between equals, a namesake wins."""
+
+    def merit(pair: Copy) -> tuple[int, bool]:
+        return len(pair.keys), pair.plain.words == [word for word in pair.ema.words if word not in AVERAGE_WORDS]
+
+    parts = [*leaders, *(module for leader in leaders for module in leader.modules if not module.is_named_ema)]
+    found = []
+    for copy in copies:
+        pairs = (Copy(part, copy) for part in parts)
+        if fitting := [pair for pair in pairs if pair.shares_most_keys and not pair.misshapen]:
+            found.append(max(fitting, key=merit))
+    return found
 
 
 def _ema_modules(network: Network) -> list[Network]:

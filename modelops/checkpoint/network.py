@@ -23,6 +23,12 @@ _NOT_EMA = re.compile(r"\b(no|non|not|without|wo|pre|before) ema\b")
 _STATISTICS = ("running_mean", "running_var")
 
 
+def may_be_trained(key: str, item: Any) -> bool:
+    """Whether an entry is anything but a known buffer: running statistics, booleans or integers."""
+    is_real = isinstance(item, Tensor) and (item.dtype.is_floating or item.dtype.name.startswith("complex"))
+    return is_real and not key.endswith(_STATISTICS)
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     """A state dict or, with a `prefix`, one of the modules in it."""
@@ -68,7 +74,7 @@ class Network:
         """The keys that `parameters()` may have given an optimizer, in order: no known buffer, and no second name."""
         first: dict[object, str] = {}
         for key, tensor in self.tensors.items():
-            if tensor.dtype.is_floating and not key.endswith(_STATISTICS):
+            if may_be_trained(key, tensor):
                 first.setdefault(tensor.data, key)
         return list(first.values())
 
@@ -124,6 +130,11 @@ class Copy:
         return self.plain.twins_in(self.ema)
 
     @cached_property
+    def whole_keys(self) -> dict[str, str]:
+        """The `keys` as the two state dicts have them, with the prefixes of the modules."""
+        return {self.plain.prefix + key: self.ema.prefix + twin for key, twin in self.keys.items()}
+
+    @cached_property
     def twins(self) -> dict[str, Tensor]:
         """The copy's tensors, by the keys of `plain`."""
         return {key: self.ema.tensors[twin] for key, twin in self.keys.items()}
@@ -133,6 +144,12 @@ class Copy:
         """The copy's keys that match no plain tensor, apart from counters."""
         used = set(self.keys.values())
         return [key for key in self.ema.arrays if key not in used]
+
+    @property
+    def lacking(self) -> list[str]:
+        """The keys of `plain` that may be parameters, and that the copy does not have under any of their names."""
+        averaged = {self.plain.tensors[key].data for key in self.keys}
+        return [key for key in self.plain.trainable if self.plain.tensors[key].data not in averaged]
 
     @property
     def misshapen(self) -> list[str]:

@@ -114,6 +114,8 @@ def updated(node: Any, place: Place, change: Callable[[Any], Any]) -> Any:
     if not place:
         return change(node)
     key, rest = place[0], place[1:]
+    if isinstance(node, Object) and key is not _PAIRS:
+        return replace(node, **{key: updated(node.parts()[key], rest, change)})
     if isinstance(node, Object):
         # An EasyDict saves each item a second time, as an attribute, and both must stay alike.
         is_mirrored = node.maker.name == "EasyDict" and isinstance(node.state, dict)

@@ -36,9 +36,16 @@ def rename_keys(state: Mapping[str, Any], rename: Callable[[str], str | None]) -
     if collisions:
         raise CheckError(listed("keys collide", collisions), "each tensor needs a name of its own.")
     result = like(state, {new: state[key] for key, new in names.items()})
-    if isinstance(metadata := getattr(state, "_metadata", None), Mapping):
-        vars(result)["_metadata"] = _rename_modules(metadata, state, names, rename)
-    return result
+    return with_moved_modules(result, state, names, rename)
+
+
+def with_moved_modules(
+    new: dict[str, Any], old: Mapping[str, Any], names: Mapping[str, str], rename: Callable[[str], str | None] = str
+) -> dict[str, Any]:
+    """Give `new` the `_metadata` of `old`, whose keys now have these `names`, and return it."""
+    if isinstance(metadata := getattr(old, "_metadata", None), Mapping):
+        vars(new)["_metadata"] = _rename_modules(metadata, old, names, rename)
+    return new
 
 
 def without_keys(state: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Recognising what only training needs: optimizers, schedules, loss scales, callbacks and random states."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from modelops.checkpoint.network import Network
 from modelops.checkpoint.places import Place, children, opened
+from modelops.checkpoint.slots import Slot, assignment
 from modelops.checkpoint.tree import holds_tensor
-from modelops.checkpoint.weights import is_array, is_modules_state
+from modelops.checkpoint.weights import is_modules_state
 
 _NAME = re.compile(
     r"(.*_)?(optim|optimi[sz]ers?|(lr|param)_schedulers?|(grad|loss|amp)_?scaler|rng)"
@@ -32,6 +33,10 @@ _FILE = re.compile(
 def is_training_file(path: str) -> bool:
     """Whether a Trainer saved this file only to be able to resume."""
     return _FILE.fullmatch(path) is not None
+
+
+def is_optimizer_file(path: str) -> bool:
+    return is_training_file(path) and path.startswith(("optimizer", "global_step"))
 
 
 def is_optimizer(value: Any) -> bool:
@@ -62,62 +67,57 @@ class Optimizer:
     """The place of the list of optimizers that it is in, or else its own."""
     saved: Mapping[str, Any] | None = field(repr=False)
     """Its `state` and `param_groups`, or None if it is spread over flat keys, of which `place` is the first."""
-    networks: Collection[Network] = field(default=(), repr=False)
-    """The networks that it may have trained."""
 
     @cached_property
-    def groups(self) -> list[list[Any]]:
+    def groups(self) -> list[list[Slot]]:
         """The slots of each parameter group."""
-        return self._listed("params")
+        state = opened((self.saved or {}).get("state"))[1]
+
+        def slot(id: Any, name: Any) -> Slot:
+            own = opened(state.get(id))[1] if isinstance(state, dict) and isinstance(id, int | str) else None
+            name = id if isinstance(id, str) else name
+            return Slot(id, own if isinstance(own, dict) else {}, name if isinstance(name, str) else None)
+
+        listed = zip(self._listed("params"), self._listed("param_names"), strict=True)
+        return [list(map(slot, ids, names if len(names) == len(ids) else [None] * len(ids))) for ids, names in listed]
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return [slot for group in self.groups for slot in group]
 
     @property
     def goes_by_position(self) -> bool:
         """Whether loading it relies on the order of the parameters. torch does so even if it recorded their names."""
-        return self.saved is not None and not any(isinstance(slot, str) for group in self.groups for slot in group)
+        return self.saved is not None and not any(isinstance(slot.id, str) for slot in self.slots)
 
     @property
-    def has_names(self) -> bool:
-        return not self.goes_by_position or any(self._listed("param_names"))
+    def is_in_training_mode(self) -> bool:
+        """Whether it is schedule-free, and the weights to evaluate can only be worked out from its state."""
+        groups = (group for _, _, group in children((self.saved or {}).get("param_groups"), ()))
+        is_training = any(isinstance(group, dict) and group.get("train_mode") is True for group in groups)
+        return is_training and any("z" in slot.state for slot in self.slots)
 
-    @cached_property
-    def binding(self) -> tuple[Network, dict[Any, str]] | None:
-        """The network that it trains and the key of each slot, or None unless exactly one assignment fits."""
-        slots = [slot for group in self.groups for slot in group]
-        if not slots or not all(isinstance(slot, int | str) for slot in slots):
-            return None
-        fitting = [
-            (network, dict(zip(slots, keys, strict=True)))
-            for network in self.networks
-            for keys in self._orders(network, slots)
-            if len(keys) == len(slots) and all(self._takes(s, network, k) for s, k in zip(slots, keys, strict=True))
-        ]
-        return fitting[0] if len(fitting) == 1 else None
-
-    def _orders(self, network: Network, slots: Sequence[Any]) -> set[tuple[Any, ...]]:
-        if self.has_names:
-            return {tuple(str(name) for group in self._listed("param_names") for name in group) or tuple(slots)}
-        # Much code sorts its parameters by name. How several groups share them out is not recorded at all.
-        return {tuple(network.trainable), tuple(sorted(network.trainable))} if len(self.groups) == 1 else set()
-
-    def _takes(self, slot: Any, network: Network, key: str) -> bool:
-        state = opened((self.saved or {}).get("state"))[1]
-        moments = children(state.get(slot) if isinstance(state, dict) else None, ())
-        weight = network.tensors.get(key)
-        return weight is not None and all(item.shape == weight.shape for _, _, item in moments if is_array(item))
+    def declared_in(self, network: Network) -> list[list[str]] | None:
+        """The keys of each group, if it lists them in the network's order and only one assignment fits."""
+        keys = network.trainable
+        if self.slots and all(slot.name in keys for slot in self.slots):
+            return [[str(slot.name) for slot in group] for group in self.groups]
+        found = assignment(self.groups, [network.tensors[key].shape for key in keys])
+        return [[keys[index] for index in group] for group in found] if isinstance(found, list) else None
 
     def _listed(self, name: str) -> list[list[Any]]:
         groups = (group for _, _, group in children((self.saved or {}).get("param_groups"), ()))
         return [[item for _, _, item in children(group.get(name), ())] for group in groups if isinstance(group, dict)]
 
 
-def optimizers_in(node: Any, place: Place, networks: Collection[Network]) -> Iterator[Optimizer]:
+def optimizers_in(node: Any, place: Place) -> Iterator[Optimizer]:
     def within(entry: Place, place: Place, node: Any) -> Iterator[Optimizer]:
         if isinstance(node, dict):
-            yield Optimizer(place, entry, node, networks)
+            yield Optimizer(place, entry, node)
         else:
             for _, inner, value in children(node, place):
                 yield from within(entry, inner, value) if is_optimizer(value) else ()
 
     for _, inner, value in children(node, place):
         if isinstance(value, dict | list | tuple):
-            yield from within(inner, inner, value) if is_optimizer(value) else optimizers_in(value, inner, networks)
+            yield from within(inner, inner, value) if is_optimizer(value) else optimizers_in(value, inner)

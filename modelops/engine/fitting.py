@@ -108,13 +108,9 @@ class Fit:
         for optimizer in anatomy.optimizers if self.is_ordered else ():
             if not (optimizer.goes_by_position and holds_tensor(optimizer.saved)):
                 continue
-            runs = [(network, network.trainable) for network in anatomy.main.values()]
-            if optimizer.binding:
-                trained, keys = optimizer.binding
-                groups = [{keys[slot] for slot in group} for group in optimizer.groups]
-                runs = [
-                    (net, [k for k in run if k in group]) for net, run in runs if net is trained for group in groups
-                ]
+            networks = anatomy.main.values()
+            runs = [(network, group) for network in networks for group in optimizer.declared_in(network) or ()]
+            runs = runs or [(network, network.trainable) for network in networks]
             pairs = (pair for net, run in runs for pair in pairwise(_key(anatomy, net, key) for key in run))
             if swapped := next((pair for pair in pairs if ranks[pair[0]] > ranks[pair[1]]), None):
                 yield (

@@ -31,6 +31,15 @@ _EMPTIED = frozenset(map(value_sha256, (None, [], {})))
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One step's input and its result, which has its findings. The origins in both are paths in the input."""
+
+    step: str
+    before: Checkpoint
+    after: Checkpoint
+
+
+@dataclass(frozen=True)
 class Outcome:
     """A source and its lazy result, whose tensors' origins are paths in the source."""
 
@@ -43,6 +52,7 @@ class Outcome:
     """The tensor data of the other parents. A NaN in data that is copied from them unchanged is not a new NaN."""
     skipped: Mapping[int, Note] = field(default_factory=dict)
     """Why each optional step that had nothing to do was skipped, by its place in the plan."""
+    stages: Sequence[Stage] = ()
 
     @property
     def traced(self) -> Checkpoint:
@@ -79,6 +89,7 @@ def apply_plan(
     contents = before if checkpoint is source else Contents.of(checkpoint)
     roots: dict[str, tuple[str, ...]] = {path: (path,) for path in before.tensors}
     skipped: dict[int, Note] = {}
+    stages: list[Stage] = []
     for index, planned in enumerate(plan):
         step = planned.step
         marked = replace(with_own_origins(checkpoint), findings=())
@@ -92,7 +103,8 @@ def apply_plan(
                 raise CheckError(f"it returned {type(result).__name__}, not a Checkpoint")
             result = catalogue.classify(result)
             ledger = build_ledger(contents, new_contents := Contents.of(result), by_hash=False)
-            if planned.optional and ledger.is_all_kept and not failures_in(result.findings):
+            is_idle = ledger.is_all_kept and not _is_reordered(contents, new_contents)
+            if planned.optional and is_idle and not failures_in(result.findings):
                 raise NothingToDoError("it matched nothing.")
             checkpoint = result
         except ModelopsError as error:
@@ -104,7 +116,7 @@ def apply_plan(
             findings.append(Check(step.name, "failed", " ".join(filter(None, [error.message, error.hint]))))
             break
         problems = [f"undeclared: {effect}" for effect in ledger.undeclared(effects)]
-        if ledger.is_all_kept:
+        if is_idle:
             problems.append("the step matched nothing")
         if step.to not in (None, checkpoint.layout.name):
             problems.append(f"the result is {checkpoint.layout.name}, not {step.to}")
@@ -114,6 +126,7 @@ def apply_plan(
         if step.to is None and marked.layout.name not in (checkpoint.layout.name, "unknown"):
             findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {marked.layout.name}."))
         contents = new_contents
+        stages.append(Stage(step.name, marked, checkpoint))
         roots = {
             path: tuple(dict.fromkeys(root for origin in tensor.origins for root in roots.get(origin, (origin,))))
             for path, tensor in contents.tensors.items()
@@ -127,8 +140,12 @@ def apply_plan(
     parents = [parent for planned in plan for parent in parents_in(planned.params)]
     borrowed = {tensor.data for parent in parents for tensor in parent.checkpoint.tensors().values()}
     after = replace(contents, tensors=traced)
-    outcome = Outcome(before, after, checkpoint, tuple(findings), len(skipped) < len(plan), borrowed, skipped)
+    outcome = Outcome(before, after, checkpoint, tuple(findings), len(skipped) < len(plan), borrowed, skipped, stages)
     return replace(outcome, findings=outcome.findings_about(after))
+
+
+def _is_reordered(before: Contents, after: Contents) -> bool:
+    return list(before.tensors) != list(after.tensors)
 
 
 def _is_outdated(finding: Finding, source: Contents, result: Contents) -> bool:
@@ -170,7 +187,7 @@ def measure(outcome: Outcome, as_stored: Outcome | None = None) -> list[Finding]
     `as_stored` is the result as its output format holds it.
     """
     findings = _measure(as_stored or outcome)
-    if outcome.has_steps and outcome.ledger.is_all_kept:
+    if outcome.has_steps and outcome.ledger.is_all_kept and not _is_reordered(outcome.before, outcome.after):
         findings.append(Check("something changed", "failed", "the result is identical to the source"))
     return findings
 

@@ -2,8 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Set
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -24,12 +23,14 @@ from modelops.checkpoint.places import (
 )
 from modelops.checkpoint.state_dicts import without_keys
 from modelops.checkpoint.tree import holds_tensor
-from modelops.engine.step import Effects, Params, step
+from modelops.engine.step import Effects, step
+from modelops.general_steps.following import Change, followed, with_following
+from modelops.general_steps.following.settings import SlotSettings
 from modelops.general_steps.patterns import Patterns, matches_nothing, matching_keys, require_matches, texts
-from modelops.general_steps.reach import optimizer_warnings, require_networks, skipped_warnings
+from modelops.general_steps.reach import reachable, skipped_warnings
 
 
-class DropKeys(Params):
+class DropKeys(SlotSettings):
     pattern: Patterns = Field(
         (), description="Drop the weights whose keys contain this regular expression. Repeatable."
     )
@@ -49,48 +50,74 @@ class DropKeys(Params):
 
 def _effects(checkpoint: Checkpoint, params: DropKeys) -> Effects:
     entries = _entries(checkpoint, params)
-    weights = patterns_for(*checkpoint.anatomy.networks) if params.pattern else ()
+    weights = patterns_for(*reachable(checkpoint)) if params.pattern else ()
     # A container that loses its last entry or tensor becomes one value, and a list holds None for what it lost.
     around = tuple(pattern_for(place[:length]) for place in map(entry_at, entries) for length in range(len(place) + 1))
-    return Effects(drops=(*weights, *patterns_for(*entries)), changes=around, adds=around)
+    effects = Effects(drops=(*weights, *patterns_for(*entries)), changes=around, adds=around)
+    has_weights = params.pattern or any(_is_weight(checkpoint, place) for place in entries)
+    return with_following(checkpoint, effects) if has_weights else effects
 
 
-@step("drop-keys", revision=3, effects=_effects)
+@step("drop-keys", revision=4, effects=_effects)
 def drop_keys(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
     """Remove weights by regular expression from every state dict, or whole entries by path.
 
-    A pattern or a path that matches nothing is an error, and so is leaving no weights.
+    Averages and optimizers lose the same weights. A pattern or a path that matches nothing is an error, and so is
+    leaving no weights.
     """
-    result = checkpoint
+    result, entries = checkpoint, _entries(checkpoint, params)
+    keys = {(place[:-1], place[-1]) for place in entries if _is_weight(checkpoint, place)}
     # Deepest first, since one entry may lie within another.
-    for place in sorted(_entries(checkpoint, params), key=len, reverse=True):
-        result = result.without_place(place)
+    for place in sorted(entries, key=len, reverse=True):
+        result = result if _is_weight(checkpoint, place) else result.without_place(place)
     if params.pattern:
-        skipped = skipped_warnings(result, "drop-keys", params.matches)
-        result = _without_matches(result, params).with_findings(*skipped)
+        keys |= _matches(result, params)
+        result = result.with_findings(*skipped_warnings(result, "drop-keys", params.matches))
+    if keys and result.anatomy.networks:
+        result = followed(result, _changes(result, keys), params.is_untrained, params.slots)
 
     before, after = checkpoint.anatomy.stored, result.anatomy.stored
     if before and not after:
         raise InputError("drop-keys would leave no weights.", "see what the checkpoint holds with `modelops inspect`.")
     gone = len(checkpoint.tensors()) - len(result.tensors())
-    result = result.with_findings(
-        Headline(f"Dropped {counted(gone, 'tensor') if params.pattern else some(params.entry)}")
-    )
-    if any(len(state) < len(before.get(place, ())) for place, state in after.items()):
-        text = "goes by position, so it is misaligned if any dropped key was a parameter, and cannot then be resumed."
-        return result.with_findings(*optimizer_warnings(result, text))
-    return result
+    headline = f"Dropped {counted(gone, 'tensor') if params.pattern else some(params.entry)}"
+    return result.with_findings(Headline(headline))
 
 
-def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
-    networks = require_networks(checkpoint)
+def _is_weight(checkpoint: Checkpoint, place: Place) -> bool:
+    network = checkpoint.anatomy.leaders.get(place[:-1])
+    return network is not None and place[-1] in network.tensors
+
+
+def _changes(checkpoint: Checkpoint, gone: Set[tuple[Place, str]]) -> dict[Place, Change]:
+    """A copy that loses keys of its own loses its network's too."""
+    places, changes = {place for place, _ in gone}, {}
+    for pair in checkpoint.anatomy.followers:
+        if pair.ema.place in places - {pair.plain.place}:
+            gone |= {(pair.ema.place, twin) for key, twin in pair.whole_keys.items() if (pair.plain.place, key) in gone}
+    for place, network in reachable(checkpoint).items():
+        if place in places:
+            state = without_keys(network.state, {key for at, key in gone if at == place})
+            changes[place] = Change.moving(state, {key: key for key in state})
+    return changes
+
+
+def _matches(checkpoint: Checkpoint, params: DropKeys) -> set[tuple[Place, str]]:
+    networks, anatomy = reachable(checkpoint), checkpoint.anatomy
     matches = {pattern: matching_keys(pattern, networks) for pattern in params.pattern}
-    gone = set[tuple[Place, str]]().union(*matches.values())
+    # What a pattern takes from a network decides what its copies lose, however they spell their keys.
+    pairs = [pair for pair in anatomy.followers if pair.ema.place not in anatomy.leaders]
+    twins = {(pair.ema.place, twin) for pair in pairs for twin in pair.whole_keys.values()}
+    gone = set[tuple[Place, str]]()
+    for found in matches.values():
+        gone |= found - twins if any(place in anatomy.leaders for place, _ in found) else found
     emptied = [place for place, network in networks.items() if all((place, key) in gone for key in network.state)]
     problems = [
         InputError(
             f"--pattern matches every key of {name_of(place)}.",
-            _as_entry(place) if len(emptied) < len(networks) else "narrow it, since no weights would be left.",
+            _as_entry(place)
+            if len(emptied) < len(anatomy.leaders) or place not in anatomy.leaders
+            else "narrow it, since no weights would be left.",
         )
         for place in emptied
     ]
@@ -102,9 +129,7 @@ def _without_matches(checkpoint: Checkpoint, params: DropKeys) -> Checkpoint:
             entry = next((place for place in entries if [place] != list(networks)), None)
             problems.append(InputError(error.message, _as_entry(entry)) if entry else error)
     require_matches("the patterns do not fit the checkpoint", problems, has_any=bool(params.entry or gone))
-    for place in networks:
-        checkpoint = checkpoint.with_change(place, partial(without_keys, keys={key for at, key in gone if at == place}))
-    return checkpoint
+    return gone
 
 
 def _as_entry(place: Place) -> str:

@@ -1,8 +1,7 @@
 """The step that renames weights."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Annotated
 
@@ -12,12 +11,16 @@ from modelops.base.errors import InputError
 from modelops.base.text import counted
 from modelops.checkpoint import state_dicts
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Finding, Headline
+from modelops.checkpoint.findings import Headline
+from modelops.checkpoint.network import Network
 from modelops.checkpoint.places import patterns_for
-from modelops.checkpoint.weights import State
-from modelops.engine.step import Effects, Params, step
+from modelops.checkpoint.tree import like
+from modelops.engine.step import Effects, step
+from modelops.general_steps.following import Change, followed, with_following
+from modelops.general_steps.following.positional import holders_in
+from modelops.general_steps.following.settings import SlotSettings
 from modelops.general_steps.patterns import Rule, compiled, matches_nothing, require_matches, search, texts
-from modelops.general_steps.reach import optimizer_note, require_networks, skipped_warnings
+from modelops.general_steps.reach import reachable, skipped_warnings
 from modelops.tensors.tensor import Tensor
 
 _ARROW = "->"
@@ -43,44 +46,56 @@ def checked_rules(value: object) -> list[str]:
     return [f"{pattern.pattern} {_ARROW} {new}".rstrip() for pattern, new in map(parse_rule, texts(value))]
 
 
-class RenameKeys(Params):
+class RenameKeys(SlotSettings):
     rule: Annotated[tuple[str, ...], BeforeValidator(checked_rules)] = Field(
         min_length=1, description=r"'PATTERN -> REPLACEMENT', such as '^enc\.(\d+) -> encoder.\1'. Repeatable."
     )
 
 
 def _effects(checkpoint: Checkpoint, params: RenameKeys) -> Effects:
-    weights = checkpoint.anatomy.stored
+    states = {place: checkpoint.anatomy.stored.get(place, net.state) for place, net in reachable(checkpoint).items()}
     # The ledger follows only tensors. Any other value is dropped under one name and added under another.
-    mixed = [place for place, state in weights.items() if not all(isinstance(item, Tensor) for item in state.values())]
+    mixed = [place for place, state in states.items() if not all(isinstance(item, Tensor) for item in state.values())]
     others = patterns_for(*mixed)
-    return Effects(renames=patterns_for(*weights), changes=others, drops=others, adds=others)
+    return with_following(checkpoint, Effects(renames=patterns_for(*states), changes=others, drops=others, adds=others))
 
 
-@step("rename-keys", revision=3, effects=_effects)
+@step("rename-keys", revision=4, effects=_effects)
 def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
-    """Rename weights by regular expression, in every state dict.
+    """Rename weights by regular expression, in every state dict. Averages and optimizers follow.
 
     The rules run in order, each on the result of the one before, as Python's re.sub. Order and values are kept.
     A rule that matches nothing is an error, and so are two keys that get one name.
     """
-    networks, rules, problems = require_networks(checkpoint), list(map(parse_rule, params.rule)), []
-    moves = {network.name: {key: key for key in network.state} for network in networks.values()}
+    networks, rules, problems = reachable(checkpoint), list(map(parse_rule, params.rule)), []
+    names, leaders = {place: network.name for place, network in networks.items()}, checkpoint.anatomy.leaders
+    moves = {place: {key: key for key in network.state} for place, network in networks.items()}
+    # A copy follows its network, unless it has keys of its own or a rule is meant for copies alone.
+    following = {pair.ema.place for pair in checkpoint.anatomy.followers if not pair.unused} - leaders.keys()
     for rule in rules:
-        if not any(search(rule[0], name, key) for name, moved in moves.items() for key in moved.values()):
+        matched = {at for at, moved in moves.items() if any(search(rule[0], names[at], key) for key in moved.values())}
+        if not matched:
             problems.append(matches_nothing("--rule", rule[0].pattern, chain(*map(dict.values, moves.values()))))
-        moves = {name: {old: _renamed([rule], name, key) for old, key in moves[name].items()} for name in moves}
-    changed = [(key, name) for moved in moves.values() for key, name in moved.items() if key != name]
-    if emptied := [key for key, name in changed if not name]:
+        following -= matched if matched.isdisjoint(leaders) else set()
+        for place in matched:
+            moves[place] = {old: _renamed([rule], names[place], key) for old, key in moves[place].items()}
+    moves = {at: moved for at, moved in moves.items() if at not in following and list(moved) != list(moved.values())}
+    if emptied := [key for moved in moves.values() for key, name in moved.items() if not name]:
         problems.append(InputError(f"the rules leave '{emptied[0]}' without a name.", "to remove it, use drop-keys."))
-    require_matches("the rules do not fit the checkpoint", problems, has_any=bool(changed))
+    require_matches("the rules do not fit the checkpoint", problems, has_any=bool(moves))
 
-    result = checkpoint
-    for place, network in networks.items():
-        result = result.with_change(place, partial(_renamed_state, moves[network.name], rules, network.name))
+    has_slots = bool(holders_in(checkpoint))
+    changes = {place: _change(networks[place], moved, rules, has_slots=has_slots) for place, moved in moves.items()}
+    result = followed(checkpoint, changes, params.is_untrained, params.slots)
+    count = sum(key != name for moved in moves.values() for key, name in moved.items())
+    count += sum(
+        moves.get(pair.plain.place, {}).get(key, key) != key
+        for pair in checkpoint.anatomy.followers
+        if pair.ema.place in following
+        for key in pair.whole_keys
+    )
     skipped = skipped_warnings(checkpoint, "rename-keys", lambda key: _renamed(rules, "", key) != key)
-    renamed = Headline(f"Renamed {counted(len(changed), 'key')}")
-    return result.with_findings(renamed, *skipped, *_optimizer_findings(checkpoint))
+    return result.with_findings(Headline(f"Renamed {counted(count, 'key')}"), *skipped)
 
 
 def _renamed(rules: Iterable[Rule], network: str, key: str) -> str:
@@ -92,18 +107,10 @@ def _renamed(rules: Iterable[Rule], network: str, key: str) -> str:
     return key
 
 
-def _renamed_state(moves: Mapping[str, str], rules: Iterable[Rule], network: str, state: State) -> State:
-    """What is saved beside the weights keeps its name. A module without tensors follows the rules."""
-    return state_dicts.rename_keys(
-        state, lambda key: moves.get(key, key) if key in state else _renamed(rules, network, key)
-    )
-
-
-def _optimizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    optimizers = checkpoint.anatomy.optimizers
-    for entry in dict.fromkeys(optimizer.entry for optimizer in optimizers):
-        if any(optimizer.has_names for optimizer in optimizers if optimizer.entry == entry):
-            yield optimizer_note(entry, "still uses the old names.")
-        else:
-            text = "goes by position: it is misaligned only if the new model declares its parameters in another order."
-            yield optimizer_note(entry, text, warning=False)
+def _change(network: Network, moves: Mapping[str, str], rules: Iterable[Rule], *, has_slots: bool) -> Change:
+    # A module without tensors follows the rules too.
+    state = state_dicts.rename_keys(network.state, lambda key: moves.get(key) or _renamed(rules, network.name, key))
+    if has_slots and state.keys() == network.state.keys():
+        # Weights that only trade names are for the same code, which declares those names in the order that they had.
+        state = like(state, {key: state[key] for key in network.state})
+    return Change.moving(state, moves)

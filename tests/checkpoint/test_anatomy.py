@@ -63,12 +63,7 @@ def test_counters_are_not_weights_but_a_modules_extra_state_is():
 @pytest.mark.parametrize("given", [nn.Module.parameters, nn.Module.named_parameters])
 def test_slots_are_bound_past_buffers_and_second_names(given):
     model = network()
-    (optimizer,) = lazy({"model": model.state_dict(), "opt": [stepped(given(model))]}).anatomy.optimizers
-    assert optimizer.binding[1] == dict(enumerate(name for name, _ in model.named_parameters()))
+    anatomy = lazy({"model": model.state_dict(), "opt": [stepped(given(model))]}).anatomy
+    (optimizer,) = anatomy.optimizers
+    assert optimizer.declared_in(anatomy.main["model",]) == [[name for name, _ in model.named_parameters()]]
     assert (optimizer.place, optimizer.entry) == (("opt", 0), ("opt",))
-
-
-def test_slots_are_not_bound_if_the_sorted_order_fits_too():
-    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in "ba"})
-    (optimizer,) = lazy({"model": model.state_dict(), "opt": stepped(model.parameters())}).anatomy.optimizers
-    assert optimizer.binding is None

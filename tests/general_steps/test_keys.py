@@ -21,10 +21,11 @@ def test_renamed_weights_load_strictly_into_the_renamed_model():
     assert "goes by position" in reply["notes"][0] and not reply["warnings"]
 
 
-def test_an_optimizer_that_knows_names_is_pointed_out():
+def test_an_optimizer_that_knows_names_gets_the_new_ones():
     model = network()
     tree = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}
-    assert "old names" in apply(tree, "rename-keys", "--rule", "^ -> net.")[1]["warnings"][0]
+    (group,) = apply(tree, "rename-keys", "--rule", "^ -> net.")[0]["optimizer"]["param_groups"]
+    assert group["param_names"] == [f"net.{name}" for name, _ in model.named_parameters()]
 
 
 def test_other_values_in_a_state_dict_are_renamed_with_it():
@@ -56,12 +57,12 @@ def test_rules_that_do_not_fit_are_refused(code, flags, message):
     assert message in refusal(code, training_checkpoint(), "rename-keys", *flags)
 
 
-def test_dropping_weights_says_that_the_optimizer_is_misaligned():
+def test_dropped_weights_lose_their_averages_and_their_slots():
     tree = training_checkpoint()
     result, reply = apply(tree, "drop-keys", "--pattern", r"^norm\.", "--pattern", "bias$")
     assert list(result["model"]) == list(result["model_ema"]) == ["embed.weight", "head.weight"]
-    assert_same(result["opt"], tree["opt"])
-    assert "misaligned" in reply["warnings"][0] and "strip-training-state" in reply["warnings"][0]
+    assert_same(result["opt"]["state"], {0: tree["opt"]["state"][0]})
+    assert result["opt"]["param_groups"][0]["params"] == [0] and not reply["warnings"]
     assert not apply(tree["model"], "drop-keys", "--pattern", "bias")[1]["warnings"]
 
 

@@ -14,7 +14,7 @@ from tests.general_steps.trained import apply, offered, refusal, weights
 from tests.support.checkpoints import assert_same
 from tests.support.command_line import ok
 
-OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": [{"params": [0]}]}
+OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(2, 2)}}, "param_groups": [{"params": [0]}]}
 
 
 class AttributeDict(dict):
@@ -114,14 +114,15 @@ def test_histories_and_settings_are_not_weights():
     assert_same(plain(result), plain({"gen": weights(1, "net."), **rest}))
 
 
-@pytest.mark.parametrize(
-    "flags", [("cast", "--dtype", "fp16"), ("rename-keys", "--rule", "0 -> 1"), ("drop-keys", "--pattern", "bias")]
-)
-def test_a_step_names_each_state_dict_that_it_skips(flags):
-    scores = {"best_k_models": {"epoch=1.ckpt": torch.tensor(0.5)}}
-    tree = {"model": weights(1), "callbacks": {"EMA": weights(2), "Best": scores}, "args": Namespace(init=weights(3))}
-    first, second = own_warnings(apply(tree, *flags)[1])
-    assert "skipped callbacks/EMA," in first and "skipped args/state/init," in second
+def test_copies_in_callbacks_and_objects_follow_and_a_state_dict_that_is_no_copy_is_named():
+    scores = {"best_k_models": {"epoch=0.ckpt": torch.tensor(0.5)}}
+    callbacks = {"EMA": weights(2), "Best": scores, "Probe": {"0.scale": torch.ones(3)}}
+    tree = {"model": weights(1), "callbacks": callbacks, "args": Namespace(init=weights(3))}
+    result, reply = apply(tree, "rename-keys", "--rule", "^ -> net.")
+    assert_same(result["callbacks"], {**callbacks, "EMA": weights(2, "net.")})
+    assert_same(result["args"].init, weights(3, "net."))
+    (warning,) = own_warnings(reply)
+    assert "skipped callbacks/Probe," in warning
 
 
 def test_a_dict_of_tensors_that_a_rule_would_have_changed_is_named():

@@ -81,17 +81,19 @@ def test_a_callback_that_holds_an_average_is_not_stripped(state):
     assert not reply["warnings"]
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "path"),
-    [
-        ({"opt": {"state": {}, "param_groups": []}, "ema": (torch.ones(2),)}, "optimizer_states/0/ema"),
-        ({"state": {0: {"param_ema": torch.ones(2)}}, "param_groups": []}, "optimizer_states/0/state/0/param_ema"),
-        ({"state": {}, "param_groups": [], "slow": weights(2)}, "optimizer_states/0/slow"),
-    ],
-)
-def test_an_average_that_goes_with_its_optimizer_is_named(optimizer, path):
-    result, reply = apply({"state_dict": weights(1), "optimizer_states": [optimizer]}, "strip-training-state")
-    assert result["optimizer_states"] == [] and reply["warnings"][0].endswith(f"training state: {path}.")
+def test_an_average_in_a_wrapper_outlives_the_optimizer_and_master_weights_do_not():
+    average = {"ema": (torch.ones(2),), "decay": 0.9}
+    wrapper = {"opt": {"state": {}, "param_groups": []}, "master_params": weights(3), **average}
+    result, reply = apply({"state_dict": weights(1), "optimizer_states": [wrapper]}, "strip-training-state")
+    assert_same(result["optimizer_states"], [average])
+    assert not reply["warnings"]
+
+
+def test_an_average_among_the_moments_is_not_lost_unasked():
+    optimizer = {"state": {0: {"param_ema": torch.ones(2)}}, "param_groups": []}
+    job = {"state_dict": weights(1), "optimizer_states": [optimizer]}, "strip-training-state"
+    assert "optimizer_states/0/state/0/param_ema would be lost" in refusal(3, *job)
+    assert apply(*job, "--accept", "ema")[0]["optimizer_states"] == []
 
 
 def test_an_average_that_has_become_the_weights_is_not_mourned():

@@ -1,6 +1,6 @@
 """The step that puts the averaged weights in the place of the plain ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,8 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 from modelops.base.errors import InputError, NothingToDoError
 from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Headline, warning
-from modelops.checkpoint.network import LIVE_COPY, Copy, Network
+from modelops.checkpoint.findings import Check, Headline, warning
+from modelops.checkpoint.network import LIVE_COPY, Copy, Network, may_be_trained
 from modelops.checkpoint.places import Place, keys_of, opened, patterns_for
 from modelops.checkpoint.weights import is_named_average
 from modelops.engine.step import Effects, Params, step
@@ -63,6 +63,9 @@ def use_ema(checkpoint: Checkpoint, params: UseEma) -> Checkpoint:
         result = result.with_warning(f"{text} Measuring them anew on data is usually more accurate.")
     if unfit:
         result = result.with_warning(f"use-ema took {ema.name}, and skipped what fits no weights: {some(unfit)}.")
+    if parts := list(_taken_in_part(checkpoint, pair, unfit)):
+        hint = "Make the keys agree with a rename-keys rule that runs first."
+        result = result.with_findings(Check.of("the EMA is taken whole", parts, id="ema", hint=hint))
     return result.with_findings(
         Headline("Took the EMA weights"),
         *map(warning, _mismatches(pair)),
@@ -115,6 +118,19 @@ def _require_room(checkpoint: Checkpoint, pair: Copy) -> None:
         raise InputError(f"a {kind} has no room for a {RAW}.", "leave --keep-original out.")
     if RAW in tree:
         raise InputError(f"the checkpoint already has a {RAW}.", "leave --keep-original out, and that one stays.")
+
+
+def _taken_in_part(checkpoint: Checkpoint, pair: Copy, unfit: Sequence[str]) -> Iterator[str]:
+    """Averages that are left over while weights stay plain are likely to be theirs, under other keys."""
+    averaged = {tensor.data for tensor in pair.twins.values()}
+    left = {key: pair.ema.tensors[key] for key in pair.unused}
+    unused = [key for key, tensor in left.items() if may_be_trained(key, tensor) and tensor.data not in averaged]
+    if unused and pair.lacking:
+        yield f"{pair.ema.name} has {some(unused, 3)}, which would not be used, and lacks {some(pair.lacking, 3)}"
+    plain = (network for network in checkpoint.anatomy.leaders.values() if not network.is_named_ema)
+    others = [network.name for network in plain if network.place != pair.plain.place]
+    if unfit and others:
+        yield f"{some(unfit)} fits no weights, and {some(others)} would stay plain"
 
 
 def _mismatches(pair: Copy) -> Iterator[str]:

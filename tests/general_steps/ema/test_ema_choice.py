@@ -91,12 +91,26 @@ def test_the_one_network_that_fits_is_found_wherever_it_stands(other):
     [
         {"D": RAW, "G_ema": AVERAGE},
         {"G": {"w.weight": torch.ones(1)}, "D": RAW, "G_ema": AVERAGE},
-        {"D": {"0.bias": RAW["0.bias"], "out.weight": torch.ones(2)}, "ema": AVERAGE},
     ],
 )
 def test_a_network_that_fits_by_chance_is_replaced_only_on_the_users_word(tree):
     (flags,) = offered(refusal(2, tree, "use-ema"), "--plain-entry")
     assert_same(apply(tree, "use-ema", *flags)[0]["D"]["0.bias"], AVERAGE["0.bias"])
+
+
+@pytest.mark.parametrize(
+    ("tree", "flags"),
+    [
+        ({"model": {"0.bias": RAW["0.bias"], "out.weight": torch.ones(2)}, "ema": AVERAGE}, ("--plain-entry", "model")),
+        (
+            {"model": RAW, "ema": AVERAGE, "vae": {"a.weight": torch.ones(3)}, "vae_ema": {"b.weight": torch.ones(3)}},
+            (),
+        ),
+    ],
+)
+def test_an_ema_is_not_taken_in_part(tree, flags):
+    assert "--accept ema" in refusal(3, tree, "use-ema", *flags)
+    assert_same(apply(tree, "use-ema", *flags, "--accept", "ema")[0]["model"]["0.bias"], AVERAGE["0.bias"])
 
 
 def test_of_several_averages_the_one_that_fits_is_used_and_the_other_named():
