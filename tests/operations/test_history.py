@@ -109,11 +109,11 @@ def test_replay_names_the_tensors_and_the_changed_revision(family, monkeypatch):
         doubled = lambda path, tensor: tensor.map(lambda x: 2 * x) if path.endswith("layers.0.bias") else tensor  # noqa: E731
         return original(checkpoint, params).map_tensors(doubled)
 
-    monkeypatch.setitem(catalogue().steps, original.name, replace(original, revision=3))
-    assert "revision 2 and is now at 3" in ok("verify", "jasper@v2", "--replay")["warnings"][0]
+    monkeypatch.setitem(catalogue().steps, original.name, replace(original, revision=4))
+    assert "revision 3 and is now at 4" in ok("verify", "jasper@v2", "--replay")["warnings"][0]
     effects = replace(original.effects, changes=("*",))
     monkeypatch.setitem(
-        catalogue().steps, original.name, replace(original, revision=3, function=later, effects=effects)
+        catalogue().steps, original.name, replace(original, revision=4, function=later, effects=effects)
     )
     found = problems("jasper@v2", "--replay")
     assert "state_dict/decoder.layers.0.bias differs" in found and "now at 3" in found

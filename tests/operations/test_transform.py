@@ -36,7 +36,7 @@ def test_version_has_its_tags_metrics_report_and_lineage_on_every_store(any_stor
     assert counts == [87, 112, 0, 4, 0]
     lineage = json.loads(any_store.artifact(run.info.run_id, "lineage.json"))
     assert (lineage["format"], lineage["job"]) == (2, version.tags["modelops.job"])
-    assert lineage["steps"] == [{"step": "jasper-v1-to-v2", "revision": 2, "params": {"init_ema": True}}]
+    assert lineage["steps"] == [{"step": "jasper-v1-to-v2", "revision": 3, "params": {"init_ema": True}}]
     assert b"encoder.layers" in any_store.artifact(run.info.run_id, "report.md")
     assert "/versions/4)" in client.get_model_version(name, "1").description
 
