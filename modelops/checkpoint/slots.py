@@ -60,7 +60,7 @@ def _search(groups: Sequence[Sequence[Slot]], shapes: Sequence[Shape]) -> _Found
     pending = [(0, (0,) * len(groups))]
     path: list[tuple[int, ...]] = []
     found: list[tuple[int, ...]] = []
-    seen = set()
+    seen: set[tuple[int, tuple[int, ...]]] = set()
     while pending:
         index, filled = pending.pop()
         if len(seen) > _MAX_TRIES or (found and found[index] == filled):

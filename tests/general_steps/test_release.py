@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from examples import make_jasper, make_singer
@@ -51,7 +52,8 @@ def test_safetensors_goes_through_a_step_and_back():
     state = {"b": torch.rand(3), "a": torch.arange(3), "empty": torch.ones(0, 2), "one": torch.tensor(True)}
     save_file(state, "in.safetensors", {"format": "pt", "licence": "MIT"})
     flags = ("--apply", "cast", "--dtype", "bfloat16", "--output", "out.safetensors")
-    assert "metadata: licence" in ok("transform", "--model", "in.safetensors", *flags)["warnings"][0]
+    ok("transform", "--model", "in.safetensors", *flags)
+    assert safe_open("out.safetensors", "pt").metadata()["licence"] == "MIT"
     for key, tensor in load_file("out.safetensors").items():
         assert_same(tensor, state[key].bfloat16() if state[key].is_floating_point() else state.pop(key))
     assert list(state) == ["b", "empty"]

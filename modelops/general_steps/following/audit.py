@@ -1,6 +1,7 @@
 """Finding the optimizers and listed averages that a job's steps have left behind, even steps that ignore them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from modelops.checkpoint.checkpoint import Checkpoint
@@ -38,7 +39,7 @@ def left_behind(stages: Sequence[Stage], result: Checkpoint) -> list[LeftBehind]
             elif old.name in earlier:
                 _, problem, is_by_hand = earlier[old.name]
             else:
-                problem = _ignored(stage.step, old, seating) if is_by_hand else verdicts[old.name]
+                problem = _ignored(stage, old, seating) if is_by_hand else verdicts[old.name]
             if problem:
                 behind[new.name] = LeftBehind(new, problem, is_by_hand)
     # `--into` puts the weights among another model's training state.
@@ -73,13 +74,28 @@ def _misfit(stage: Stage, old: Holder, new: Holder, *, was_behind: bool) -> Cann
     return None
 
 
-def _ignored(step: str, holder: Holder, seating: Seating) -> CannotFollowError | None:
+def _ignored(stage: Stage, holder: Holder, seating: Seating) -> CannotFollowError | None:
     try:
         if not seating.changes or holder.after(seating) is None:
             return None
     except CannotFollowError as problem:
-        return CannotFollowError(f"{step} changed the weights' keys, shapes or order, and {problem}")
-    return CannotFollowError(f"{step} changed the parameters, and left their slots as they were")
+        if _drops_only_buffers(stage, holder, seating):
+            return None
+        return CannotFollowError(f"{stage.step} changed the weights' keys, shapes or order, and {problem}")
+    return CannotFollowError(f"{stage.step} changed the parameters, and left their slots as they were")
+
+
+def _drops_only_buffers(stage: Stage, holder: Holder, seating: Seating) -> bool:
+    """Whether a family's conversion, which knows its buffers, has left one weight for each slot, in their old order."""
+    old, new = stage.before.layout, stage.after.layout
+    kept = {source for change in seating.changes.values() for sources in change.sources.values() for source in sources}
+    count = sum(len(network.trainable) for network in stage.after.anatomy.leaders.values())
+    if old.family != new.family or old.name == new.name or count != sum(map(len, holder.groups)):
+        return False
+    try:
+        return holder.after(replace(seating, untrained=lambda key: key not in kept)) is None
+    except CannotFollowError:
+        return False
 
 
 def _changes(stage: Stage) -> dict[Place, Change]:

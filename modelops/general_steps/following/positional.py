@@ -42,7 +42,7 @@ class Holder:
     def after(self, seating: Seating) -> tuple[Any, str] | None:
         """Its new value and how its slots were bound, or None if it needs no change. Raises `CannotFollowError`."""
         if self.obstacle:
-            if seating.disturbs(by_name=self.by_name):
+            if seating.trades_names or seating.disturbs(list(chain(*self.groups)), by_name=self.by_name):
                 raise CannotFollowError(f"its slots may change, and {self.obstacle}", "untrained")
             return None
         if (plan := seating.plan(self.groups)) is None:
@@ -101,7 +101,8 @@ def _unknown_state(checkpoint: Checkpoint) -> Iterator[Holder]:
             rest = {path: it for path, it in tensors_in(value, place).items() if not path.startswith(starts)}
             if paths := [path for path, tensor in rest.items() if is_array(tensor) and tensor.dtype.is_floating]:
                 obstacle, by_name = "it is not in torch's form", any("." in path for path in paths)
-                yield Holder(paths[0], place, obstacle=obstacle, by_name=by_name, contents=_data(rest))
+                slots = [Slot(path, {"any": rest[path]}) for path in paths]
+                yield Holder(paths[0], place, [slots], obstacle=obstacle, by_name=by_name, contents=_data(rest))
 
 
 def _data(node: Any) -> tuple[object, ...]:

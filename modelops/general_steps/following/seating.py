@@ -1,5 +1,6 @@
 """Working out which slots an optimizer needs after a change, and which of its old slots each is made from."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,8 @@ from modelops.tensors.tensor import Tensor
 Weight: TypeAlias = tuple[Place, str]
 """A network's place, and a key in it."""
 Groups: TypeAlias = Sequence[Sequence[Slot]]
+
+_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
 class CannotFollowError(Exception):
@@ -86,6 +89,8 @@ class Seating:
         slots = [slot for group in groups for slot in group]
         if not slots:
             return None
+        if self.order != "sorted" and any(slot.state and not isinstance(slot.id, str) for slot in slots):
+            self._require_numeric_order()
         is_named = all(slot.name for slot in slots)
         plans = (
             [self._seated(groups, it) for it in self._by_name(groups)] if is_named else self._by_shape(groups, slots)
@@ -141,6 +146,22 @@ class Seating:
     def _orders(self) -> tuple[Order, ...]:
         return (self.order,) if self.order else ("declared", "sorted")
 
+    def _require_numeric_order(self) -> None:
+        """Code declares numbered layers in order, so slots that stand in another would go to the wrong ones."""
+        for place, change in self.changes.items():
+            keys = [key for key, item in change.state.items() if may_be_trained(key, item) and not self.untrained(key)]
+            if (late := _out_of_order(keys)) and place in self._trainable and not _out_of_order(self._trainable[place]):
+                raise CannotFollowError(f"{late} comes after a layer with a higher number", "like")
+
+    @property
+    def trades_names(self) -> bool:
+        """Whether a weight takes a name that another had."""
+        return any(
+            sources not in ((), (key,)) and place in self._trainable and key in self.anatomy.networks[place].state
+            for place, change in self.changes.items()
+            for key, sources in change.sources.items()
+        )
+
     def _listed(self, places: Iterable[Place], order: Order) -> list[Weight]:
         arrange = sorted if order == "sorted" else list
         return [(place, key) for place in places for key in arrange(self._trainable[place])]
@@ -175,8 +196,9 @@ class Seating:
                 pairs = zip(chain(*groups), chain(*named), strict=True)
                 if all(key and slot.fits(network.tensors[key].shape) for slot, key in pairs):
                     ranks = {key: rank for rank, key in enumerate(network.tensors)}
-                    keyed = {"declared": ranks.__getitem__, "sorted": str}
-                    kept = (it for it in self._orders if all(run == sorted(run, key=keyed[it]) for run in named))
+                    runs = {"declared": [sorted(run, key=ranks.__getitem__) for run in named]}
+                    runs["sorted"] = list(map(sorted, named))
+                    kept = (order for order in self._orders if runs[order] == named)
                     yield Binding([[(place, key) for key in run] for run in named], next(kept, None), spelling)
                     break
 
@@ -245,3 +267,14 @@ class Seating:
                 raise CannotFollowError(f"{key} is new, and may belong to another optimizer", "untrained")
             return set()
         return alike or set(range(len(binding.weights)))
+
+
+def _out_of_order(keys: Iterable[str]) -> str | None:
+    """The first key of a numbered layer that comes after a later layer of the same list."""
+    highest: dict[str, int] = {}
+    for key in keys:
+        for found in _NUMBER.finditer(key):
+            if int(found[0]) < highest.get(start := key[: found.start()], 0):
+                return key
+            highest[start] = int(found[0])
+    return None

@@ -14,6 +14,7 @@ from modelops.general_steps.following.audit import left_behind
 from modelops.tensors.tensor import Tensor
 
 _SETTINGS = {
+    "like": "use remap with `like`, a checkpoint of the new code, which gives the order",
     "untrained": "name the buffers and frozen weights in the step's `untrained`",
     "slots": "give the step `slots: declared` or `slots: sorted` (--slots), as the training code lists its parameters",
 }

@@ -10,6 +10,7 @@ import yaml
 from safetensors.torch import save_file
 from torch import nn
 
+from examples import make_jasper
 from modelops.checkpoint.slots import Slot, assignment
 from modelops.tensors.tensor import Tensor
 from tests.general_steps.trained import apply, refusal, weights
@@ -91,6 +92,28 @@ def test_no_binding_is_needed_where_no_slot_changes():
 def test_layers_that_trade_names_take_their_moments_along():
     result, _ = apply(stepped("ab"), "rename-keys", "--rule", r"^a\. -> x.", r"^b\. -> a.", r"^x\. -> b.")
     assert next(iter(result["model"])) == "a.weight" and moments(result) == [3, 4, 1, 2]
+
+
+def test_numbered_layers_that_would_stand_out_of_order_need_the_new_codes_order():
+    torch.save(stepped("01"), "in.pt")
+    assert "`like`" in fails(3, *recipe({"from": "<i>.<p>", "to": "<1-i>.<p>", "for": {"i": 2}}))
+
+
+def test_a_copied_parameter_gets_a_slot_and_moments_of_its_own():
+    torch.save(stepped("a"), "in.pt")
+    ok(*recipe({"from": {"a.<p>": "..."}, "to": {"a.<p>": "...", "b.<p>": "..."}}))
+    result = torch.load("out.pt")
+    assert moments(result) == [1, 2, 1, 2]
+    assert len({item.data_ptr() for slot in result["optimizer"]["state"].values() for item in slot.values()}) == 12
+
+
+def test_a_familys_conversion_keeps_an_optimizer_that_has_no_state_yet():
+    tree = make_jasper.checkpoint()
+    tree["optimizer"]["state"] = {}
+    tree["state_dict"] = {"audio_preprocessor.featurizer.window": torch.ones(320), **tree["state_dict"]}
+    torch.save(tree, "in.pt")
+    ok("transform", "--model", "in.pt", "--to", "v2", "--output", "out.pt")
+    assert_same(torch.load("out.pt")["optimizer"], tree["optimizer"])
 
 
 def test_each_of_two_optimizers_follows_its_own_network():
