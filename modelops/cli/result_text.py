@@ -66,7 +66,7 @@ def _in_full(result: Result, link: str | None) -> str:
 
 
 def ledger_rows(groups: Iterable[Group]) -> list[tuple[str, str, str]]:
-    rows = []
+    rows: list[tuple[str, str, str]] = []
     for group in groups:
         paths = group.path if group.parts else " -> ".join(filter(None, [group.origin, group.path]))
         rows.append((group.action, counted(group.count, group.kind), paths))

@@ -17,7 +17,7 @@ from modelops.tensors.streams import Cursor
 from modelops.tensors.strides import dense_strides, is_dense, slabs
 
 Filler: TypeAlias = int | float | Literal["mean"]
-_TILE = 128
+_TILE = 32
 """How many columns of a transposition are copied at a time, so that the rows they come from stay in the cache."""
 _GROUPS_KEPT = 4
 

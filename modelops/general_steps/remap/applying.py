@@ -26,9 +26,9 @@ class Work:
 
     network: Network
     state: dict[str, Draft]
-    discarded: dict[object, int] = field(default_factory=dict)
-    filled: dict[object, int] = field(default_factory=dict)
-    """Numbers of elements, under marks that are the same for tied tensors."""
+    discarded: set[tuple[object, int]] = field(default_factory=set)
+    filled: set[tuple[object, int]] = field(default_factory=set)
+    """Numbers of elements, with marks that make tied tensors count once."""
     fills: list[Claim] = field(default_factory=list)
     copies: list[Claim] = field(default_factory=list)
     has_placed_keys: bool = False
@@ -101,9 +101,9 @@ def _results(setting: Setting, match: Match, work: Work) -> _Keyed:
         return [(rule.targets[0].template.key(match.values), drafts[0])]
     mover = Mover(setting, match, state)
     results = mover.results()
-    work.discarded[mark] = mover.discarded if drafts and drafts[0].dtype else 0
+    work.discarded.add((mark, mover.discarded if drafts and drafts[0].dtype else 0))
     fills = (fill for _, draft in results if draft not in drafts for fill in draft.arrangement.fills)
-    work.filled[mark] = sum(math.prod(fill.shape) for fill in fills)
+    work.filled.add((mark, sum(math.prod(fill.shape) for fill in fills)))
     work.fills += [(key, state[key], draft) for key, draft in mover.as_filled()]
     work.copies += [(key, state[key], draft) for key, draft in mover.as_copied()]
     return results

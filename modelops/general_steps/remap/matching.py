@@ -62,7 +62,7 @@ class Setting:
         if not rule.sources:
             return list(map(Match, self._combinations(rule.shared)))
         # A network that the rule is not meant for may lack the field that `for` counts by.
-        if not any(literal_fit(term, keys) for term in rule.sources):
+        if not any(_candidates(term, keys) for term in rule.sources):
             return []
         found: dict[tuple[str, ...], Match] = {}
         taken: set[str] = set()
@@ -72,7 +72,7 @@ class Setting:
                 Matcher(term.template, self._combinations(term.template.names), rule.stacked),
                 rule.varying(term),
             )
-            for key in literal_fit(term, keys):
+            for key in _candidates(term, keys):
                 for values in (readings := matcher.readings(key)):
                     if key in taken:
                         ways = " or ".join(", ".join(f"<{n}> = {v}" for n, v in each.items()) for each in readings[:2])
@@ -106,7 +106,7 @@ class Setting:
         return value
 
 
-def literal_fit(term: Term, keys: Collection[str]) -> list[str]:
+def _candidates(term: Term, keys: Collection[str]) -> list[str]:
     """The keys that have the template's fixed text, which is a quick test that rules out most."""
     if not term.template.placeholders:
         return [term.template.text] if term.template.text in keys else []

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from modelops.base import limits
 from modelops.base.errors import InputError
 from modelops.base.text import size_text, some
-from modelops.general_steps.remap.axes import Lengths, Shape
+from modelops.general_steps.remap.axes import REST, Lengths, Shape
 from modelops.general_steps.remap.drafts import Draft
 from modelops.general_steps.remap.matching import Match, Setting
 from modelops.general_steps.remap.rule import Piece, Term
@@ -125,7 +125,8 @@ class Mover:
         shape = self._lengths.shape(term.pattern)
         if len(shape) > limits.MAX_DIMENSIONS or not limits.is_possible_shape(shape, 16):
             raise InputError(f"{self._subject} cannot become {list(shape)}, with {self._lengths}.")
-        parts = tuple(part for box, part in zip([*moves, *fills], moved + filled, strict=True) if 0 not in box.shape)
+        boxes: list[Move | Fill] = [*moves, *fills]
+        parts = tuple(part for box, part in zip(boxes, moved + filled, strict=True) if 0 not in box.shape)
         plan = Arrangement(
             self._lengths.of(factors) or (1,),
             tuple(move for move in moves if 0 not in move.shape),
@@ -161,7 +162,7 @@ class Mover:
                     texts.append(
                         f"{f'axis {axis} at' if axis else 'rows'} {start * step}:{(start + length) * step}{every}"
                     )
-            axis += len(self._lengths.rest or ()) if factors == (("...",),) else 1
+            axis += len(self._lengths.rest or ()) if factors == ((REST,),) else 1
         return ", ".join(texts)
 
     def _dtype(self, inputs: Mapping[str, Draft], plan: Arrangement, shape: Shape) -> DType:

@@ -183,7 +183,7 @@ class Rule:
 
     def _check_placeholders(self) -> None:
         known = {*self.loops, *(name for term in self.sources for name in (*term.template.names, *term.pattern.names))}
-        used = set()
+        used = set[str]()
         for term in (*self.sources, *self.targets):
             template = term.template
             used.update(template.names)

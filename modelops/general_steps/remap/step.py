@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -27,6 +27,8 @@ from modelops.general_steps.remap.order import refuse_to_guess, take_order
 from modelops.general_steps.remap.rule import Rule
 from modelops.general_steps.remap.templates import Matcher, Template
 from modelops.tensors.tensor import Tensor
+
+_Pair = tuple[str, Tensor, Tensor]
 
 
 class Remap(Params):
@@ -111,13 +113,14 @@ def _remap(checkpoint: Checkpoint, params: Remap) -> Checkpoint:
         _require_ties_to_hold(work)
     untrained = [Matcher(Template.parse(text)) for text in params.untrained]
     result = followed(checkpoint, changes, lambda key: any(each.readings(key) for each in untrained), params.slots)
+    verb = "Remapped back" if params.needs_like else "Remapped"
     return result.with_findings(
-        Headline(f"Remapped by {counted(len(params.rules), 'rule')}" if params.rules else "Reordered the keys"),
+        Headline(f"{verb} by {counted(len(params.rules), 'rule')}" if params.rules else "Reordered the keys"),
         *map(Note, examples),
         *([] if params.needs_like else [Note(_way_back(works, changes, params))]),
-        Metric("elements.discarded", sum(sum(work.discarded.values()) for work in works.values())),
-        Metric("elements.filled", sum(sum(work.filled.values()) for work in works.values())),
-        *_claims(list(works.values()), maker),
+        Metric("elements.discarded", sum(count for work in works.values() for _, count in work.discarded)),
+        Metric("elements.filled", sum(count for work in works.values() for _, count in work.filled)),
+        *_claims(works.values(), maker),
     )
 
 
@@ -189,22 +192,22 @@ def _way_back(works: Mapping[Place, Work], changes: Mapping[Place, Change], para
     return "--reverse restores the keys, shapes and order."
 
 
-def _claims(works: Sequence[Work], maker: Maker) -> Iterator[Finding]:
+def _claims(works: Collection[Work], maker: Maker) -> Iterator[Finding]:
     """The checks that what the rules leave out holds nothing of its own."""
-    fills, copies = (
-        [(key, *(maker.make(draft, work.network.state) for draft in pair)) for work in works for key, *pair in of(work)]
-        for of in (lambda work: work.fills, lambda work: work.copies)
-    )
-    if fills:
+
+    def made(work: Work, key: str, found: Draft, expected: Draft) -> _Pair:
+        return key, maker.make(found, work.network.state), maker.make(expected, work.network.state)
+
+    if fills := [made(work, *claim) for work in works for claim in work.fills]:
         hint = "Going back discards what was learnt there."
         yield _equality("what was filled has not been trained", fills, "no longer holds its fill", hint, "filled")
-    if copies:
+    if copies := [made(work, *claim) for work in works for claim in work.copies]:
         hint = "Axes of the same names are copies. If they are not meant to be, name them differently."
         yield _equality("the copies are equal", copies, "differs from its copy", hint)
 
 
-def _equality(name: str, pairs: Sequence[tuple[Any, ...]], fault: str, hint: str, id: str | None = None) -> StreamCheck:
+def _equality(name: str, pairs: Sequence[_Pair], fault: str, hint: str, id: str | None = None) -> StreamCheck:
     def verdict() -> Check:
-        return Check.of(name, [f"{key} {fault}" for key, a, b in pairs if not Tensor.equals(a, b)], id=id, hint=hint)
+        return Check.of(name, [f"{key} {fault}" for key, a, b in pairs if not a.equals(b)], id=id, hint=hint)
 
     return StreamCheck(name, lambda tensors: Watcher(verdict))

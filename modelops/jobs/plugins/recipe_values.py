@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pydantic import BaseModel, RootModel
 
 from modelops.base.errors import InputError
+from modelops.base.forms import raise_all
 from modelops.base.yaml_text import Bare, YamlMap, parsed, plain
 
 
@@ -28,8 +29,19 @@ def _read(options: list[Any], value: Any) -> Any:
         keys = _options(_arguments(option)[0] for option in options if _is_a(option, Mapping))
         return {_scalar(keys, key): _entry(options, value, key) for key in value}
     if isinstance(value, list):
-        return [_read(_items(options, index), item) for index, item in enumerate(value)]
+        return _list(options, value)
     return _scalar([*options, *_items(options, 0)], value)
+
+
+def _list(options: list[Any], values: list[Any]) -> list[Any]:
+    items, problems = [], []
+    for index, item in enumerate(values):
+        try:
+            items.append(_read(_items(options, index), item))
+        except InputError as error:
+            problems.append(error)
+    raise_all("these items are not valid", problems)
+    return items
 
 
 def _entry(options: list[Any], mapping: YamlMap, key: Any) -> Any:

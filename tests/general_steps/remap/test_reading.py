@@ -1,0 +1,73 @@
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import torch
+
+from modelops.base.limits import MIB
+from modelops.formats.blocks import Block
+from modelops.tensors import streams
+
+RULES = {
+    "unstack": "{from: {a.w: e o i}, to: {a.<e>.w: o i}}",
+    "split": "{from: {a.w: (x+y) ...}, to: {y.w: y ..., x.w: x ...}, sizes: {x: 3}}",
+    "join": "{from: {a.w: a ..., b.w: b ...}, to: {c.w: (b+a) ...}}",
+    "cut": "{from: {a.w: (x+y+z) ...}, to: {a.w: y ...}, sizes: {x: 3, y: 3}, discard: [x, z]}",
+    "swap": "{from: {a.w: (x+y) ...}, to: {a.w: (y+x) ...}, sizes: {x: 3}}",
+    "interleaved": "{from: {a.w: e (x+y) i}, to: {x.w: e x i, y.w: i y e}, sizes: {x: 3}}",
+    "mean": "{from: {a.w: e ...}, to: {a.w: (e+new) ...}, sizes: {new: 1}, fill: {new: mean}}",
+}
+
+
+def state(rows=8):
+    return {"a.w": torch.rand(16, rows, 64), "b.w": torch.rand(1, rows, 64)}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_source_byte_is_read_once(remap, monkeypatch, name):
+    counted, chunks = [], Block.chunks
+
+    def counting(block, start, length):
+        if block.source.name.endswith("in.pt") and "/data/" in block.label:
+            counted.append(length)
+        return chunks(block, start, length)
+
+    monkeypatch.setattr(Block, "chunks", counting)
+    remap(source := state(), RULES[name])
+    assert sum(counted) == sum(tensor.nbytes for tensor in source.values())
+
+
+@pytest.mark.parametrize("name", ["unstack", "cut", "interleaved"])
+def test_damage_is_found_even_in_a_part_that_is_discarded(remap, name):
+    remap(source := state(), RULES[name])
+    raw = bytearray(Path("in.pt").read_bytes())
+    raw[raw.index(source["a.w"][-1].numpy().tobytes())] ^= 1
+    Path("in.pt").write_bytes(raw)
+    assert "CRC" in remap.run("in.pt", "other.pt", code=3)
+
+
+@pytest.mark.parametrize("name", ["unstack", "split", "join"])
+def test_contiguous_rules_hold_no_whole_tensor(remap, monkeypatch, name):
+    remap(state(), RULES[name])
+    torch.save(state(4096), "in.pt")
+    monkeypatch.setattr(streams, "CHUNK_BYTES", MIB // 8)
+    monkeypatch.setattr("modelops.tensors.scanning.CHUNK_BYTES", MIB // 8)
+    tracemalloc.start()
+    try:
+        remap.run("in.pt", "out.safetensors")
+        assert tracemalloc.get_traced_memory()[1] < 6 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+def test_sources_are_not_kept_for_results_that_a_later_rule_drops(remap):
+    torch.save({f"l.{n}.w": torch.rand(512, 512) for n in range(40)}, "in.pt")
+    rule = "{from: {l.<n>.w: o (x+y)}, to: {l.<n>.x: o x, l.<n>.y: o y}, sizes: {x: 1}}"
+    remap.write(rule, "{from: l.<n>.y, to: {}}")
+    remap.run("in.pt", "out.safetensors")
+    tracemalloc.start()
+    try:
+        remap.run("in.pt", "out.safetensors")
+        assert tracemalloc.get_traced_memory()[1] < 12 * MIB
+    finally:
+        tracemalloc.stop()
