@@ -23,7 +23,7 @@ from tests.support.command_line import fails, ok
 
 pytestmark = pytest.mark.slow
 
-RENAME = ("--apply", "rename-keys", "--rule", "^ -> net.")
+RENAME = ("--apply", "rename-keys", "--rule", "^ -> net.", "--accept", "load")
 
 
 def save_pipeline(path="model"):

@@ -94,9 +94,9 @@ def test_metadata_and_a_config_that_names_its_weights_stay_true():
 def test_a_renamed_tensor_stays_in_its_shard_and_an_emptied_shard_goes():
     save("bert", max_shard_size="3KB")
     old = json.loads(Path("model", INDEX).read_text())["weight_map"]
-    to_folder("--apply", "rename-keys", "--rule", "^ -> net.")
+    to_folder("--apply", "rename-keys", "--rule", "^ -> net.", "--accept", "load")
     assert json.loads(Path("out", INDEX).read_text())["weight_map"] == {f"net.{key}": file for key, file in old.items()}
-    to_folder("--apply", "drop-keys", "--pattern", r"layer\.0", output="fewer")
+    to_folder("--apply", "drop-keys", "--pattern", r"layer\.0", "--accept", "load", output="fewer")
     count = len(shards_in("fewer"))
     assert count < len(shards_in("model")) and shards_in("fewer")[-1] == f"model-{count:05}-of-{count:05}.safetensors"
 
@@ -125,11 +125,12 @@ def test_stale_weights_are_named_and_never_carried_but_an_import_keeps_them(stor
         "onnx/model.onnx",
         "checkpoint-5/optimizer.pt",
         ".git/HEAD",
+        ".gitattributes",
     }
     assert all(name.removesuffix("HEAD") in warnings for name in (*left, "head.pt"))
     assert ".git/" in said(ok("import", "model", "--name", "net"))
     assert ok("pull", "net@v1", "--output", "back")["checkpoint"] == f"back/{INDEX}"
-    assert contents("back") == {name: raw for name, raw in contents("model").items() if name != ".git/HEAD"}
+    assert contents("back") == {name: raw for name, raw in contents("model").items() if not name.startswith(".git")}
 
 
 def test_a_variant_is_read_if_it_is_the_only_one_or_is_picked():
@@ -242,7 +243,7 @@ def test_one_file_is_still_written_when_it_is_asked_for_and_is_not_reused_for_th
     assert "tokenizer.json" in said(to_folder(*BF16, output="one.safetensors"))
     assert sorted(os.listdir()) == ["model", "one.safetensors"]
     lone = ok("transform", "--model", "model", "--file", "model.safetensors", *BF16, "--name", "net")
-    assert ok("pull", "net@v1", "--output", "lone")["files"] == ["lone/model.pt"]
+    assert ok("pull", "net@v1", "--output", "lone")["files"] == ["lone/model.safetensors"]
     assert ok("transform", "--model", "model", *BF16, "--name", "net")["version"] == lone["version"] + 1
     ok("transform", "--model", "net@v2", "--file", "model.safetensors", "--apply", "cast", "--dtype", "float16")
     assert ok("verify", "net@v3", "--replay")["ok"] and ok("inspect", "net@v3")["kind"] is None
