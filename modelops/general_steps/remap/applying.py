@@ -32,7 +32,7 @@ class Work:
     fills: list[Claim] = field(default_factory=list)
     copies: list[Claim] = field(default_factory=list)
     has_placed_keys: bool = False
-    """Whether a rule split a tensor or made one, and so had to choose the results' order."""
+    """Whether a rule split or made a tensor, or regrouped the keys of modules, and so had to choose their order."""
 
     @classmethod
     def of(cls, network: Network) -> "Work":
@@ -90,7 +90,15 @@ def _apply(rule: Rule, work: Work, failures: dict[str, list[InputError]]) -> lis
         work.has_placed_keys |= len(after) > 1 or not before
     if matches:
         work.state = _ordered(state, taken, done)
+        moves = [(before[0][0], key) for before, after in done for key, _ in after if before]
+        work.has_placed_keys |= _regroups([*moves, *((key, key) for key in state if key not in taken)])
     return done
+
+
+def _regroups(moves: Sequence[tuple[str, str]]) -> bool:
+    """Whether the keys of one module part, or those of several meet."""
+    pairs = {(_module(old), _module(new)) for old, new in moves}
+    return any(len(set(modules)) < len(pairs) for modules in zip(*pairs, strict=True))
 
 
 def _results(setting: Setting, match: Match, work: Work) -> _Keyed:

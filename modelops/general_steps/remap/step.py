@@ -23,7 +23,7 @@ from modelops.engine.step import Effects, Params, step
 from modelops.general_steps.following import Change, followed, plain_networks, with_following
 from modelops.general_steps.remap.applying import Work, apply_rules
 from modelops.general_steps.remap.drafts import Draft, Maker
-from modelops.general_steps.remap.order import refuse_to_guess, take_order
+from modelops.general_steps.remap.order import needing_order, refuse_to_guess, take_order
 from modelops.general_steps.remap.rule import Rule
 from modelops.general_steps.remap.templates import Matcher, Template
 from modelops.tensors.tensor import Tensor
@@ -74,7 +74,7 @@ def _worked_out(checkpoint: Checkpoint, params: Remap) -> tuple[dict[Place, Work
     if params.like:
         take_order(checkpoint, works, params.like)
     elif params.needs_like and any(work.has_placed_keys for work in works.values()):
-        refuse_to_guess(checkpoint, "the rules do not say in which order the old code declares what they split or make")
+        refuse_to_guess(checkpoint, "the rules do not say in which order the old code declares what they move")
     return works, examples
 
 
@@ -117,7 +117,7 @@ def _remap(checkpoint: Checkpoint, params: Remap) -> Checkpoint:
     return result.with_findings(
         Headline(f"{verb} by {counted(len(params.rules), 'rule')}" if params.rules else "Reordered the keys"),
         *map(Note, examples),
-        *([] if params.needs_like else [Note(_way_back(works, changes, params))]),
+        *([] if params.needs_like else [Note(_way_back(checkpoint, works, changes, params))]),
         Metric("elements.discarded", sum(count for work in works.values() for _, count in work.discarded)),
         Metric("elements.filled", sum(count for work in works.values() for _, count in work.filled)),
         *_claims(works.values(), maker),
@@ -174,7 +174,9 @@ def _ties(network: Network, wanted: set[str]) -> list[list[str]]:
     return [keys for keys in groups.values() if len(keys) > 1 and not wanted.isdisjoint(keys)]
 
 
-def _way_back(works: Mapping[Place, Work], changes: Mapping[Place, Change], params: Remap) -> str:
+def _way_back(
+    checkpoint: Checkpoint, works: Mapping[Place, Work], changes: Mapping[Place, Change], params: Remap
+) -> str:
     """Try the reverse on the result's keys and shapes, and say how it would end."""
     back = {place: Work.of(replace(work.network, state=changes[place].state)) for place, work in works.items()}
     try:
@@ -189,6 +191,8 @@ def _way_back(works: Mapping[Place, Work], changes: Mapping[Place, Change], para
             return f"--reverse would not restore the keys and shapes: it differs in {some(lost)}."
     if params.like or any(list(old) != list(new) for old, new in pairs):
         return "--reverse restores the keys and shapes, but their order only with --like."
+    if any(work.has_placed_keys for work in back.values()) and needing_order(checkpoint):
+        return "--reverse restores the keys, shapes and order. With this optimizer it still needs --like."
     return "--reverse restores the keys, shapes and order."
 
 

@@ -150,7 +150,7 @@ def test_a_version_goes_there_and_back_to_its_digest_and_replays(remap, store):
     ok("verify", "net@v3", "--replay")
     ok("pull", "net@v3", "--output", "back")
     assert_same(found := torch.load(next(Path("back").glob("*.pt")))["state_dict"], attention().state_dict())
-    assert found._metadata == attention().state_dict()._metadata
+    assert dict(found._metadata) == dict(attention().state_dict()._metadata)
 
     Path("r.yaml").write_text("# moved down\n" + Path("r.yaml").read_text())
     assert modelops.transform("net@v1", recipe="r.yaml").status == "reused"
@@ -244,6 +244,17 @@ def test_a_reverse_that_would_guess_an_optimizers_order_asks_for_like(remap):
     back = remap.back("--like", "in.pt")
     assert_same(back["model"], net.state_dict())
     torch.testing.assert_close(back["optimizer"]["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_a_reverse_that_parts_a_modules_keys_asks_for_like_too(remap):
+    net = nn.ModuleDict({name: nn.Linear(3, 3, bias=False) for name in "abc"})
+    optimizer = torch.optim.AdamW(net.parameters())
+    sum(weight.square().sum() for weight in net.parameters()).backward()
+    optimizer.step()
+    saved = {"model": net.state_dict(), "optimizer": optimizer.state_dict()}
+    there = remap(saved, "{from: c.weight, to: a.gate}", slots="declared")
+    assert list(there["model"]) == ["a.weight", "a.gate", "b.weight"]
+    assert "--like" in remap.back(code=2)
 
 
 def test_a_step_with_no_reverse_is_named(remap):
