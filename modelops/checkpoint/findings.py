@@ -129,7 +129,11 @@ def pictures_in(findings: Iterable[Finding]) -> list[Picture]:
 
 
 def metrics_in(findings: Iterable[Finding]) -> dict[str, float]:
-    return {finding.name: finding.value for finding in findings if isinstance(finding, Metric)}
+    """The last value of each metric. Counts of `elements.*` add up over the steps that report them."""
+    found: dict[str, float] = {}
+    for metric in (finding for finding in findings if isinstance(finding, Metric)):
+        found[metric.name] = metric.value + (found.get(metric.name, 0) if metric.name.startswith("elements.") else 0)
+    return found
 
 
 def headline_in(findings: Iterable[Finding]) -> str:

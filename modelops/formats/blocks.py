@@ -11,8 +11,7 @@ from modelops.base.errors import CheckError, InputError, UnsupportedError
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import Chunk, DType
 from modelops.tensors.streams import ByteSource, read_chunks, require_range
-from modelops.tensors.strides import dense_strides as dense_strides
-from modelops.tensors.strides import is_dense
+from modelops.tensors.strides import dense_strides, is_dense
 from modelops.tensors.tensor import PLAIN, Form, Tensor
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from modelops.checkpoint.inert import Dropped, Global, Object
 from modelops.checkpoint.reading import NUMPY_1_CORE
-from modelops.formats.blocks import dense_strides
 from modelops.formats.pickles.parse import Mentions
 from modelops.formats.pickles.read import Interpreter, StandIn
 from modelops.formats.pickles.signatures import arguments, sequence
 from modelops.tensors.dtypes import BY_NUMPY, DType
+from modelops.tensors.strides import dense_strides
 from modelops.tensors.tensor import Form, Tensor
 
 _CORES = (NUMPY_1_CORE, "numpy._core")

@@ -15,11 +15,11 @@ from modelops.base.errors import CheckError, UnsupportedError
 from modelops.checkpoint.inert import Global, Object
 from modelops.checkpoint.reading import NUMPY_1_CORE
 from modelops.checkpoint.tree import path_of
-from modelops.formats.blocks import dense_strides
 from modelops.formats.pickles.names import RESULT_OF, fits_protocol_2
 from modelops.formats.pickles.stand_ins import WEIGHTS_ONLY
 from modelops.formats.pickles.torch_values import TORCH_STAND_INS
 from modelops.tensors.data import Data
+from modelops.tensors.strides import dense_strides
 from modelops.tensors.tensor import Tensor
 
 _TENSOR_V2 = Global("torch._utils", "_rebuild_tensor_v2")
