@@ -1,6 +1,7 @@
 """The step that renames weights."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Annotated
@@ -13,7 +14,7 @@ from modelops.checkpoint import state_dicts
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Headline
 from modelops.checkpoint.network import Network
-from modelops.checkpoint.places import patterns_for
+from modelops.checkpoint.places import Place, patterns_for
 from modelops.checkpoint.tree import like
 from modelops.engine.step import Effects, step
 from modelops.general_steps.following import Change, followed, with_following
@@ -24,6 +25,7 @@ from modelops.general_steps.reach import reachable, skipped_warnings
 from modelops.tensors.tensor import Tensor
 
 _ARROW = "->"
+_PLAIN = re.compile(r"(?P<start>\^?)(?P<text>(\w|\\\.)+)(?P<end>\$?)")
 
 
 def parse_rule(rule: str) -> Rule:
@@ -72,13 +74,20 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
     moves = {place: {key: key for key in network.state} for place, network in networks.items()}
     # A copy follows its network, unless it has keys of its own or a rule is meant for copies alone.
     following = {pair.ema.place for pair in checkpoint.anatomy.followers if not pair.unused} - leaders.keys()
+    # A suggested recipe may have a rule for each key, so a rule is tried only on the names that it could match.
+    by_part: defaultdict[str, set[tuple[Place, str]]] = defaultdict(set)
+    for place, key in ((place, key) for place, moved in moves.items() for key in moved):
+        _index(by_part, place, key, key)
     for rule in rules:
-        matched = {at for at, moved in moves.items() if any(search(rule[0], names[at], key) for key in moved.values())}
+        candidates = min((by_part[part] for part in ("", *_parts_in(rule[0]))), key=len)
+        found = [(place, key) for place, key in candidates if search(rule[0], names[place], moves[place][key])]
+        matched = {place for place, _ in found}
         if not matched:
             problems.append(matches_nothing("--rule", rule[0].pattern, chain(*map(dict.values, moves.values()))))
         following -= matched if matched.isdisjoint(leaders) else set()
-        for place in matched:
-            moves[place] = {old: _renamed([rule], names[place], key) for old, key in moves[place].items()}
+        for place, key in found:
+            moves[place][key] = _renamed([rule], names[place], moves[place][key])
+            _index(by_part, place, key, moves[place][key])
     moves = {at: moved for at, moved in moves.items() if at not in following and list(moved) != list(moved.values())}
     if emptied := [key for moved in moves.values() for key, name in moved.items() if not name]:
         problems.append(InputError(f"the rules leave '{emptied[0]}' without a name.", "to remove it, use drop-keys."))
@@ -96,6 +105,18 @@ def rename_keys(checkpoint: Checkpoint, params: RenameKeys) -> Checkpoint:
     )
     skipped = skipped_warnings(checkpoint, "rename-keys", lambda key: _renamed(rules, "", key) != key)
     return result.with_findings(Headline(f"Renamed {counted(count, 'key')}"), *skipped)
+
+
+def _index(by_part: Mapping[str, set[tuple[Place, str]]], place: Place, key: str, name: str) -> None:
+    for part in ("", *name.split(".")):
+        by_part[part].add((place, key))
+
+
+def _parts_in(pattern: re.Pattern[str]) -> list[str]:
+    """The parts, between dots, that a name must have to match a pattern that is plain text."""
+    if not (plain := _PLAIN.fullmatch(pattern.pattern)):
+        return []
+    return plain["text"].split(r"\.")[0 if plain["start"] else 1 : None if plain["end"] else -1]
 
 
 def _renamed(rules: Iterable[Rule], network: str, key: str) -> str:

@@ -15,7 +15,9 @@ FITS = ("--fits", "fresh.pt")
 def test_an_ema_that_the_rule_missed_does_not_fit(beside):
     torch.save({"model": weights(0, "new."), **beside}, "fresh.pt")
     tree = {"model": weights(1, "old."), "ema": weights(2, "module.old.")}
-    assert "ema has 2 unexpected" in refusal(3, tree, "rename-keys", "--rule", "^old -> new", *FITS)
+    assert "ema has 2 unexpected" in refusal(
+        3, tree, "rename-keys", "--rule", "^old -> new", r"^module\.old -> module.older", *FITS
+    )
     assert "module.new.0.bias" in apply(tree, "rename-keys", "--rule", "old -> new", *FITS)[0]["ema"]
 
 

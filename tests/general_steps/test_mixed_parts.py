@@ -5,6 +5,7 @@ import torch
 
 from tests.general_steps.trained import apply, refusal, weights
 from tests.support.checkpoints import assert_same
+from tests.support.command_line import fails
 
 FLAT = weights(3, "optimizer.state.exp_avg.")
 PIPELINE = {"unet": weights(1), "vae": weights(2), "tiny_vae": weights(3)}
@@ -15,9 +16,7 @@ def test_flat_optimizer_keys_and_counters_are_not_weights():
     assert_same(apply(tree, "strip-training-state")[0], weights(1) | {"epoch": 3})
     assert_same(apply({"model": tree}, "strip-training-state")[0], {"model": weights(1) | {"epoch": 3}})
     assert apply(tree, "cast", "--dtype", "float16")[0]["optimizer.state.exp_avg.0.bias"].dtype == torch.float32
-    result, reply = apply(tree, "rename-keys", "--rule", "^ -> net.")
-    assert_same(result, weights(1, "net.") | FLAT | {"epoch": 3})
-    assert "old names" in reply["warnings"][0]
+    assert "flat keys" in refusal(3, tree, "rename-keys", "--rule", "^ -> net.")
 
 
 def test_mmengines_schedulers_are_training_state():
@@ -75,3 +74,10 @@ def test_statistics_are_taken_only_if_they_have_seen_data(averaged, expected):
 
     result, _ = apply({"model": weights(1) | norm(5.0, 40), "ema": weights(2) | norm(averaged, 0)}, "use-ema")
     assert (result["model"]["0.bias"][0], result["model"]["bn.running_mean"][0]) == (2, expected)
+
+
+def test_safetensors_does_not_strand_schedule_free_weights():
+    state = {number: {"z": value} for number, value in enumerate(weights(0).values())}
+    optimizer = {"state": state, "param_groups": [{"params": list(state), "train_mode": True}]}
+    torch.save({"model": weights(1), "optimizer": optimizer}, "in.pt")
+    assert "--accept training-mode" in fails(3, "transform", "--model", "in.pt", "--output", "out.safetensors")
