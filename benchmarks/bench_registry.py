@@ -25,6 +25,7 @@ def run(folder: Path) -> Iterator[Row]:
 
     yield from race("Jasper 1.33 GB, local store", local, checkpoint, 0.45, 400)
     yield _import_row(local, checkpoint)
+    yield _copy_row(local, Store.at(f"sqlite:///{folder}/production/mlflow.db"))
     with servers.s3_server(folder / "s3") as endpoint:
         os.environ["MLFLOW_S3_ENDPOINT_URL"] = endpoint
         s3_client().create_bucket(Bucket="models")
@@ -38,7 +39,7 @@ def run(folder: Path) -> Iterator[Row]:
 
 
 def _import_row(store: Store, checkpoint: Path) -> Row:
-    env, clear = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_keep_only_v1, store)
+    env, clear = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_clear, store)
     imported, transformed = interleave(
         Contender([*MODELOPS, "import", checkpoint, "--name", "jasper", "--force"], env, clear),
         Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, clear),
@@ -46,8 +47,18 @@ def _import_row(store: Store, checkpoint: Path) -> Row:
     return ratio_row("import of that file, against the transform", imported, transformed, 1.3)
 
 
-def _keep_only_v1(store: Store) -> None:
-    for version in versions_of(store, "jasper")[1:]:
+def _copy_row(store: Store, target: Store) -> Row:
+    env = {"MLFLOW_TRACKING_URI": store.tracking_uri}
+    target.create()
+    copied, transformed = interleave(
+        Contender([*MODELOPS, "copy", "jasper@v1", "--to-uri", target.tracking_uri], env, partial(_clear, target, 0)),
+        Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, partial(_clear, store)),
+    )
+    return ratio_row("copy of that version, against the transform", copied, transformed, 1, transformed.peak_mib)
+
+
+def _clear(store: Store, kept: int = 1) -> None:
+    for version in versions_of(store, "jasper")[kept:]:
         artifact_location(store, version_uri(store, version)).remove()
         with store.client("delete a version") as client:
             client.delete_model_version("jasper", str(version.number))
@@ -56,7 +67,7 @@ def _keep_only_v1(store: Store) -> None:
 def race(
     job: str, store: Store, checkpoint: Path, limit: float, memory_mib: int, streams: bool = True
 ) -> Iterator[Row]:
-    env, remove_children = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_keep_only_v1, store)
+    env, remove_children = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_clear, store)
     time_process([*MODELOPS, "import", checkpoint, "--name", "jasper"], env)
     transform = [*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"]
     usual = [sys.executable, Path(__file__).with_name("usual_script.py")]

@@ -33,11 +33,13 @@ if TYPE_CHECKING:
     from modelops.engine.step import Step as Step
     from modelops.engine.step import step as step
     from modelops.jobs.check.verification import Verification as Verification
+    from modelops.jobs.copy import Copied as Copied
     from modelops.jobs.export import Exported as Exported
     from modelops.jobs.plugins.step_info import StepInfo as StepInfo
     from modelops.jobs.promotion import AliasMove as AliasMove
     from modelops.jobs.reclaim import Cleanup as Cleanup
     from modelops.jobs.results import Result as Result
+    from modelops.operations.copy import copy as copy
     from modelops.operations.diff import Difference as Difference
     from modelops.operations.diff import diff as diff
     from modelops.operations.doctor import Health as Health
@@ -78,11 +80,13 @@ _NAMES_BY_MODULE = {
     "engine.parent_parameters": "Parent",
     "engine.step": "step Params Effects Step",
     "jobs.check.verification": "Verification",
+    "jobs.copy": "Copied",
     "jobs.export": "Exported",
     "jobs.plugins.step_info": "StepInfo",
     "jobs.promotion": "AliasMove",
     "jobs.reclaim": "Cleanup",
     "jobs.results": "Result",
+    "operations.copy": "copy",
     "operations.diff": "diff Difference",
     "operations.doctor": "doctor Health",
     "operations.export_features": "export_features",

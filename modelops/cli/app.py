@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from modelops.cli import aliases, catalogue, checkpoints, diff, export, gc, history, listing, suggest, transform, upkeep
+from modelops.cli import (
+    aliases,
+    catalogue,
+    checkpoints,
+    copy,
+    diff,
+    export,
+    gc,
+    history,
+    listing,
+    suggest,
+    transform,
+    upkeep,
+)
 from modelops.cli.options import EPILOG, Command, command_group
 from modelops.cli.replies import Reply, announce
 
@@ -14,6 +27,7 @@ _COMMANDS: dict[str, Callable[..., Reply | None]] = {
     "import": checkpoints.import_,
     "transform": transform.transform,
     "pull": checkpoints.pull,
+    "copy": copy.copy,
     "steps": catalogue.steps,
     "list": listing.list_,
     "inspect": checkpoints.inspect,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,8 +23,9 @@ def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply
     from modelops.registry.relatives import Relative
 
     found = lineage(ref, tracking_uri=tracking_uri)
-    base = found.ancestors[0].ref if found.ancestors else None
-    own = Relative(found.ref, found.layout, None, found.made_by, base, other_parents=tuple(found.other_parents))
+    own = Relative(found.ref, found.layout, None, found.made_by, other_parents=tuple(found.other_parents))
+    if found.ancestors:
+        own = replace(own, parent=found.ancestors[0].ref, parent_registry=found.ancestors[0].registry)
     undrawn = list(found.ancestors)
     lines = _chain(own, undrawn)
     lines[-1] += "  <- this one"
@@ -36,7 +38,7 @@ def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply
 def _chain(last: Relative, undrawn: list[Relative]) -> list[str]:
     """Draw `last` below its chain of bases, and remove those bases from `undrawn`."""
     chain = [last]
-    while base := next((item for item in undrawn if item.ref == chain[0].parent), None):
+    while base := next((item for item in undrawn if item.is_base_of(chain[0])), None):
         undrawn.remove(base)
         chain.insert(0, base)
     labels = list(map(_label, chain))
@@ -56,13 +58,20 @@ def _branches(relatives: Sequence[Relative], parent: str, indent: str, drawn: se
 
 
 def _label(relative: Relative) -> str:
+    from modelops.records.route import UNNAMED
+
     parts = (relative.layout and f"({relative.layout})", relative.made_by and f"by {relative.made_by}")
     others = f"with {', '.join(relative.other_parents)}" if relative.other_parents else None
-    return " ".join(filter(None, [relative.ref, *parts, others, relative.flag and f"[{relative.flag}]"]))
+    place = None if relative.registry == UNNAMED else relative.registry
+    flag = relative.flag and f"[{relative.flag}]"
+    return " ".join(filter(None, [relative.ref, *parts, others, flag, place]))
 
 
 def verify(
     ref: options.Ref,
+    expect: Annotated[
+        str | None, typer.Option("--expect", metavar="FINGERPRINT", help="Fail on any other fingerprint.")
+    ] = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also derive it again from its parents.")] = False,
     plugins: options.Plugins = None,
     file: options.File = None,
@@ -71,9 +80,10 @@ def verify(
     """Read every stored file of a version against what was recorded."""
     from modelops.operations.verify import verify
 
-    found = verify(ref, replay=replay, plugins=plugins or (), file=file, tracking_uri=tracking_uri)
+    found = verify(ref, expect=expect, replay=replay, plugins=plugins or (), file=file, tracking_uri=tracking_uri)
     if found.ok:
-        return Reply(found, "\n".join([f"ok: {found.ref}", *check_lines(found.checks)]))
+        fingerprint = [f"fingerprint: {found.fingerprint}"] if found.fingerprint else []
+        return Reply(found, "\n".join([f"ok: {found.ref}", *check_lines(found.checks), *fingerprint]))
     return Reply(
         found, "\n".join([f"failed: {found.ref}", *(f"  {text}" for text in found.problems)]), CheckError.exit_code
     )

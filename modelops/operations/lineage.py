@@ -11,7 +11,7 @@ from modelops.records.ancestry import Ancestry
 from modelops.records.lineage import Ancestor
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
-from modelops.registry.relatives import Relative, descendants, find_ancestor
+from modelops.registry.relatives import Relative, descendants, trace_ancestor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ def lineage(ref: RefLike, *, tracking_uri: str | None = None) -> Lineage:
             f"The ancestor {relative.ref} has been deleted"
             + ("." if relative.flag == "deleted" else ", and its number now belongs to an unrelated version.")
             for relative in ancestors
-            if relative.flag
+            if relative.flag and not relative.registry
         ],
     )
 
@@ -74,8 +74,9 @@ def _recorded(store: Store, version: Version) -> Ancestry:
 def _with_ancestors(store: Store, ancestry: Ancestry, version: Version | None) -> list[Relative]:
     """The version itself, and then its ancestors, each under the name that it has today."""
     recorded = ancestry.nearest_first()
-    found = {ancestor.key: find_ancestor(store, ancestor) for ancestor in recorded}
+    found = {ancestor.key: trace_ancestor(store, ancestor) for ancestor in recorded}
     found[ancestry.top.key] = version, None
+    registries = {ancestor.key: ancestor.registry for ancestor in recorded if found[ancestor.key][1]}
     relatives, places = [], []
     for ancestor in (ancestry.top, *recorded):
         today, flag = found[ancestor.key]
@@ -85,5 +86,7 @@ def _with_ancestors(store: Store, ancestry: Ancestry, version: Version | None) -
             parents = [str(today.copied_from or without_credentials(today.source))]
             places.append(Relative(parents[0]))
         relative = Relative((today or ancestor).ref, ancestor.layout, ancestor.digest, ancestor.made_by, flag=flag)
+        base = next((parent.key for parent in ancestry.parents_of(ancestor)), "")
+        relative = replace(relative, registry=registries.get(ancestor.key), parent_registry=registries.get(base))
         relatives.append(replace(relative, parent=next(iter(parents), None), other_parents=tuple(parents[1:])))
     return relatives + places

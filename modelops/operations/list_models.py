@@ -102,4 +102,5 @@ def _version(store: Store, version: Version, held: Mapping[str, int]) -> tuple[V
             own, *ancestors = Source.pick(origin, None, drop_unknown=True).ancestors()
     except ModelopsError as error:
         return info, f"{version.ref}: {error.message}"
-    return replace(info, layout=own.layout, made_by=own.made_by, parent=ancestors[0].ref if ancestors else None), None
+    parent = next((item.ref + " in another registry" * bool(item.registry) for item in ancestors), None)
+    return replace(info, layout=own.layout, made_by=own.made_by, parent=parent), None

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from modelops.base.refs import FileRef, parse_ref
 from modelops.checkpoint.findings import (
     Check,
     Finding,
@@ -30,6 +31,17 @@ class Ancestor:
     version_id: str | None = None
     """Tells a registry version from a later one with the same name and number. None for a file."""
     made_by: str | None = None
+    registry: str | None = None
+    """The registry in which it stayed behind when a descendant was copied. None for a file, or for this registry."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.ref} in {self.registry}" if self.registry else self.ref
+
+    def left_in(self, registry: str | None) -> "Ancestor":
+        """This ancestor as it is known once a descendant has been copied out of `registry`."""
+        is_registered = self.version_id or ("://" not in self.ref and not isinstance(parse_ref(self.ref), FileRef))
+        return replace(self, registry=self.registry or registry) if is_registered else self
 
     @property
     def key(self) -> str:
@@ -67,7 +79,8 @@ class Code:
 
 @dataclass(frozen=True)
 class Record:
-    operation: Literal["import", "transform"]
+    operation: Literal["import", "transform", "copy"]
+    """Only a copy's run has a record that says `copy`. The copy itself has its original's."""
     name: str
     job: str
     ancestors: Annotated[tuple[Ancestor, ...], Field(min_length=1)]
@@ -119,8 +132,8 @@ class Record:
 
     @property
     def made_by(self) -> str:
-        if self.operation == "import":
-            return "import"
+        if self.operation != "transform":
+            return self.operation
         is_repacked = self.output_format or self.max_shard_bytes
         names = [step["step"] for step in self.steps] + ["into"] * (self.into is not None)
         return ", ".join(names) or ("repack" if is_repacked else "new sidecars")
@@ -152,6 +165,15 @@ class Record:
         lines = [replace(line, ancestors=known(line.ancestors, digest)) for line, digest in pairs]
         lines += self.lines[len(lines) :]
         return replace(self, digest=own, ancestors=known(self.ancestors, parents[0]), lines=tuple(lines))
+
+    def left_in(self, registry: str | None) -> "Record":
+        """This record as it reads in a copy that was taken out of `registry`."""
+
+        def left(chain: tuple[Ancestor, ...]) -> tuple[Ancestor, ...]:
+            return tuple(ancestor.left_in(registry) for ancestor in chain)
+
+        lines = tuple(replace(line, ancestors=left(line.ancestors)) for line in self.lines)
+        return replace(self, ancestors=left(self.ancestors), lines=lines)
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from modelops.base.errors import InputError
 from modelops.base.refs import VersionRef, parse_ref
 from modelops.records.lineage import Ancestor
 from modelops.registry.client import tags
@@ -12,7 +13,7 @@ from modelops.registry.client.store import NotFoundError, Store
 from modelops.registry.client.versions import Version, get_version, made_from, other_parent_tag, tagged
 from modelops.registry.runs import Run, search_runs
 
-Flag: TypeAlias = Literal["deleted", "number reused"]
+Flag: TypeAlias = Literal["deleted", "number reused", "in another registry"]
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,35 @@ class Relative:
     """What became of a version that is gone. With `number reused`, its ref now names an unrelated version."""
     other_parents: tuple[str, ...] = ()
     """An ancestor's parents besides its base. A descendant names only the `parent` through which it descends."""
+    registry: str | None = None
+    """Where an ancestor is that stayed behind when a version was copied. Its ref means nothing in this registry."""
+    parent_registry: str | None = None
+
+    def is_base_of(self, child: "Relative") -> bool:
+        return (self.ref, self.registry) == (child.parent, child.parent_registry)
 
 
 def find_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Flag | None]:
+    """Like `trace_ancestor`, for a caller that needs its files. Raises `InputError` if it is in another registry."""
+    version, flag = trace_ancestor(store, ancestor)
+    if flag == "in another registry":
+        raise InputError(
+            f"the parent {ancestor.ref} is in another registry, from which this version was copied.",
+            "run this on the original there. `modelops verify --expect` shows that the two are the same.",
+        )
+    return version, flag
+
+
+def trace_ancestor(store: Store, ancestor: Ancestor) -> tuple[Version | None, Flag | None]:
     """The version that an ancestor is today, even if its model was renamed, or else what became of it."""
+    if ancestor.registry is None:
+        return _trace_here(store, ancestor)
+    # A copy may have come back to where its ancestors are. Only an id can show that.
+    version = _trace_here(store, ancestor)[0] if ancestor.version_id else None
+    return version, None if version else "in another registry"
+
+
+def _trace_here(store: Store, ancestor: Ancestor) -> tuple[Version | None, Flag | None]:
     if not isinstance(ref := parse_ref(ancestor.ref), VersionRef):
         return None, None
     try:

@@ -1,7 +1,7 @@
 """The files of a model."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import filterfalse
 
@@ -10,7 +10,7 @@ from modelops.base.limits import MIB
 from modelops.records.file_table import StoredFile
 from modelops.storage.location import Location, OpenFile
 from modelops.storage.scratch import is_scratch
-from modelops.storage.transfer import copy_file
+from modelops.storage.transfer import copy_file, copy_in_spans
 
 _LARGE_BYTES = 16 * MIB
 
@@ -76,8 +76,13 @@ class Files:
         return named or f"sha256:{self.sha256(path)}"
 
     def copy(self, path: str, target: Location) -> StoredFile:
+        return self.copy_in_spans(path, target, ())[0]
+
+    def copy_in_spans(
+        self, path: str, target: Location, spans: Sequence[tuple[int, int]]
+    ) -> tuple[StoredFile, list[str]]:
         with self._briefly(path) as file, target.create(file.size) as sink:
-            return StoredFile(file.size, copy_file(file, sink, "Copying"))
+            return copy_in_spans(file, sink, spans)
 
     @contextmanager
     def _briefly(self, path: str) -> Iterator[OpenFile]:

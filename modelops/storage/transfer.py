@@ -1,7 +1,7 @@
 """Copying a file, and uploading a folder."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -9,7 +9,7 @@ from modelops.base.errors import MissingError, StoreError, listed
 from modelops.base.limits import MIB
 from modelops.base.progress import track
 from modelops.base.text import ended
-from modelops.records.file_table import size_problems
+from modelops.records.file_table import StoredFile, size_problems
 from modelops.storage.local import LocalLocation
 from modelops.storage.location import Location
 from modelops.storage.names import EscapedNames
@@ -22,20 +22,37 @@ _SMALL_BYTES = 8 * MIB
 
 def copy_file(file: ByteSource, sink: Sink | None, label: str) -> str:
     """Pass a file's bytes to `sink`, and return their SHA-256."""
+    if sink is not None:
+        return copy_in_spans(file, sink, (), label)[0].sha256
     sha256 = hashlib.sha256()
-
-    def hashed() -> Iterator[Chunk]:
-        for chunk in read_chunks(file):
-            sha256.update(chunk)
-            yield chunk
-
-    # Two threads share the work. When there is writing to do, the one that reads also hashes.
-    source, consume = (read_chunks(file), sha256.update) if sink is None else (hashed(), sink.write)
-    with track(label, file.size) as advance, closing(ahead(source)) as chunks:
+    with track(label, file.size) as advance, closing(ahead(read_chunks(file))) as chunks:
         for chunk in chunks:
-            consume(chunk)
+            sha256.update(chunk)
             advance(len(chunk))
     return sha256.hexdigest()
+
+
+def copy_in_spans(
+    file: ByteSource, sink: Sink, spans: Sequence[tuple[int, int]], label: str = "Copying"
+) -> tuple[StoredFile, list[str]]:
+    """Pass a file's bytes to `sink`, hashing each once. Returns its entry for a file table, and each span's SHA-256."""
+    around, within = hashlib.sha256(), [hashlib.sha256() for _ in spans]
+
+    def hashed() -> Iterator[Chunk]:
+        start = 0
+        for (offset, length), own in zip((*spans, (file.size, 0)), (*within, around), strict=True):
+            for sha256, begin, end in ((around, start, offset), (own, offset, offset + length)):
+                for chunk in read_chunks(file, begin, end - begin):
+                    sha256.update(chunk)
+                    yield chunk
+            start = offset + length
+
+    # Two threads share the work: one reads and hashes, and the other writes.
+    with track(label, file.size) as advance, closing(ahead(hashed())) as chunks:
+        for chunk in chunks:
+            sink.write(chunk)
+            advance(len(chunk))
+    return StoredFile(file.size, around.hexdigest(), tuple(spans)), [sha256.hexdigest() for sha256 in within]
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from modelops.registry.client.store import Store
 from modelops.storage.s3.location import s3_client
 from tests.support.command_line import ok
 
+_MAKE_A_VERSION = ("transform", "import", "copy")
+
 
 @dataclass
 class Jobs:
@@ -44,12 +46,13 @@ class Jobs:
         return {
             "transform": ["transform", "--model", parent, "--name", self.name, "--alias", "candidate"],
             "import": ["import", "jasper.pt", "--name", self.name, "--with", "jasper.toml", "--alias", "candidate"],
+            "copy": ["copy", "version", "--to-uri", self.registry.uri, "--name", self.name, "--alias", "candidate"],
             "poses": ["export", "poses", "poses/outputs.pt", "--pck-threshold", 0.1 + number / 1000, "--model", parent],
             "features": ["export", "features", *features, "--model", parent],
         }[self.kind]
 
     def assert_whole_or_absent(self):
-        if self.kind in ("transform", "import"):
+        if self.kind in _MAKE_A_VERSION:
             for number in self.registry.versions(self.name):
                 assert ok("verify", f"{self.name}@v{number}")["ok"]
 
@@ -70,13 +73,13 @@ class Jobs:
     def assert_none_was_undone(self):
         """The first run and the first logged model are the parent's."""
         finished, models = self._made_since(0)
-        assert (len(finished), models) == (1 + self._done, 1 + self._done * (self.kind in ("transform", "import")))
+        assert (len(finished), models) == (1 + self._done, 1 + self._done * (self.kind in _MAKE_A_VERSION))
 
     def assert_done_once(self, result):
         self._done += 1
         registry = self.registry
-        assert self._made_since(self._started) == ([result["run_id"]], self.kind in ("transform", "import"))
-        if self.kind in ("transform", "import"):
+        assert self._made_since(self._started) == ([result["run_id"]], self.kind in _MAKE_A_VERSION)
+        if self.kind in _MAKE_A_VERSION:
             assert registry.versions(self.name) == [result["version"]]
             assert int(registry.client.get_model_version_by_alias(self.name, "candidate").version) == result["version"]
             assert (
@@ -110,6 +113,8 @@ def make_jobs(request, jasper_v1, tmp_path_factory, monkeypatch):
 
             make_features.write(Path("features"))
         ok("import", jasper_v1, "--name", registry.name, "--with", "jasper.toml")
+        if kind == "copy":
+            ok("copy", f"{registry.name}@v1", "--output", "version")
         bucket = request.getfixturevalue("bucket") if backend == "s3_store" else None
         return Jobs(kind, registry, bucket, scratch)
 

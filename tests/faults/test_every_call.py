@@ -29,7 +29,12 @@ def break_calls_and_rerun(jobs, mode, stride):
 
 @pytest.mark.parametrize(
     ("kind", "backend", "mode", "stride"),
-    [("transform", "store", "after", 3), ("import", "s3_store", "before", 7), ("poses", "server", "after", 7)],
+    [
+        ("transform", "store", "after", 3),
+        ("import", "s3_store", "before", 7),
+        ("poses", "server", "after", 7),
+        ("copy", "store", "after", 9),
+    ],
 )
 def test_some_calls(make_jobs, kind, backend, mode, stride):
     break_calls_and_rerun(make_jobs(kind, backend), mode, stride)
@@ -38,7 +43,7 @@ def test_some_calls(make_jobs, kind, backend, mode, stride):
 @pytest.mark.full_matrix
 @pytest.mark.parametrize("mode", ["before", "after", "kill", "interrupt"])
 @pytest.mark.parametrize("backend", ["store", "s3_store", "server"])
-@pytest.mark.parametrize("kind", ["transform", "import", "poses", "features"])
+@pytest.mark.parametrize("kind", ["transform", "import", "copy", "poses", "features"])
 def test_every_call(make_jobs, kind, backend, mode):
     break_calls_and_rerun(make_jobs(kind, backend), mode, stride=1)
 

@@ -29,7 +29,7 @@ def test_loser_withdraws_only_its_own_duplicate(make_jobs, monkeypatch):
 
 @pytest.mark.full_matrix
 @pytest.mark.parametrize("backend", ["store", "s3_store", "server"])
-@pytest.mark.parametrize("kind", ["transform", "import", "poses", "features"])
+@pytest.mark.parametrize("kind", ["transform", "import", "copy", "poses", "features"])
 def test_eight_processes_on_one_job_report_one_result(make_jobs, kind, backend):
     jobs = make_jobs(kind, backend)
     for _ in range(3):

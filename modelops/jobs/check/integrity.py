@@ -1,7 +1,7 @@
 """Whether what is read is still what was recorded."""
 
-import posixpath
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from modelops.base.errors import CheckError, listed
@@ -74,6 +74,9 @@ def source_problems(source: Source, contents: Contents) -> list[str]:
 
 def check_source(source: Source, contents: Contents, name: str = "the source") -> Check:
     problems = source_problems(source, contents)
+    if source.purpose == "import" and source.origin.is_version_folder:
+        problems = problems or _folder_problems(source.origin)
+        return Check.of(f"{name} matches its manifest", problems, counted(len(contents.tensors), "tensor"))
     if source.origin.recorded_digest:
         is_read_anew = (
             not (problems or source.is_part)
@@ -88,26 +91,20 @@ def check_source(source: Source, contents: Contents, name: str = "the source") -
     return Check(f"{name} passes its CRCs", "not run", f"this {source.container.format} file has none")
 
 
+def _folder_problems(origin: Origin) -> list[str]:
+    """Check the tensors of a version's folder, whose file table was checked when it was opened."""
+    with closing(origin.as_stored()) as held:
+        return content_problems(held, Contents.of(Source.pick(held, None, drop_unknown=True).checkpoint))
+
+
 def file_problems(folder: VersionFiles, files: Files, paths: Mapping[str, str]) -> list[str]:
     """List the files that differ from their recorded hashes, apart from tensor data.
 
     `paths` maps each path in `files` to its path in the version.
     """
     return [
-        f"file {stored_as} differs" for path, stored_as in paths.items() if not _matches(folder, stored_as, files, path)
+        f"file {stored_as} differs" for path, stored_as in paths.items() if not folder.matches(stored_as, files, path)
     ]
-
-
-def _matches(folder: VersionFiles, stored_as: str, files: Files, path: str) -> bool:
-    if folder.manifest.files is None:
-        # Release 1 hashed only the sidecars and an imported file.
-        if stored_as in folder.flavour.sidecars:
-            return folder.manifest.sidecars.get(posixpath.basename(stored_as)) == files.sha256(path)
-        imported = folder.record.file_sha256 if stored_as == folder.flavour.checkpoint else None
-        return imported is None or imported == files.sha256(path)
-    if (entry := folder.manifest.files.get(stored_as)) is None:
-        return False
-    return entry.matches(files.open(path)) if entry.tensor_spans else entry.sha256 == files.sha256(path)
 
 
 def require_intact(origin: Origin, problems: Sequence[str]) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelops.base.errors import CheckError, InputError, MissingError, StoreError, listed
-from modelops.base.limits import MAX_SIDECAR_BYTES
 from modelops.base.text import counted, ended
 from modelops.checkpoint.findings import Check
 from modelops.engine.ledger import Contents
@@ -18,22 +17,22 @@ from modelops.jobs.check.integrity import (
     READ_ANEW,
     check_source,
     content_problems,
-    file_problems,
     is_intact_import,
     manifest_as_recorded,
 )
 from modelops.jobs.source.resolve import Origin, resolve
 from modelops.jobs.source.source import Source
 from modelops.records.file_table import size_problems
-from modelops.registry.artifacts.pyfunc import package_name
-from modelops.registry.artifacts.version_files import MANIFEST, VersionFiles
+from modelops.registry.artifacts.version_files import VersionFiles
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 from modelops.storage.local import LocalLocation
 
+EXPECTED = "the fingerprint is the expected one"
 _ABOUT_AN_ENTRY = re.compile(r"(?:tensor|value) (.*) (?:differs|is missing|is unexpected|fails its CRC)")
 _DIGEST = "the stored bytes match the recorded digest"
 _FILES = "every stored file matches the file table"
+_WRONG_TAG = "the version's digest tag does not match its files"
 _UNCHECKED = "MLmodel, lineage.json, given/, the environment files and the bytes around a written checkpoint's tensors"
 
 
@@ -54,21 +53,24 @@ class Verification:
     problems: Sequence[str]
     digest: str | None = None
     """The digest that was recorded for the version, or None if there is none."""
+    fingerprint: str | None = None
+    """The SHA-256 of the version's manifest, which covers its files. None if it has no manifest."""
     checks: Sequence[Check] = ()
     warnings: Sequence[str] = ()
 
 
 def verify_origin(origin: Origin, file: str | None) -> Verification:
     """Read every stored byte against what was recorded."""
-    if not (origin.version and (origin.version.has_our_tags or origin.folder)):
+    if origin.stored is None:
         return _verify_unrecorded(origin, file)
     of_files: list[str] = []
     of_contents: list[str] = []
     warnings: list[str] = []
-    digest, files_check = None, None
+    digest, fingerprint, files_check = None, None, None
     with _noting_damage(origin, of_files):
         folder = _folder_of(origin)
-        of_files += _file_problems(folder)
+        fingerprint = folder.fingerprint
+        of_files += folder.problems()
         files_check = Check.of(_FILES, of_files, counted(len(origin.files.sizes), "file"))
         if folder.manifest.files is None and not of_files:
             files_check = Check(_FILES, "not run", f"release 1 wrote none, so nothing vouches for {_UNCHECKED}")
@@ -79,8 +81,25 @@ def verify_origin(origin: Origin, file: str | None) -> Verification:
     problems = list(dict.fromkeys([*of_files, *of_contents]))
     checks = [Check.of(_DIGEST, of_contents), files_check or Check.of(_FILES, of_files)]
     return Verification(
-        ref=origin.label, ok=not problems, problems=problems, digest=digest, checks=checks, warnings=warnings
+        ref=origin.label,
+        ok=not problems,
+        problems=problems,
+        digest=digest,
+        fingerprint=fingerprint,
+        checks=checks,
+        warnings=warnings,
     )
+
+
+def passed_checks(folder: VersionFiles) -> list[Check]:
+    """The checks that `verify_origin` gives for an intact version with a file table."""
+    return [Check(_DIGEST, "passed"), Check(_FILES, "passed", counted(len(folder.sizes()), "file"))]
+
+
+def fingerprint_problems(found: str | None, expected: str | None) -> list[str]:
+    if expected is None or expected.strip().lower() == found:
+        return []
+    return [f"its fingerprint is {found}, not '{expected}'" if found else "it has no manifest, and so no fingerprint"]
 
 
 def require_verified(store: Store, version: Version, file: str | None = None, hint: str | None = None) -> Sequence[str]:
@@ -99,9 +118,11 @@ def require_listed(origin: Origin) -> VersionFiles:
         folder = _folder_of(origin)
         expected = folder.expected_sizes()
         problems += size_problems(expected, origin.files.sizes_with(expected))
-        if not problems and folder.record.digest == folder.flavour.digest == origin.recorded_digest:
+        if not problems and {folder.record.digest, folder.flavour.digest, folder.manifest.digest} == {
+            origin.recorded_digest
+        }:
             return folder
-    raise DamageError(origin.label, problems or ["the version's digest tag does not match its files"])
+    raise DamageError(origin.label, problems or [_WRONG_TAG])
 
 
 def _folder_of(origin: Origin) -> VersionFiles:
@@ -124,36 +145,6 @@ def _noting_damage(origin: Origin, problems: list[str]) -> Iterator[None]:
         problems.append(error.message)
 
 
-def _file_problems(folder: VersionFiles) -> list[str]:
-    expected = folder.expected_sizes()
-    found = folder.files.sizes_with(expected)
-    stored = [path for path in found if path != MANIFEST and not _is_left_by_loading(path)]
-    problems = size_problems(expected, found)
-    sized = {path: path for path in stored if path in expected and expected[path] in (None, found[path])}
-    problems += file_problems(folder, folder.files, sized)
-    if folder.manifest.files is None:
-        return problems + _code_problems(folder, stored)
-    return problems + [f"file {path} is extra" for path in stored if path not in expected]
-
-
-def _is_left_by_loading(path: str) -> bool:
-    """Whether loading the model may have left this file.
-
-    A local store's models are loaded in place, and both Python and earlier releases of MLflow write there.
-    """
-    return "__pycache__" in path.split("/")[:-1] or path == "registered_model_meta"
-
-
-def _code_problems(folder: VersionFiles, paths: Sequence[str]) -> list[str]:
-    """Without a file table, bundled code can still be checked, because its package is named by a hash of it."""
-    packages: dict[str, dict[str, bytes]] = {}
-    for path in paths:
-        if path.startswith("code/network_"):
-            _, name, file = path.split("/", 2)
-            packages.setdefault(name, {})[file] = folder.files.location(path).read_bytes(MAX_SIDECAR_BYTES)
-    return [f"the files in code/{name} differ" for name, package in packages.items() if package_name(package) != name]
-
-
 def _content_problems(origin: Origin, warnings: list[str]) -> list[str]:
     folder = _folder_of(origin)
     prefix = folder.prefix  # read here, since a later format is no damage, and its refusal must not be caught below
@@ -171,6 +162,8 @@ def _content_problems(origin: Origin, warnings: list[str]) -> list[str]:
     changed = [found[1] for problem in problems if (found := _ABOUT_AN_ENTRY.fullmatch(problem))]
     if changed:
         return [*(f"file {prefix}{source.container.file_of(path)} differs" for path in changed), *problems]
+    if not problems and folder.manifest.digest != origin.recorded_digest:  # or the fingerprint would vouch for nothing
+        return [_WRONG_TAG]
     if not problems and manifest_as_recorded(origin, contents).digest != origin.recorded_digest:
         warnings.append(f"{origin.label} is intact: {READ_ANEW}.")
     return problems

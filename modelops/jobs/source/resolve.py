@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -11,8 +11,9 @@ from modelops.base.errors import CheckError, InputError, listed
 from modelops.base.refs import ArtifactRef, FileRef, VersionRef, parse_ref
 from modelops.base.text import some, suggest
 from modelops.formats.containers.mlmodel import FLAVOUR, read_flavours
+from modelops.records.route import Route
 from modelops.registry.artifacts.locate import artifact_location, resolve_uri, version_uri
-from modelops.registry.artifacts.version_files import VersionFiles, files_at
+from modelops.registry.artifacts.version_files import VersionFiles, files_at, has_our_records
 from modelops.registry.client import tags
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, get_version
@@ -31,6 +32,8 @@ class Origin:
     version: Version | None = None
     pinned: str | None = None
     """The name by which MLflow knows the files, such as `jasper@v1`. None for a plain path or URL."""
+    is_held: bool = False
+    """Whether a folder is held to the records in it, as a registry version always is."""
 
     @property
     def ref(self) -> str:
@@ -50,22 +53,33 @@ class Origin:
     def folder(self) -> VersionFiles | None:
         """The MLflow model that the files make up, if modelops wrote them."""
         version_tags = self.version.tags if self.version else {}
-        is_ours = tags.JOB in version_tags or FLAVOUR in self.flavours
-        return VersionFiles(self.files, version_tags.get(tags.MANIFEST)) if is_ours else None
+        if not (self.is_held or tags.JOB in version_tags or FLAVOUR in self.flavours):
+            return None
+        route = Route.from_json(version_tags.get(tags.COPY_OF), f"the tag {tags.COPY_OF} of {self.label}")
+        return VersionFiles(self.files, version_tags.get(tags.MANIFEST), route)
+
+    @cached_property
+    def is_version_folder(self) -> bool:
+        """Whether these are a version's files outside a registry, such as `copy --output` writes."""
+        return self.version is None and (has_our_records(self.files) or self.folder is not None)
+
+    def as_stored(self) -> "Origin":
+        """A new origin of the same files which, if they are a version's folder, are held to its records."""
+        return replace(self, is_held=self.is_version_folder)
 
     @property
     def stored(self) -> VersionFiles | None:
-        """`folder` if the origin is a registry version, else None.
+        """`folder` if the origin is a registry version or `is_held`, else None.
 
         Any other folder may have been edited since it was written.
         """
-        return self.folder if self.version else None
+        return self.folder if self.version or self.is_held else None
 
     @property
     def recorded_digest(self) -> str | None:
-        return (
-            (self.version.tags.get(tags.DIGEST) or self.folder.flavour.digest) if self.version and self.folder else None
-        )
+        if self.stored is None:
+            return None
+        return (self.version.tags.get(tags.DIGEST) if self.version else None) or self.stored.flavour.digest
 
     @cached_property
     def kept_classes(self) -> tuple[str, ...]:

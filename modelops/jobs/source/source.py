@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from modelops.base.errors import InputError
+from modelops.base.errors import CheckError, InputError, listed
 from modelops.base.refs import VersionRef, parse_ref
-from modelops.base.text import some
+from modelops.base.text import ended, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, Note, warning
 from modelops.checkpoint.reading import ClassPolicy, class_patterns
@@ -26,6 +26,7 @@ from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.choice import choose
 from modelops.jobs.source.resolve import Origin, RefLike, resolve
 from modelops.records.lineage import Ancestor, Line
+from modelops.records.route import Route
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 from modelops.storage.files import Files
@@ -147,23 +148,21 @@ class Source:
 
     def ancestors(self) -> tuple[Ancestor, ...]:
         """This source, then everything that it is known to come from."""
-        origin, version = self.origin, self.origin.version
-        own = Ancestor(origin.ref, self.layout, origin.recorded_digest, version.id if version else None)
-        if version is None or origin.stored is None:
-            return (own,)
-        record = origin.stored.record
-        if (original := version.copied_from) is None:
-            return (replace(own, made_by=record.made_by), *record.ancestors)
-        copied = Ancestor(str(original), record.layout, record.digest, None, record.made_by)
-        return (replace(own, made_by="copy"), copied, *record.ancestors)
+        return self._history[0]
 
     def lines(self) -> tuple[Line, ...]:
         """The other parents of this source and of its ancestors."""
-        stored, version = self.origin.stored, self.origin.version
-        if stored is None or version is None:
-            return ()
-        made = self.ancestors()[0 if version.copied_from is None else 1]
-        return tuple(replace(line, child=line.child or made.key) for line in stored.record.lines)
+        return self._history[1]
+
+    @cached_property
+    def _history(self) -> tuple[tuple[Ancestor, ...], tuple[Line, ...]]:
+        origin, version = self.origin, self.origin.version
+        own = Ancestor(origin.ref, self.layout, origin.recorded_digest, version.id if version else None)
+        if version is None or origin.stored is None:
+            return (own,), ()
+        by_mlflow = [Ancestor(str(version.copied_from))] if version.copied_from else []
+        (first, *rest), lines = Route((own, *by_mlflow, *origin.stored.route.via)).history(origin.stored.record)
+        return (replace(own, made_by=first.made_by), *rest), lines
 
     def warnings(self) -> list[Note]:
         """Warnings about what every result of this source will lack: files left behind, or MLflow flavours."""
@@ -183,6 +182,16 @@ def _refuse_broken_links(files: Files, paths: Iterable[str]) -> None:
             f"{files.root} has links to files that are not there: {some(links)}.",
             "copy or download the whole folder, or remove those links.",
         )
+
+
+def _refuse_altered_folder(origin: Origin) -> None:
+    """Hold a version's folder against its file table. The tensors are checked once they have been read."""
+    with closing(origin.as_stored()) as held:
+        if held.stored and (problems := held.stored.problems()):
+            raise CheckError(
+                listed(f"{origin.label} does not match its manifest", map(ended, problems)),
+                "fetch the folder again. If you meant to change it, import the checkpoint that is in it.",
+            )
 
 
 def purpose_to_show(ref: RefLike) -> Purpose:
@@ -206,4 +215,6 @@ def open_source(
     """Resolve `ref`. Its tensors can be read until the block ends."""
     with closing(resolve(store, ref)) as origin:
         log.info("reading %s", origin.label)
+        if purpose == "import" and origin.is_version_folder:
+            _refuse_altered_folder(origin)
         yield Source.pick(origin, file, drop_unknown, class_patterns(keep_classes), purpose)

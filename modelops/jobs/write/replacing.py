@@ -50,17 +50,8 @@ def refuse_losing_a_program(source: Source, paths: Sequence[Path]) -> None:
 
 def require_replaceable_folder(path: Path, overwrite: bool, source: Source, others: Sequence[Source]) -> None:
     """Refuse to put a model in the place of anything but an empty folder or, with `overwrite`, one model."""
-    target = Path(os.path.realpath(path))
-    with os_errors("write", path):
-        if not target.exists():
-            return
-        if not target.is_dir():
-            raise InputError(f"{path} is a file, where a folder is to be written.", _ELSEWHERE)
-        if Path.cwd().is_relative_to(target) or target.is_mount():
-            raise InputError(
-                f"{path} holds the working folder, or is a mount point, so it is not replaced as a whole.",
-                "name a new folder.",
-            )
+    if (target := _folder_in_the_way(path)) is None:
+        return
     is_in_place = source.origin.version is None and is_at(source, path)
     for parent in others if is_in_place else [source, *others]:
         if any(file.is_relative_to(target) for file in _real_files(parent)):
@@ -71,6 +62,30 @@ def require_replaceable_folder(path: Path, overwrite: bool, source: Source, othe
         raise InputError(
             f"{path} already exists, and holds {held}.", "pass --overwrite to replace it, or choose another output."
         )
+
+
+def require_empty_folder(path: Path) -> None:
+    """Refuse to put a folder in the place of anything but an empty one."""
+    if (target := _folder_in_the_way(path)) is not None:
+        with os_errors("write", path):
+            if names := os.listdir(target):
+                raise InputError(f"{path} already exists, and holds {_outline(names)}.", "name a new or empty folder.")
+
+
+def _folder_in_the_way(path: Path) -> Path | None:
+    """The folder at `path`, or None if there is nothing. Anything that a new folder cannot replace is refused."""
+    target = Path(os.path.realpath(path))
+    with os_errors("write", path):
+        if not target.exists():
+            return None
+        if not target.is_dir():
+            raise InputError(f"{path} is a file, where a folder is to be written.", _ELSEWHERE)
+        if Path.cwd().is_relative_to(target) or target.is_mount():
+            raise InputError(
+                f"{path} holds the working folder, or is a mount point, so it is not replaced as a whole.",
+                "name a new folder.",
+            )
+    return target
 
 
 def is_at(source: Source, folder: Path) -> bool:

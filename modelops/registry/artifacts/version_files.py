@@ -11,9 +11,10 @@ top, and an import keeps the original MLmodel as given/MLmodel.
 A name that MLflow cannot carry is stored escaped. Only MLmodel has such names; every other record has the original.
 """
 
-from collections.abc import Mapping
+import posixpath
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -35,10 +36,11 @@ from modelops.formats.containers.mlmodel import (
 from modelops.records.file_table import StoredFile, size_problems
 from modelops.records.lineage import Record
 from modelops.records.manifest import Manifest
+from modelops.records.route import Route
 from modelops.records.stored import read_record
 from modelops.records.upgrades import FORMAT
 from modelops.records.written import Written
-from modelops.registry.artifacts.pyfunc import PYFUNC, pyfunc_files, pyfunc_parts
+from modelops.registry.artifacts.pyfunc import PYFUNC, package_name, pyfunc_files, pyfunc_parts
 from modelops.storage.files import Files
 from modelops.storage.location import Location
 from modelops.storage.names import EscapedNames, original_path
@@ -69,6 +71,7 @@ class VersionFiles:
     files: Files
     manifest_sha256: str | None
     """The manifest's hash according to the version's tag, or None. Release 1 did not set that tag."""
+    route: Route = field(default_factory=Route)
 
     @cached_property
     def flavour(self) -> Flavour:
@@ -81,18 +84,27 @@ class VersionFiles:
         return read_record(Flavour, flavours[FLAVOUR], f"{self.files.root}/MLmodel", FORMAT)
 
     @cached_property
+    def _raw_manifest(self) -> bytes:
+        return self._read(MANIFEST)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return StoredFile.of(self._raw_manifest).sha256
+
+    @cached_property
     def manifest(self) -> Manifest:
-        raw, name = self._read(MANIFEST), f"{self.files.root}/{MANIFEST}"
-        if self.manifest_sha256 not in (None, StoredFile.of(raw).sha256):
+        name = f"{self.files.root}/{MANIFEST}"
+        if self.manifest_sha256 not in (None, self.fingerprint):
             raise CheckError(f"{name} does not match the hash in the version's tag.", RESTORE)
-        manifest = Manifest.from_json(raw, name)
-        if self.manifest_sha256 is None and manifest.digest != self.flavour.digest:
+        manifest = Manifest.from_json(self._raw_manifest, name)
+        if not (self.manifest_sha256 and manifest.files) and manifest.digest != self.flavour.digest:
             raise CheckError(f"{name} does not match the recorded digest.", RESTORE)
         return manifest
 
     @cached_property
     def record(self) -> Record:
-        return Record.from_json(self._read_checked(_LINEAGE), f"{self.files.root}/{_LINEAGE}")
+        record = Record.from_json(self._read_checked(_LINEAGE), f"{self.files.root}/{_LINEAGE}")
+        return record.left_in(self.route.home) if self.route.home else record
 
     def given_sidecars(self) -> dict[str, bytes]:
         return {name: self._read_checked(f"{_GIVEN}/{name}") for name in self.record.given_sidecars}
@@ -128,6 +140,43 @@ class VersionFiles:
         served = pyfunc_files(read_flavours(self.files).get(PYFUNC))
         return dict.fromkeys([self.flavour.checkpoint, *self.flavour.sidecars, *given, *served])
 
+    def sizes(self) -> dict[str, int]:
+        """The size of each file that is there, without those that loading the model may have left."""
+        found = self.files.sizes_with(self.expected_sizes())
+        return {path: size for path, size in found.items() if not _is_left_by_loading(path)}
+
+    def problems(self) -> list[str]:
+        """List the files that are missing, extra or changed. Tensor data that the table skips is not read."""
+        expected = self.expected_sizes()
+        found = {path: size for path, size in self.sizes().items() if path != MANIFEST}
+        problems = size_problems(expected, self.files.sizes_with(expected))
+        sized = [path for path in found if path in expected and expected[path] in (None, found[path])]
+        problems += [f"file {path} differs" for path in sized if not self.matches(path, self.files, path)]
+        if self.manifest.files is None:
+            return problems + self._code_problems([*found])
+        return problems + [f"file {path} is extra" for path in found if path not in expected]
+
+    def matches(self, stored_as: str, files: Files, path: str) -> bool:
+        """Whether `path` among `files` is this version's file `stored_as`, apart from tensor data."""
+        if self.manifest.files is None:
+            # Release 1 hashed only the sidecars and an imported file.
+            if stored_as in self.flavour.sidecars:
+                return self.manifest.sidecars.get(posixpath.basename(stored_as)) == files.sha256(path)
+            imported = self.record.file_sha256 if stored_as == self.flavour.checkpoint else None
+            return imported is None or imported == files.sha256(path)
+        if (entry := self.manifest.files.get(stored_as)) is None:
+            return False
+        return entry.matches(files.open(path)) if entry.tensor_spans else entry.sha256 == files.sha256(path)
+
+    def _code_problems(self, paths: Sequence[str]) -> list[str]:
+        """Without a file table, bundled code can still be checked, because its package is named by a hash of it."""
+        packages: dict[str, dict[str, bytes]] = {}
+        for path in paths:
+            if path.startswith("code/network_"):
+                _, name, file = path.split("/", 2)
+                packages.setdefault(name, {})[file] = self.files.location(path).read_bytes(limits.MAX_SIDECAR_BYTES)
+        return [f"the files in code/{name} differ" for name, files in packages.items() if package_name(files) != name]
+
     def _read_checked(self, path: str) -> bytes:
         raw, table = self._read(path), self.manifest.files
         if table is not None and table.get(path) != StoredFile.of(raw):
@@ -138,6 +187,22 @@ class VersionFiles:
         if path not in self.files.sizes:
             raise CheckError(f"{self.files.root}/{path} is missing.", RESTORE)
         return self.files.location(path).read_bytes(limits.MAX_STRUCTURE_BYTES)
+
+
+def _is_left_by_loading(path: str) -> bool:
+    """Whether loading the model may have left this file.
+
+    A local store's models are loaded in place, and both Python and earlier releases of MLflow write there.
+    """
+    return "__pycache__" in path.split("/")[:-1] or path == "registered_model_meta"
+
+
+def has_our_records(files: Files) -> bool:
+    """Whether these are a version's files, whatever has become of their MLmodel."""
+    if MANIFEST in files.sizes and _LINEAGE in files.sizes:
+        with suppress(CheckError):
+            return bool(Manifest.from_json(files.location(MANIFEST).read_bytes(limits.MAX_STRUCTURE_BYTES), MANIFEST))
+    return False
 
 
 def files_at(root: Location) -> Files:

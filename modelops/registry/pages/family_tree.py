@@ -47,9 +47,12 @@ def _other_parents(y: int, others: Sequence[Ancestor]) -> Iterator[str]:
 
 def _box(x: int, y: int, width: int, node: Ancestor, *, is_own: bool) -> Iterator[str]:
     fill, stroke = ("#e3f0fb", "#2272b4") if is_own else ("#f6f7f9", "#9aa7b2")
-    yield f'<rect x="{x}" y="{y}" width="{width}" height="{_HEIGHT}" rx="6" fill="{fill}" stroke="{stroke}"/>'
+    style = f'fill="{fill}" stroke="{stroke}"' + ' stroke-dasharray="4 3"' * bool(node.registry)
+    yield f'<rect x="{x}" y="{y}" width="{width}" height="{_HEIGHT}" rx="6" {style}/>'
     layout = node.layout[:20] if node.layout and node.layout != UNKNOWN.name and width == _WIDTH else ""
-    title = node.ref if node.version_id else node.ref.rpartition("/")[2]
+    if node.registry:
+        layout = "in another registry" if width == _WIDTH else "elsewhere"
+    title = node.ref.removesuffix(f" in {node.registry}") if node.version_id else node.ref.rpartition("/")[2]
     room = (width - 20 - 7 * len(layout)) // 8
     yield _label(x + 10, y + 17, title, room, 'font-size="12" font-weight="bold" fill="#11171c"')
     yield _label(x + width - 10, y + 17, layout, 20, 'font-size="12" fill="#445461" text-anchor="end"')

@@ -135,14 +135,26 @@ class Draft:
         for path, content in files.items():
             self._staged.child(path).write_bytes(content)
         sizes = {job.prefix + name: file.size for name, file in written.files.items()}
-        upload_folder(self._staged, self._target, sizes | {path: len(content) for path, content in files.items()})
-        _fill_run(run, job, record, written.ledger, pictures, model_id)
-        standing = self._results() or self._register(pictures, StoredFile.of(files[MANIFEST]).sha256)
+        sizes |= {path: len(content) for path, content in files.items()}
+        return self._publish(sizes, StoredFile.of(files[MANIFEST]).sha256, written.ledger, pictures)
+
+    def commit_copy(self, record: Record, sizes: Mapping[str, int], fingerprint: str) -> Version:
+        """Like `commit`, for a `folder` that holds a whole version already. Its page shows `record`."""
+        self.record = record if self._staged is self._target else replace(record, notes=(*record.notes, _UPLOADED.text))
+        return self._publish(sizes, fingerprint, None, ())
+
+    def _publish(
+        self, sizes: Mapping[str, int], fingerprint: str, ledger: Ledger | None, pictures: Sequence[Picture]
+    ) -> Version:
+        run, record = self.run, self.record
+        upload_folder(self._staged, self._target, sizes)
+        _fill_run(run, self.job, record, ledger, pictures, self._model.model_id)
+        standing = self._results() or self._register(pictures, fingerprint)
         if all(version.run_id != run.id for version in standing):
             self._attempt.concede()
         elif standing[0].run_id == run.id:
             with suppress(ModelopsError):  # the report can name the version only now, and is usable without that
-                run.log_files({"report.md": report.report(record, written.ledger, run, pictures, standing[0]).encode()})
+                run.log_files({"report.md": report.report(record, ledger, run, pictures, standing[0]).encode()})
         return standing[0]
 
     def _results(self) -> list[Version]:

@@ -1,0 +1,41 @@
+"""The command that takes a version to another registry."""
+
+from typing import Annotated
+
+import typer
+
+from modelops.base.text import without_credentials
+from modelops.cli import options
+from modelops.cli.replies import Reply, columns
+
+
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A version, or a folder that copy wrote.")],
+    to_uri: Annotated[str | None, typer.Option("--to-uri", metavar="URI", help="The MLflow store to copy to.")] = None,
+    output: Annotated[str | None, typer.Option("--output", metavar="FOLDER", help="A new folder, instead.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The model. Else the source's.")] = None,
+    alias: options.Alias = None,
+    expect: Annotated[
+        str | None, typer.Option("--expect", metavar="FINGERPRINT", help="Fail on any other fingerprint.")
+    ] = None,
+    accept: options.Accept = None,
+    tracking_uri: options.TrackingUri = None,
+) -> Reply:
+    """Copy a version to another registry, with its history."""
+    from modelops.operations.copy import copy
+
+    made = copy(
+        source,
+        to_uri=to_uri,
+        output=output,
+        name=name,
+        alias=alias,
+        expect=expect,
+        accept=accept or (),
+        tracking_uri=tracking_uri,
+    )
+    target = f"{made.ref} in {without_credentials(to_uri)}" if to_uri else made.output
+    accepted = ", ".join(check.name for check in made.checks if check.outcome == "accepted")
+    facts = {"fingerprint": made.fingerprint, "accepted": accepted, "alias": made.alias}
+    lines = columns((key, value) for key, value in facts.items() if value)
+    return Reply(made, "\n".join([f"{made.status}: {made.source} -> {target}", *lines]))
