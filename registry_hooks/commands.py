@@ -103,6 +103,7 @@ def reconcile(
     rules: RulesFile = _RULES,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the jobs that are due; write nothing.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Run the jobs here too, and wait until all have ended.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="With --dry-run: exit with 3 if a job is due.")] = False,
     concurrency: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=64, help="With --wait: jobs at once in each worker.")
     ] = None,
@@ -115,6 +116,8 @@ def reconcile(
     from registry_hooks.reconcile import reconcile
     from registry_hooks.rules_file import read_rules
 
+    if check and not dry_run:
+        raise InputError("--check is for a dry run.", "add --dry-run.")
     with logging_to_stderr("registry_hooks"), open_queue() as queue:
         store = Store.at(tracking_uri)
         summary = reconcile(store, queue, read_rules(rules), dry_run=dry_run, wait=wait, concurrency=concurrency)
@@ -124,6 +127,7 @@ def reconcile(
     if "queued" in summary.counts and not wait:
         lines.append(_WORKER_NOTE)
     codes = [job.exit_code for job in summary.jobs] if wait and not dry_run else []
+    codes += [CheckError.exit_code for job in summary.jobs if check and job.state != "skipped"]
     return Reply(summary, "\n".join(lines), max(codes, default=0))
 
 

@@ -157,4 +157,5 @@ def _deleted_result(store: Store, rule: Rule, version: Version) -> HookOutcome |
 
 
 def _mismatch(rule: Rule, source: Source) -> str | None:
-    return None if rule.layout is None or rule.layout == source.layout else f"its layout is {source.layout}."
+    layout = rule.layout and source.knowing(rule.plugins.catalogue).layout
+    return None if rule.layout is None or rule.layout == layout else f"its layout is {layout}."

@@ -18,9 +18,11 @@ from modelops.base.refs import check_alias, check_model_name
 from modelops.base.text import suggest
 from modelops.base.yaml_text import YamlMap, parsed
 from modelops.checkpoint.checkpoint import UNKNOWN
-from modelops.jobs.plugins.installed import catalogue
+from modelops.engine.calls import Call
+from modelops.engine.family import is_called
+from modelops.jobs.plugins.recipes import Parameters, PathLike, Surroundings, known_in
 from modelops.jobs.request import Request
-from modelops.jobs.spec import JobSpec, Parameters, PathLike, Surroundings
+from modelops.jobs.spec import JobSpec
 from modelops.records.job_key import job_key
 from modelops.registry.client.hook_tags import OWN_PREFIX, rules_behind
 from modelops.registry.client.tags import LAYOUT
@@ -62,8 +64,8 @@ def _name(name: str, info: ValidationInfo) -> str:
     return name
 
 
-def _layout(given: str, _: ValidationInfo) -> str:
-    if (layout := given.strip().lower()) not in (known := [*catalogue().layouts, UNKNOWN.name]):
+def _layout(given: str, info: ValidationInfo) -> str:
+    if (layout := given.strip().lower()) not in (known := [*known_in(info).layouts, UNKNOWN.name]):
         raise InputError(f"there is no layout '{given}'.", suggest(given, known))
     return layout
 
@@ -187,7 +189,7 @@ class Rule(JobSpec):
         return (
             self.is_for_model(version.name)
             and self.name not in rules_behind(version)
-            and (self.layout in (None, known_layout) or known_layout not in catalogue().layouts)
+            and (self.layout in (None, known_layout) or known_layout not in self.plugins.catalogue.layouts)
             and all(_is_value(version.tags.get(key), wanted) for key, wanted in self.tags.items())
             and (self.event == "version" or any(self.subject in (None, subject) for subject in subjects))
         )
@@ -213,9 +215,21 @@ class Rule(JobSpec):
             for call in recipe.calls
         ]
         repack = [{"format": self.output_format, "max_shard_bytes": self.max_shard_size}] if self.written_as else []
-        plugins = [plugin.identity for plugin in self.plugins.behind(call.step for call in recipe.calls)]
-        later = _those_set(base=self.base, into=self.into, plugins=plugins)
+        hops = self._hops()
+        plugins = [plugin.identity for plugin in self.plugins.behind(call.step for call in (*recipe.calls, *hops))]
+        later = _those_set(
+            base=self.base, into=self.into, plugins=plugins, hops=[(call.step, call.params, call.to) for call in hops]
+        )
         return _key(recipe.to, calls, self.file, self.destination, *sorted(self.keep_classes), *repack, *later)
+
+    def _hops(self) -> list[Call]:
+        """The declared steps that lead to the rule's layout. Later layouts count only if the rule starts from one."""
+        to, hops = self.whole_recipe.to, list[Call]()
+        for family in self.plugins.families if to or (self.has_steps and not self.whole_recipe.calls) else ():
+            goals = [name for name in family.layouts if to is None or is_called(name, to)]
+            starts = [self.layout] if self.layout in family.layouts else family.layouts[:1]
+            hops += family.route(starts[0], goals[-1]) if goals else ()
+        return hops
 
     @cached_property
     def key(self) -> str:

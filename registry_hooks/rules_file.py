@@ -11,7 +11,7 @@ from modelops.base.errors import InputError
 from modelops.base.forms import Form, Several, read_by
 from modelops.base.limits import MAX_SIDECAR_BYTES
 from modelops.base.yaml_text import YamlMap, load_yaml
-from modelops.jobs.spec import FORMAT, FileFormat
+from modelops.jobs.plugins.recipes import FORMAT, FileFormat
 from modelops.storage.local import LocalLocation
 from registry_hooks.rules import Rule, Rules, RulesFolder
 

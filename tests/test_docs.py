@@ -45,10 +45,11 @@ def test_every_block_of_a_page_runs_in_order(page, empty_database, monkeypatch):
 
 def run_shell_command(command, monkeypatch):
     """Lines that need no shell run in this process, which has imported MLflow and torch already."""
+    must_fail, command = command.startswith("! "), command.removeprefix("! ")
     program, *words = shlex.split(command, comments=True) if PLAIN.fullmatch(command) else ["bash"]
     if program == "modelops":
         ran = cli(*words)
-        assert ran.code == 0, f"{command}\n{ran.stderr}"
+        assert ran.code == (3 if must_fail else 0), f"{command}\n{ran.stderr}"
     elif program == "python" and words[0].startswith("examples/"):
         monkeypatch.setattr(sys, "argv", words)
         runpy.run_path(words[0], run_name="__main__")

@@ -11,7 +11,7 @@ from modelops.base.path_patterns import by_pattern
 from modelops.base.text import counted, size_text, some
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
-from modelops.cli.result_text import result_text
+from modelops.cli.result_text import result_text, with_layout
 from modelops.cli.tables import cut_to_width, fitted
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ def import_(
     sidecars: options.Sidecars = None,
     alias: options.Alias = None,
     file: options.File = None,
+    layout: options.Layout = None,
+    plugins: options.Plugins = None,
     force: options.Force = False,
     drop_unknown: options.DropUnknown = False,
     keep_classes: options.KeepClasses = None,
@@ -40,6 +42,8 @@ def import_(
         sidecars=sidecars or (),
         alias=alias,
         file=file,
+        layout=layout,
+        plugins=plugins or (),
         force=force,
         drop_unknown=drop_unknown,
         keep_classes=keep_classes or (),
@@ -79,12 +83,13 @@ def inspect(
     ref: options.Ref,
     everything: Annotated[bool, typer.Option("--all", help="List every tensor and value.")] = False,
     file: options.File = None,
+    plugins: options.Plugins = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Show a checkpoint's layout, sizes, tensors and settings."""
     from modelops.operations.inspect import inspect
 
-    found = inspect(ref, file=file, tracking_uri=tracking_uri)
+    found = inspect(ref, file=file, plugins=plugins or (), tracking_uri=tracking_uri)
     facts = {
         "kind": found.kind and ", ".join([found.kind, *(f"MLflow flavour {name}" for name in found.flavours)]),
         "parameters": found.kind and f"{found.parameters:,}",
@@ -101,7 +106,7 @@ def inspect(
             counts[entry := tensor.path.partition("/")[0]] += 1
             sizes[entry] += tensor.bytes
     entries = [(entry, counted(count, "tensor"), size_text(sizes[entry])) for entry, count in counts.items()]
-    lines = [f"{found.ref} ({found.layout})", *columns((key, value) for key, value in facts.items() if value)]
+    lines = [with_layout(found.ref, found.layout), *columns((key, value) for key, value in facts.items() if value)]
     lines += sections(
         *_detail_sections(dict(found.details)),
         ("Entries", fitted(entries, everything)),

@@ -11,7 +11,7 @@ import typer
 from modelops.base.errors import CheckError
 from modelops.cli import options
 from modelops.cli.replies import Reply
-from modelops.cli.result_text import check_lines
+from modelops.cli.result_text import check_lines, with_layout
 
 if TYPE_CHECKING:
     from modelops.registry.relatives import Relative
@@ -60,11 +60,11 @@ def _branches(relatives: Sequence[Relative], parent: str, indent: str, drawn: se
 def _label(relative: Relative) -> str:
     from modelops.records.route import UNNAMED
 
-    parts = (relative.layout and f"({relative.layout})", relative.made_by and f"by {relative.made_by}")
+    parts = (with_layout(relative.ref, relative.layout), relative.made_by and f"by {relative.made_by}")
     others = f"with {', '.join(relative.other_parents)}" if relative.other_parents else None
     place = None if relative.registry == UNNAMED else relative.registry
     flag = relative.flag and f"[{relative.flag}]"
-    return " ".join(filter(None, [relative.ref, *parts, others, flag, place]))
+    return " ".join(filter(None, [*parts, others, flag, place]))
 
 
 def verify(

@@ -28,5 +28,14 @@ def list_(
         for item in found.versions:
             size = "" if item.bytes is None else size_text(item.bytes)
             made = f"{item.made_by} of {item.parent.rpartition('/')[2]}" if item.made_by and item.parent else ""
-            rows.append((item.ref, item.created[:10], item.layout or "", size, ", ".join(item.aliases), made))
+            rows.append(
+                (
+                    item.ref,
+                    item.created[:10],
+                    "" if item.layout in (None, "unknown") else str(item.layout),
+                    size,
+                    ", ".join(item.aliases),
+                    made,
+                )
+            )
     return Reply(found, "\n".join(columns([header, *rows], indent="")) if rows else "there are none")

@@ -84,6 +84,12 @@ def command_group(summary: str) -> typer.Typer:
 
 
 Plugins = Annotated[
-    list[str] | None, typer.Option("--plugin", metavar="FILE.py", help="Load the steps in this file. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--plugin", metavar="FILE", help="Load the steps in a .py file, or the family in a .yaml. Repeatable."
+    ),
+]
+Layout = Annotated[
+    str | None, typer.Option("--layout", metavar="LAYOUT", help="The source's layout, if its keys fit several.")
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show the whole ledger, and every check, metric and note.")]

@@ -80,9 +80,13 @@ def check_lines(checks: Iterable[Check]) -> list[str]:
     return columns((check.outcome, ": ".join(filter(None, [check.name, check.detail]))) for check in checks)
 
 
+def with_layout(name: object, layout: str | None) -> str:
+    return str(name) if layout in (None, "unknown") else f"{name} ({layout})"
+
+
 def _headline(result: Result) -> str:
-    source = f"{result.source} ({result.source_layout})"
+    source = with_layout(result.source, result.source_layout)
     if result.status == "unchanged" and result.output is None:
         return f"unchanged: {source} needs no step"
     target = result.ref or result.output or (f"a new version of {result.name}" if result.name else "a new checkpoint")
-    return f"{result.status}: {source} -> {target} ({result.layout})"
+    return f"{result.status}: {source} -> {with_layout(target, result.layout)}"

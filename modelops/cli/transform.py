@@ -17,6 +17,7 @@ def transform(
     to: Annotated[
         str | None, typer.Option("--to", metavar="LAYOUT", help="Convert to this layout, such as v2.")
     ] = None,
+    layout: options.Layout = None,
     apply: Annotated[list[str] | None, typer.Option("--apply", metavar="STEP", help="Run a step. Repeatable.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="STEP.PARAM=VALUE", help="Set a parameter. Repeatable.")

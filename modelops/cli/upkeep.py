@@ -15,12 +15,13 @@ from modelops.cli.replies import Reply, announce, columns, sections
 def status(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One model. Else all of them.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Exit with 3 if one is behind and not migrated.")] = False,
+    plugins: options.Plugins = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """List the versions whose layout is behind, and whether they have been migrated."""
     from modelops.operations.status import status
 
-    found = status(name, tracking_uri=tracking_uri)
+    found = status(name, plugins=plugins or (), tracking_uri=tracking_uri)
     rows = []
     for item in found.behind:
         errors = "".join(f"; the rule {rule} failed: {' '.join(error.split())}" for rule, error in item.errors.items())
@@ -28,6 +29,13 @@ def status(
         rows.append((item.ref, f"{item.layout} -> {item.newest}", state))
     unreadable = [(item.ref, " ".join(item.error.split())) for item in found.unreadable]
     lines = [f"{counted(found.versions, 'version')}: {len(rows):,} behind, of which {found.pending:,} not migrated."]
+    by_layout = [
+        (model, "no known layout" if layout == "unknown" else layout, some((f"v{n}" for n in sorted(numbers)), 12))
+        for model, layouts in sorted(found.layouts.items())
+        for layout, numbers in sorted(layouts.items())
+    ]
+    downgraded = [f"  {some(found.downgraded, 20)}"] if found.downgraded else []
+    lines += sections(("Layouts", columns(by_layout)), ("Downgraded on purpose", downgraded))
     lines += sections(("Behind", columns(rows)), ("Could not be read", columns(unreadable)))
     if found.pending:
         lines += [

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -14,29 +14,13 @@ from modelops.base.errors import InputError, NoMatchError, listed
 from modelops.base.forms import raise_all
 from modelops.base.text import command, suggest
 from modelops.checkpoint.checkpoint import UNKNOWN
+from modelops.engine.calls import Call
 from modelops.engine.catalogue import Catalogue
+from modelops.engine.family import is_called
 from modelops.engine.step import Params, Step
 
 _LIKE, _NEEDS_LIKE = "like", "needs_like"
 """`--like` gives the order of the job's result. It goes to the last step that takes it, and earlier ones need none."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """A step as someone asked for it, not yet checked."""
-
-    step: str
-    params: Mapping[str, Any] = field(default_factory=dict)
-    where: str = ""
-    """Where the step was asked for, such as `release.yaml, line 4`. It is used in messages."""
-    optional: bool = False
-    reverse: bool = False
-    """Whether to undo what the step does with `params`. It is planned and recorded as a plain step that does so."""
-
-
-def reversed_calls(calls: Sequence[Call]) -> tuple[Call, ...]:
-    """The calls that undo `calls`."""
-    return tuple(replace(call, reverse=not call.reverse) for call in reversed(calls))
 
 
 @dataclass(frozen=True)
@@ -45,6 +29,8 @@ class Planned:
     params: Params
     optional: bool = False
     """Whether it is skipped, instead of failing, when it has nothing to do."""
+    to: str | None = None
+    """The layout of a declared family that its hop leads to."""
 
     def as_json(self) -> dict[str, Any]:
         params = _with_sets_sorted(self.params, self.params.model_dump(mode="json"))
@@ -89,7 +75,13 @@ def make_plan(
 
     `settings` override parameters. A key is `step.param`, or `param` for the one step that has it.
     """
-    route = _route(catalogue, source, layout, to) if to is not None or not calls else ()
+    route: Sequence[Step] = ()
+    if to is not None or not calls:
+        goal = _goal(catalogue, source, layout, to)
+        if family := catalogue.family_of(layout):
+            calls = (*family.route(layout, goal), *calls)
+        else:
+            route = catalogue.routes(layout)[goal]
     problems: list[InputError] = []
     chosen: list[tuple[Step, dict[str, Any], Call]] = [(step, {}, Call(step.name)) for step in route]
     current = route[-1].to if route else layout
@@ -99,7 +91,7 @@ def make_plan(
             if current is not None and not (call.optional or step.works_on(current)):
                 raise not_for_layout(step, source, current)
             # An edit such as rename-keys can turn an unknown checkpoint into anything, so the runner decides then.
-            current = step.to or (None if current == UNKNOWN.name else current)
+            current = step.to or call.to or (None if current == UNKNOWN.name else current)
             current = None if call.optional and step.to else current
             chosen.append((step, {param_for(key): value for key, value in call.params.items()}, call))
         except InputError as error:
@@ -124,7 +116,7 @@ def make_plan(
         elif like and call.reverse and _NEEDS_LIKE in step.params.model_fields:
             late = {_NEEDS_LIKE: None}
         try:
-            plan.append(Planned(step, params_of(step, replace(call, params=params), late), call.optional))
+            plan.append(Planned(step, params_of(step, replace(call, params=params), late), call.optional, call.to))
         except InputError as error:
             problems.append(located(call.where, error))
     raise_all("the job cannot run", problems)
@@ -189,20 +181,23 @@ def _param_problem(step: Step, detail: Mapping[str, Any]) -> str:
     return f"{flag_for(name)} {detail['input']!r:.200}: {reason[0].lower()}{reason[1:]}."
 
 
-def _route(catalogue: Catalogue, source: str, layout: str, to: str | None) -> tuple[Step, ...]:
-    routes = catalogue.routes(layout)
+def _goal(catalogue: Catalogue, source: str, layout: str, to: str | None) -> str:
+    routes = family.layouts if (family := catalogue.family_of(layout)) else catalogue.routes(layout)
+    if layout not in (UNKNOWN.name, *catalogue.layouts):
+        raise InputError(
+            f"{source} is {layout}, which no loaded family has.", "give its family's latest file with --plugin."
+        )
     if layout == UNKNOWN.name and len(routes) == 1:
         families = ", ".join(dict.fromkeys(known.family for known in catalogue.layouts.values()))
         raise InputError(
             f"{source} is not a checkpoint of a known family ({families}), so it has no layout to convert to.",
-            f"see what it holds with {command('inspect', source)}; general steps work through --apply.",
+            f"see what it holds with {command('inspect', source)}; general steps work through --apply, "
+            "and --plugin FILE.yaml loads a family of your own.",
         )
     if to is None:
-        return routes[catalogue.newest(layout)]
-    wanted = to.strip().lower()
-    for name, route in routes.items():
-        if wanted in (name, name.partition(":")[2]):
-            return route
+        return catalogue.newest(layout)
+    if goal := next((name for name in routes if is_called(name, to)), None):
+        return goal
     choices = ", ".join(f"{name.partition(':')[2]} ({name})" for name in routes)
     raise InputError(
         f"{source} is {layout}, which cannot be converted to '{to}'.",

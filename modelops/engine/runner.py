@@ -6,7 +6,7 @@ from functools import cached_property
 
 from modelops.base.errors import CheckError, IdleStepError, ModelopsError, NothingToDoError
 from modelops.base.step_errors import running
-from modelops.checkpoint.checkpoint import Checkpoint
+from modelops.checkpoint.checkpoint import UNKNOWN, Checkpoint
 from modelops.checkpoint.findings import (
     Check,
     Finding,
@@ -101,8 +101,13 @@ def apply_plan(
                 result = step(marked, planned.params)
             if not isinstance(result, Checkpoint):
                 raise CheckError(f"it returned {type(result).__name__}, not a Checkpoint")
-            result = catalogue.classify(result)
             ledger = build_ledger(contents, new_contents := Contents.of(result), by_hash=False)
+            # Rules may permute values, after which the same keys no longer mean the same layout.
+            is_moved = step.reverse and any(item.kind == "tensor" and item.action != "kept" for item in ledger.entries)
+            result = catalogue.classify(result, UNKNOWN if is_moved else checkpoint.layout)
+            if planned.to is not None and [planned.to] != [later.to for later in plan[index + 1 : index + 2]]:
+                result = _arrived(catalogue, result, planned.to)
+            new_contents = replace(new_contents, checkpoint=result)
             is_idle = ledger.is_all_kept and not _is_reordered(contents, new_contents)
             if planned.optional and is_idle and not failures_in(result.findings):
                 raise NothingToDoError("it matched nothing.")
@@ -123,7 +128,7 @@ def apply_plan(
         if not headline_in(checkpoint.findings):
             findings.append(Headline(f"Converted to {step.to}" if step.to else f"Applied {step.name}"))
         findings += [*checkpoint.findings, Check.of(f"{step.name} did only what it declares", problems)]
-        if step.to is None and marked.layout.name not in (checkpoint.layout.name, "unknown"):
+        if not (step.to or planned.to) and marked.layout.name not in (checkpoint.layout.name, "unknown"):
             findings.append(warning(f"After {step.name} this is {checkpoint.layout.name}, not {marked.layout.name}."))
         contents = new_contents
         stages.append(Stage(step.name, marked, checkpoint))
@@ -131,7 +136,7 @@ def apply_plan(
             path: tuple(dict.fromkeys(root for origin in tensor.origins for root in roots.get(origin, (origin,))))
             for path, tensor in contents.tensors.items()
         }
-        if problems:
+        if problems or (planned.to and any(check.id is None for check in failures_in(checkpoint.findings))):
             break
     else:
         findings += layout_findings(checkpoint)
@@ -146,6 +151,16 @@ def apply_plan(
 
 def _is_reordered(before: Contents, after: Contents) -> bool:
     return list(before.tensors) != list(after.tensors)
+
+
+def _arrived(catalogue: Catalogue, checkpoint: Checkpoint, layout: str) -> Checkpoint:
+    """The result of a hop between a family's layouts, which must have the keys of the one that it leads to."""
+    generations = catalogue.families[layout.partition(":")[0]].generations
+    misfits = next(each for each in generations if each.name == layout).misfits(checkpoint)
+    check = Check.of(f"the result has the layout {layout}", misfits, hint="Correct the family's file.")
+    return replace(checkpoint, layout=catalogue.layouts[layout]).with_findings(
+        check, Headline(f"Converted to {layout}")
+    )
 
 
 def _is_outdated(finding: Finding, source: Contents, result: Contents) -> bool:

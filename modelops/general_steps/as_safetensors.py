@@ -5,7 +5,7 @@ from typing import Any
 
 from modelops.base.errors import InputError, listed
 from modelops.base.text import some
-from modelops.checkpoint.checkpoint import UNKNOWN, Checkpoint
+from modelops.checkpoint.checkpoint import USUAL_WEIGHTS, Checkpoint
 from modelops.checkpoint.file_formats import Writer
 from modelops.checkpoint.findings import Check, warning
 from modelops.checkpoint.places import Place, children, is_within, keys_of, name_of, opened
@@ -52,7 +52,7 @@ def _lost_networks(
     checkpoint: Checkpoint, chosen: Mapping[Place, State], tensors: Mapping[str, Tensor]
 ) -> Iterator[Check]:
     """Fail if a network is left out that is no copy of the main one. A family knows which of its own are needed."""
-    known = () if checkpoint.layout is UNKNOWN else checkpoint.layout.weights
+    known = () if checkpoint.layout.weights is USUAL_WEIGHTS else checkpoint.layout.weights
     held = {tensor.data for tensor in tensors.values()}
     lost = [
         f"{network.name} would be left out"

@@ -24,6 +24,7 @@ from modelops.jobs.check.recorded_parent import recorded_parent
 from modelops.jobs.check.training_state import training_state_findings
 from modelops.jobs.merged_adapters import refuse_second_merge
 from modelops.jobs.request import Request
+from modelops.jobs.source.layouts import require_told_apart
 from modelops.jobs.source.other_parents import Opener, opening_parents
 from modelops.jobs.source.source import Source
 from modelops.jobs.write.derivation import Derivation, Derived
@@ -103,6 +104,7 @@ class Transform:
         # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
         sidecars = {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
         plugins = request.own_steps.behind(planned.step.name for planned in derivation.plan)
+        hops = [planned.to for planned in derivation.plan if planned.to]
         parts = {
             "name": self.name,
             "source": (source.origin.ref, source.file, source.identity, source.newly_kept),
@@ -110,6 +112,7 @@ class Transform:
             "into": derivation.into and derivation.into.origin.ref,
             "steps": tuple(planned.as_json() for planned in derivation.plan),
             "plugins": [plugin.identity or self._digest() for plugin in plugins],
+            "layouts": hops or (source.recorded_layout, source.told_layout),
             "sidecars": sidecar_hashes(sidecars),
             "format": asdict(request.output_format),
         }
@@ -138,6 +141,7 @@ class Transform:
 @contextmanager
 def planned(store: Store, source: Source, request: Request, opener: Opener | None) -> Iterator[Transform]:
     """Plan a transform, and refuse one that could not end well. Its parents can be read until the block ends."""
+    source = source.knowing(request.own_steps.catalogue, request.layout)
     with ExitStack() as stack:
         opener = opener or stack.enter_context(opening_parents(store, source.drop_unknown, source.keep_classes))
         job = Transform(store, request, *_derivation(source, request, opener))
@@ -174,8 +178,10 @@ def _steps(source: Source, request: Request) -> tuple[Planned, ...]:
         with suppress(InputError):
             return make_plan(known, source.label, UNKNOWN.name, None, recipe.calls, request.settings)
     layout = source.layout
+    if layout == UNKNOWN.name and (recipe.to or not recipe.calls):
+        require_told_apart(known, source.checkpoint, source.label)
     has_work = request.has_work_without_steps or source.container.is_changed_by(OutputFormat(), as_output=False)
-    if layout == UNKNOWN.name and has_work and not (recipe.to or recipe.calls or request.settings):
+    if layout not in known.layouts and has_work and not (recipe.to or recipe.calls or request.settings):
         return ()
     plan = make_plan(known, source.label, layout, recipe.to, recipe.calls, request.settings)
     if layout != UNKNOWN.name:

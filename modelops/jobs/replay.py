@@ -7,9 +7,10 @@ from modelops.base.errors import CheckError, InputError
 from modelops.base.text import some
 from modelops.checkpoint.acceptance import ACCEPTABLE
 from modelops.checkpoint.findings import failures_in
+from modelops.engine.calls import Call
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.ledger import Contents
-from modelops.engine.plan import Call, make_plan
+from modelops.engine.plan import make_plan
 from modelops.formats.containers.family_files import named_for
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.integrity import is_intact_import

@@ -11,8 +11,9 @@ from modelops.formats.containers.output_format import OutputFormat, parse_size
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.own_steps import OwnSteps
+from modelops.jobs.plugins.recipes import Recipe
 from modelops.jobs.source.sidecars import read_given
-from modelops.jobs.spec import CallSpec, JobSpec, Recipe
+from modelops.jobs.spec import CallSpec, JobSpec
 from modelops.jobs.write.output import Output
 
 
@@ -30,6 +31,8 @@ class Request:
     output: Output | None = None
     output_format: OutputFormat = field(default_factory=OutputFormat)
     into: str | None = None
+    layout: str | None = None
+    """What `--layout` says of the source."""
     own_steps: OwnSteps = field(default_factory=OwnSteps)
     dry_run: bool = False
     force: bool = False
@@ -58,6 +61,7 @@ class Request:
         if not isinstance(spec, CallSpec):
             return request
         given = read_given(list(spec.sidecars))
+        request = replace(request, layout=spec.layout)
         return replace(
             request, settings=spec.params, given=given, name=spec.name, dry_run=spec.dry_run, force=spec.force
         )

@@ -6,80 +6,35 @@ if it has one, is its key in a file.
 """
 
 import os
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator, Field, ValidationInfo
 
-from modelops.base import limits
 from modelops.base.errors import InputError
 from modelops.base.forms import Count, Flag, Form, Several, Text, checked_by, read_by, several
 from modelops.base.refs import check_alias, check_model_name
-from modelops.base.text import decode_text, suggest
-from modelops.base.yaml_text import YamlMap, load_yaml, parsed
-from modelops.checkpoint.acceptance import check_ids
+from modelops.base.yaml_text import parsed
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.reading import class_patterns
-from modelops.engine.catalogue import Catalogue
-from modelops.engine.gates import Requirement
+from modelops.engine.calls import reversed_calls
 from modelops.engine.parent_parameters import as_text, parents_in
-from modelops.engine.plan import Call, located, make_plan, param_for, params_of, reversed_calls
+from modelops.engine.plan import located, make_plan, params_of
 from modelops.engine.step import Step
 from modelops.formats.containers.output_format import OutputFormat, parse_size
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.check.own_metrics import FUNCTION_FORM, Evaluator
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.own_steps import OwnSteps
-from modelops.jobs.plugins.recipe_values import value_for
+from modelops.jobs.plugins.recipes import PathLike, Recipe, RecipeSpec, Surroundings, around, known_in, read_recipe
 from modelops.jobs.plugins.working_folder import Anchor
 from modelops.jobs.write.output import local_output
-from modelops.storage.fence import NO_FENCE
-from modelops.storage.locate import locate
-
-FORMAT = 1
-_EXAMPLE = "write it as `steps: [{step: cast, with: {dtype: float16}}]`."
-PathLike: TypeAlias = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    to: str | None = None
-    calls: tuple[Call, ...] = ()
-    requirements: tuple[Requirement, ...] = ()
-    text: str | None = None
-    """The recipe as the user wrote it, which is stored with the version."""
-    accept: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What the names in a description refer to. It is the context in which one is validated."""
-
-    anchor: Anchor = field(default_factory=lambda: Anchor(None))
-    known: Catalogue = field(default_factory=catalogue)
-
-    def path(self, given: PathLike) -> PathLike:
-        return self.anchor.path(given)
-
-    def code(self, given: PathLike) -> PathLike:
-        """The path of a file that will be run."""
-        return given
 
 
 def names_a_function(evaluate: Any) -> bool:
     """Whether the value of `--eval` is the user's own code, and not a manifest."""
     return callable(evaluate) or FUNCTION_FORM.fullmatch(str(evaluate).strip()) is not None
-
-
-def _around(info: ValidationInfo) -> Surroundings:
-    assert isinstance(info.context, Surroundings)
-    return info.context
-
-
-def _known(info: ValidationInfo) -> Catalogue:
-    return own.catalogue if (own := info.data.get("plugins")) else _around(info).known
 
 
 def _file_name(given: Any) -> PathLike:
@@ -89,124 +44,34 @@ def _file_name(given: Any) -> PathLike:
 
 
 def _path(given: Any, info: ValidationInfo) -> PathLike:
-    return _around(info).path(_file_name(given))
+    return around(info).path(_file_name(given))
 
 
 def _plugins(given: Any, info: ValidationInfo) -> OwnSteps:
-    code = _around(info).code
+    code = around(info).code
     return OwnSteps.load(item if isinstance(item, Step) else code(_file_name(item)) for item in several(given))
 
 
 def _evaluation(given: Any, info: ValidationInfo) -> Evaluator | Path | None:
     if not names_a_function(given):
         return Path(_path(given, info))
-    return Evaluator.parse(given if callable(given) else _around(info).code(given))
+    return Evaluator.parse(given if callable(given) else around(info).code(given))
 
 
-def _layout(to: str | None, _: ValidationInfo) -> str | None:
-    layouts = [name for layout in catalogue().layouts for name in (layout, layout.rpartition(":")[2])]
-    if to is not None and to.strip().lower() not in layouts:
-        raise InputError(f"there is no layout named '{to}'.", suggest(to, layouts))
-    return to
-
-
-def _call(item: Any, info: ValidationInfo) -> Call:
-    if isinstance(item, YamlMap):
-        return _StepSpec.model_validate(item, context=_known(info)).call
-    if not isinstance(item, str):
-        raise InputError("each item of `steps` needs the name of a step.", _EXAMPLE)
-    return Call(_known(info).step(item).name)
-
-
-def _step(name: str, info: ValidationInfo) -> Step:
-    assert isinstance(info.context, Catalogue)
-    return info.context.step(name)
-
-
-def _parameters(given: Any, _: ValidationInfo) -> YamlMap:
-    if not isinstance(given, YamlMap | None):
-        raise InputError("`with` maps parameters to their values.", _EXAMPLE)
-    return given or YamlMap()
-
-
-def _format(number: Any, _: ValidationInfo) -> int:
-    if parsed(number) != FORMAT:
-        raise InputError(f"this modelops reads files of format {FORMAT}.", "upgrade modelops.")
-    return FORMAT
-
-
-Parameters: TypeAlias = Annotated[YamlMap, read_by(_parameters)]
-FileFormat: TypeAlias = Annotated[int, read_by(_format)]
 _Ref: TypeAlias = Annotated[Text, BeforeValidator(lambda ref: as_text(ref) if isinstance(ref, os.PathLike) else ref)]
 _Size: TypeAlias = Annotated[
     int | None, read_by(lambda size, _: parse_size(parsed(size) if type(parsed(size)) is int else size))
 ]
 
 
-class _StepSpec(Form):
-    step: Annotated[Step, read_by(_step, Text)]
-    params: Parameters = Field(default_factory=YamlMap, alias="with")
-    optional: Flag = False
-
-    def check(self) -> None:
-        fields, seen = self.step.params.model_fields, set()
-        for key, value in self.params.items():
-            with self.about():
-                name, where = param_for(str(key)), self.params.where(key)
-                if name not in fields:
-                    raise InputError(f"{where}: {self.step.name} has no parameter '{key}'.", suggest(name, fields))
-                if name in seen:
-                    raise InputError(f"{where}: '{name}' is given twice.")
-                seen.add(name)
-                value_for(fields[name].annotation, value)
-
-    @property
-    def call(self) -> Call:
-        fields, given = self.step.params.model_fields, {param_for(str(key)): item for key, item in self.params.items()}
-        values = {name: value_for(fields[name].annotation, value) for name, value in given.items()}
-        return Call(self.step.name, values, self._written.where("step"), self.optional)
-
-
-class RecipeSpec(Form):
-    to: Annotated[str | None, read_by(_layout, str | None)] = None
-    steps: Several[Annotated[Call, read_by(_call)]] = ()
-    require: Several[Annotated[Requirement, read_by(lambda gate, _: Requirement.parse(str(gate)))]] = ()
-    accept: Several[Annotated[str, read_by(lambda word, _: check_ids(str(word))[0])]] = ()
-
-    @property
-    def calls(self) -> tuple[Call, ...]:
-        where = self._written.where
-        return tuple(replace(call, where=call.where or where("steps", index)) for index, call in enumerate(self.steps))
-
-
-class _RecipeFile(RecipeSpec):
-    format: FileFormat = FORMAT
-
-    def check(self) -> None:
-        if self.to is None and not self.steps:
-            raise InputError("the recipe has no steps.", _EXAMPLE)
-
-
-def read_recipe(path: PathLike, known: Catalogue | None = None) -> Recipe:
-    location = locate(os.fspath(path), NO_FENCE)
-    return parse_recipe(location.read_bytes(limits.MAX_SIDECAR_BYTES), str(location), known)
-
-
-def parse_recipe(raw: bytes, name: str, known: Catalogue | None = None) -> Recipe:
-    if not isinstance(document := load_yaml(raw, name, as_typed=True), YamlMap):
-        raise InputError(f"{name} is not a recipe: it has no `steps:` key.", _EXAMPLE)
-    spec = _RecipeFile.read(document, f"{name} is not a valid recipe", Surroundings(known=known or catalogue()))
-    return Recipe(spec.to, spec.calls, spec.require, decode_text(raw, name), spec.accept)
-
-
 class _OwnCode(Form):
     """A class of its own, so that `plugins` is validated before the steps that it defines."""
 
-    plugins: Annotated[OwnSteps, read_by(_plugins)] = OwnSteps()
+    plugins: Annotated[OwnSteps, read_by(_plugins)] = Field(default_factory=lambda: OwnSteps.load(()))
 
 
 class JobSpec(RecipeSpec, _OwnCode):
-    recipe: Annotated[Recipe, read_by(lambda path, info: read_recipe(_path(path, info), _known(info)))] = Recipe()
+    recipe: Annotated[Recipe, read_by(lambda path, info: read_recipe(_path(path, info), known_in(info)))] = Recipe()
     reverse: Flag = False
     file: Text = None
     into: _Ref = None
@@ -254,7 +119,8 @@ class JobSpec(RecipeSpec, _OwnCode):
 
     @property
     def has_steps(self) -> bool:
-        return bool(self.whole_recipe.to or self.whole_recipe.calls)
+        has_own_family = self.plugins.families and "plugins" in self._written  # which asks for its newest layout
+        return bool(self.whole_recipe.to or self.whole_recipe.calls or has_own_family)
 
     @property
     def has_work_without_steps(self) -> bool:
@@ -283,6 +149,8 @@ class JobSpec(RecipeSpec, _OwnCode):
 class CallSpec(JobSpec):
     to: str | None = None
     """It is checked against the source's layout, which allows a better hint."""
+    layout: Text = None
+    """The source's layout, where its keys fit several. In a rule, this key is a filter instead."""
     params: dict[str, Any] = Field(default_factory=dict)
     sidecars: Several[Annotated[PathLike, read_by(_path)]] = ()
     name: Annotated[Text, checked_by(check_model_name)] = None

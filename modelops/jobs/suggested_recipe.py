@@ -17,8 +17,8 @@ from modelops.checkpoint.tree import require_distinct_paths
 from modelops.engine.plan import make_plan
 from modelops.engine.runner import apply_plan
 from modelops.jobs.plugins.installed import catalogue
+from modelops.jobs.plugins.recipes import parse_recipe
 from modelops.jobs.source.source import Source
-from modelops.jobs.spec import parse_recipe
 from modelops.pairing.keys import Doubt
 from modelops.pairing.layers import Evidence, grouped
 from modelops.pairing.migration import Migration, States

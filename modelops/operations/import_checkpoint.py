@@ -6,20 +6,26 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from modelops.base.arguments import checked_arguments
+from modelops.base.errors import InputError
 from modelops.base.progress import meanwhile
+from modelops.base.refs import VersionRef
 from modelops.checkpoint.acceptance import check_ids
+from modelops.checkpoint.checkpoint import UNKNOWN
+from modelops.engine.family import is_called
 from modelops.engine.ledger import sidecar_hashes
 from modelops.jobs.check.copies import check_import, copy_source
+from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
+from modelops.jobs.plugins.recipes import Recipe
 from modelops.jobs.register import Registration
 from modelops.jobs.request import Request
 from modelops.jobs.results import Result
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
-from modelops.jobs.spec import Recipe
 from modelops.records.job_key import job_key
 from modelops.registry.client import tags
 from modelops.registry.client.store import Store
+from modelops.registry.client.versions import get_version, tag_version
 from modelops.registry.publish.destination import require_registrable
 from modelops.registry.runs import search_runs
 
@@ -32,6 +38,8 @@ def import_checkpoint(
     sidecars: Iterable[str | os.PathLike[str]] = (),
     alias: str | None = None,
     file: str | None = None,
+    layout: str | None = None,
+    plugins: PluginLike | Iterable[PluginLike] = (),
     force: bool = False,
     drop_unknown: bool = False,
     keep_classes: str | Iterable[str] = (),
@@ -48,6 +56,8 @@ def import_checkpoint(
         sidecars: Small files to store with it, such as a config.
         alias: An alias to point at the version.
         file: Which checkpoint to read, if `source` holds several.
+        layout: The source's layout, such as `v2`, if its keys fit several of a family's.
+        plugins: YAML files that declare a team's own families.
         force: Make a new version even if these contents were imported before.
         drop_unknown: Ignore values of classes that modelops does not know. The stored file still has them.
         keep_classes: Glob patterns for such classes to read as inert records instead. The version records the class
@@ -62,7 +72,9 @@ def import_checkpoint(
     """
     recipe, store = Recipe(accept=check_ids(accept)), Store.at(tracking_uri)
     request = Request(recipe, given=read_given(sidecars), name=name, alias=alias, force=force)
-    with open_source(store, source, file, drop_unknown, keep_classes, "import") as opened:
+    known = OwnSteps.load(plugins).catalogue
+    with open_source(store, source, file, drop_unknown, keep_classes, "import") as found:
+        opened = found.knowing(known, layout)
         checkpoint = opened.checkpoint.with_sidecars(request.given)
         hashes, kept = sidecar_hashes(checkpoint.sidecars), checkpoint.reading.kept_classes
         container = opened.container
@@ -74,13 +86,27 @@ def import_checkpoint(
         work = _earlier_work(store, origin) or job_key("import", container.sha256(), hashes, name, *kept)
         registration = Registration(store, opened, request, name, work)
         if reused := registration.reuse():
-            return reused
+            return _with_layout(store, reused, checkpoint.layout.name, is_told=layout is not None)
         job = replace(
             registration.job("import", checkpoint, container), run_tags={tags.ORIGIN: origin} if origin else {}
         )
         with registration.draft(job, checkpoint, container) as draft:
             table = copy_source(opened, draft.folder, request.given)
             return draft.commit(check_import(opened, request.given, draft.folder, table))
+
+
+def _with_layout(store: Store, reused: Result, layout: str, *, is_told: bool) -> Result:
+    """Tag an earlier import with its layout, if that was not known then."""
+    if reused.layout == layout or layout == UNKNOWN.name:
+        return reused
+    version = get_version(store, VersionRef(str(reused.name), int(reused.version or 0)))
+    tagged = version.tags.get(tags.LAYOUT, UNKNOWN.name)
+    if tagged == UNKNOWN.name:
+        tag_version(store, version, tags.LAYOUT, tagged := layout)
+    elif is_told and not is_called(layout, tagged):
+        hint = f"leave --layout out or, if its tag {tags.LAYOUT} is wrong, correct that."
+        raise InputError(f"these files were imported as {version.ref}, which is {tagged}, and not {layout}.", hint)
+    return replace(reused, layout=tagged, source_layout=tagged)
 
 
 def _earlier_work(store: Store, origin: str | None) -> str | None:

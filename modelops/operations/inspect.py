@@ -1,6 +1,6 @@
 """`modelops inspect`: what a checkpoint holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from modelops.base.errors import ModelopsError
 from modelops.base.text import short_text
 from modelops.checkpoint.findings import failures_in, notes_in
 from modelops.checkpoint.tree import leaves
+from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import open_source, purpose_to_show
 from modelops.registry.client.store import Store
@@ -55,12 +56,19 @@ class Inspection:
 
 
 @checked_arguments
-def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None = None) -> Inspection:
+def inspect(
+    ref: RefLike,
+    *,
+    file: str | None = None,
+    plugins: PluginLike | Iterable[PluginLike] = (),
+    tracking_uri: str | None = None,
+) -> Inspection:
     """Describe a checkpoint from its structure. Tensor data is read only if its family's details need it.
 
     Args:
         ref: A version such as `jasper@v1`, a path or a URI.
         file: Which checkpoint to read, if `ref` holds several.
+        plugins: YAML files that declare a team's own families.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
@@ -68,7 +76,9 @@ def inspect(ref: RefLike, *, file: str | None = None, tracking_uri: str | None =
         CheckError: The file or the version's records are damaged.
         StoreError: The registry or the storage failed.
     """
-    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose_to_show(ref)) as source:
+    known = OwnSteps.load(plugins).catalogue
+    with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose_to_show(ref)) as opened:
+        source = opened.knowing(known)
         checkpoint, container = source.checkpoint, source.container
         warnings, details = notes_in(checkpoint.findings, warnings=True), {}
         warnings += [check.detail for check in failures_in(checkpoint.findings)]

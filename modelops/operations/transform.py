@@ -11,7 +11,7 @@ from modelops.base.forms import several
 from modelops.engine.parent_parameters import as_text
 from modelops.engine.step import Step
 from modelops.jobs.check.own_metrics import EvalFunction
-from modelops.jobs.plugins.own_steps import PluginLike
+from modelops.jobs.plugins.own_steps import PluginLike, has_code
 from modelops.jobs.plugins.working_folder import anchored
 from modelops.jobs.request import Request
 from modelops.jobs.results import Result
@@ -27,6 +27,7 @@ def transform(
     model: RefLike,
     *,
     to: str | None = None,
+    layout: str | None = None,
     apply: str | Step | Sequence[str | Step] = (),
     params: Mapping[str, Any] | None = None,
     recipe: str | os.PathLike[str] | None = None,
@@ -61,11 +62,12 @@ def transform(
     Args:
         model: The checkpoint to start from (the base), such as `jasper@v1`, a path or an S3 URI.
         to: The layout to convert to, such as `v2`.
+        layout: The source's layout, such as `v2`, if its keys fit several of a family's.
         apply: Steps, by name or as objects made with `modelops.step`.
         params: The steps' parameters, keyed by `param` or `step.param`.
         recipe: A YAML file of steps and gates.
         reverse: Undo the steps of `recipe` and `apply`, last to first. Each must have a reverse.
-        plugins: Python files whose steps this call may use.
+        plugins: Python files whose steps this call may use, and YAML files that declare families.
         into: A model folder or MLflow model. The result is a copy of it that holds the transformed main weights.
         fits: A checkpoint whose keys and shapes the result's main weights must have.
         sidecars: Small files to store with the result, such as a config.
@@ -97,7 +99,7 @@ def transform(
     arguments = dict(locals())
     arguments["steps"] = [item.name if isinstance(item, Step) else item for item in several(apply)]
     arguments["plugins"] = [*several(plugins), *(item for item in several(apply) if isinstance(item, Step))]
-    with anchored(runs_own_code=bool(arguments["plugins"]) or names_a_function(evaluate)) as here:
+    with anchored(runs_own_code=has_code(arguments["plugins"]) or names_a_function(evaluate)) as here:
         store = here.store(tracking_uri)
         spec = CallSpec.of(arguments | {"into": into and here.ref(into)}, here)
         request = Request.of(spec)

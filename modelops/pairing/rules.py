@@ -107,7 +107,8 @@ class _Search:
         """The rule, the names that it changes and how many of them it finishes, or None if it harms any."""
         compiled, goals = re.compile(pattern), self._goals
         moves, arrivals, finished = {}, dict[str, str](), 0
-        for source in filter(compiled.search, min((self._by_part[part] for part in ("", *parts)), key=len)):
+        rarest = min(("", *parts), key=lambda part: len(self._by_part[part]))
+        for source in filter(compiled.search, self._by_part[rarest]):
             goal = goals[source]
             if source == goal:
                 return None

@@ -7,9 +7,10 @@ import torch
 
 import modelops
 from modelops import InputError
+from modelops.jobs.plugins.recipes import read_recipe
 from modelops.jobs.plugins.working_folder import Anchor
 from modelops.jobs.request import Request
-from modelops.jobs.spec import CallSpec, read_recipe
+from modelops.jobs.spec import CallSpec
 from registry_hooks.rules_file import read_rules
 
 

@@ -68,7 +68,9 @@ def test_rerun_of_a_general_step_does_not_open_the_file(store, monkeypatch):
     ok("import", "other.pt", "--name", "other")
     command = ("transform", "--model", "other@v1", "--apply", "cast", "--dtype", "float16")
     ok(*command)
-    monkeypatch.setattr("modelops.formats.containers.container.read_file", lambda *args: pytest.fail("the file was opened"))
+    monkeypatch.setattr(
+        "modelops.formats.containers.container.read_file", lambda *args: pytest.fail("the file was opened")
+    )
     assert ok(*command)["status"] == "reused"
 
 

@@ -1,10 +1,11 @@
-"""Steps that are not installed: those of `--plugin` files, and step objects given in Python."""
+"""Steps that are not installed: those of `--plugin` files, their families, and step objects given in Python."""
 
 import inspect
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
 from modelops.base.errors import InputError
@@ -12,7 +13,9 @@ from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Layout
 from modelops.checkpoint.file_formats import Reader, Writer
 from modelops.engine.catalogue import Catalogue
+from modelops.engine.family import Family
 from modelops.engine.step import Step
+from modelops.jobs.plugins.family_file import SUFFIXES, read_family
 from modelops.jobs.plugins.installed import catalogue, fault_in, members
 from modelops.jobs.plugins.scripts import Script
 from modelops.records.lineage import Code
@@ -36,12 +39,15 @@ class Plugin:
 @dataclass(frozen=True)
 class OwnSteps:
     plugins: tuple[Plugin, ...] = ()
+    families: tuple[Family, ...] = ()
 
     @classmethod
     def load(cls, given: PluginLike | Iterable[PluginLike]) -> "OwnSteps":
-        items = [given] if isinstance(given, str | os.PathLike | Step) else list(given)
+        """Load the files that `MODELOPS_PLUGINS` lists, and those that are `given`."""
+        items = [*_files_in_environment(), *([given] if isinstance(given, str | os.PathLike | Step) else given)]
+        declared = {os.path.realpath(item): item for item in items if not isinstance(item, Step) and _is_family(item)}
         known, plugins = dict(catalogue().steps), list[Plugin]()
-        for item in items:
+        for item in (item for item in items if not _is_family(item)):
             if isinstance(item, Step) and known.get(item.name) is item:
                 continue
             plugin = _of_object(item) if isinstance(item, Step) else _of_file(item)
@@ -54,13 +60,17 @@ class OwnSteps:
                 if fault:
                     raise InputError(f"{plugin.code.name} has a step '{step.name}', but {fault}.")
             plugins.append(plugin)
-        return cls(tuple(plugins))
+        loaded = cls(tuple(plugins))
+        for path in declared.values():  # last, since they may use the others' steps
+            loaded = replace(loaded, families=(*loaded.families, read_family(path, loaded.catalogue)))
+        return loaded
 
-    @property
+    @cached_property
     def catalogue(self) -> Catalogue:
-        """The installed catalogue, with these steps added."""
+        """The installed catalogue, with these steps and families added."""
         own = {step.name: step for plugin in self.plugins for step in plugin.steps}
-        return replace(catalogue(), steps={**catalogue().steps, **own}) if own else catalogue()
+        known = replace(catalogue(), steps={**catalogue().steps, **own}) if own else catalogue()
+        return reduce(Catalogue.with_family, self.families, known)
 
     def behind(self, step_names: Iterable[str]) -> list[Plugin]:
         """The plug-ins that define any of the named steps."""
@@ -90,6 +100,19 @@ class OwnSteps:
                 )
 
 
+def has_code(given: Iterable[PluginLike]) -> bool:
+    """Whether loading these plug-ins would bring in any of a user's Python code."""
+    return not all(map(_is_family, [*_files_in_environment(), *given]))
+
+
+def _files_in_environment() -> list[str]:
+    return list(filter(None, map(str.strip, os.environ.get("MODELOPS_PLUGINS", "").split(os.pathsep))))
+
+
+def _is_family(item: PluginLike) -> bool:
+    return not isinstance(item, Step) and os.fspath(item).lower().endswith(SUFFIXES)
+
+
 def _of_file(path: str | os.PathLike[str]) -> Plugin:
     script = Script.load(path)
     found, installed = members(script.module), catalogue()
@@ -98,7 +121,7 @@ def _of_file(path: str | os.PathLike[str]) -> Plugin:
     if others := [item for item in found if isinstance(item, Layout | Reader | Writer) and item not in known]:
         raise InputError(
             f"{path} has the {type(others[0]).__name__.lower()} '{others[0].name}', but --plugin loads only steps.",
-            "install the file as a package, with a `modelops.plugins` entry point.",
+            "declare a family in YAML, or install the file as a package, with a `modelops.plugins` entry point.",
         )
     if not steps:
         raise InputError(f"{path} has no steps.", "make one with the @modelops.step decorator.")

@@ -5,7 +5,7 @@ import logging
 import posixpath
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -16,6 +16,7 @@ from modelops.base.text import ended, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, Note, warning
 from modelops.checkpoint.reading import ClassPolicy, class_patterns
+from modelops.engine.catalogue import Catalogue
 from modelops.formats.containers.container import Container, Decoder
 from modelops.formats.containers.family_files import named_for
 from modelops.formats.containers.finding import stands_for_a_folder, visible
@@ -24,9 +25,11 @@ from modelops.formats.detection import refuse_pointer
 from modelops.formats.pickles.unknown import UnknownClassError
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.choice import choose
+from modelops.jobs.source.layouts import identified
 from modelops.jobs.source.resolve import Origin, RefLike, resolve
 from modelops.records.lineage import Ancestor, Line
 from modelops.records.route import Route
+from modelops.registry.client import tags
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 from modelops.storage.files import Files
@@ -49,6 +52,8 @@ class Source:
     keep_classes: tuple[str, ...] = ()
     """The `--keep-class` patterns of this command. The classes that a version records are kept as well."""
     purpose: Purpose = "look"
+    known: Catalogue = field(default_factory=catalogue)
+    told_layout: str | None = None
 
     @classmethod
     def pick(
@@ -68,6 +73,10 @@ class Source:
             container.require_whole(origin.label)
         return cls(origin, container, picked, prefix, keep_classes, purpose)
 
+    def knowing(self, known: Catalogue, layout: str | None = None) -> "Source":
+        """This source, read with a team's own families, and with what `--layout` says of it."""
+        return replace(self, known=known, told_layout=layout)
+
     @property
     def label(self) -> str:
         return self.origin.label
@@ -86,6 +95,9 @@ class Source:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """The checkpoint as it is stored. Unless it is only looked at, a part of a model is refused."""
+        return identified(self.known, self._whole(), self.label, self.recorded_layout, self.told_layout)
+
+    def _whole(self) -> Checkpoint:
         container = self.container
         if self.purpose == "look":
             return container.checkpoint
@@ -104,8 +116,8 @@ class Source:
     @property
     def usable(self) -> Checkpoint:
         """The checkpoint as steps and networks need it."""
-        findings = self.checkpoint.findings
-        return replace(self.container.usable, findings=findings)
+        stored = self.checkpoint
+        return replace(self.container.usable, findings=stored.findings, layout=stored.layout)
 
     @property
     def newly_kept(self) -> list[str]:
@@ -133,12 +145,17 @@ class Source:
 
     @property
     def recorded_layout(self) -> str | None:
-        return self.origin.stored.flavour.layout if self.origin.stored and not self.is_part else None
+        """The layout that the version is tagged with, by modelops or by anybody else."""
+        version, stored = self.origin.version, self.origin.stored
+        if version is None or self.is_part:
+            return None
+        return version.tags.get(tags.LAYOUT) or (stored.flavour.layout if stored else None)
 
     @property
     def layout(self) -> str:
-        recorded = self.recorded_layout
-        return recorded if recorded and recorded in catalogue().layouts else self.checkpoint.layout.name
+        stored = None if self.is_part or self.told_layout else self.origin.stored
+        is_installed = stored is not None and stored.flavour.layout in catalogue().layouts
+        return stored.flavour.layout if stored and is_installed else self.checkpoint.layout.name
 
     @property
     def identity(self) -> str:

@@ -95,7 +95,8 @@ class Derivation:
     def _put_into(self, into: Source, outcome: Outcome) -> Outcome:
         target = as_parent(into, [other is into for other in self.others].index(True) + 1).checkpoint
         try:
-            result = self.catalogue.classify(filled(target, into.label, outcome.traced).with_sidecars(self.given))
+            result = filled(target, into.label, outcome.traced).with_sidecars(self.given)
+            result = self.catalogue.classify(result, outcome.result.layout)
         except CheckError as error:
             failure = Check(check_name(into.label), "failed", " ".join(filter(None, [error.message, error.hint])))
             return replace(outcome, findings=(*outcome.findings, failure))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from modelops import InputError
 from modelops.engine.plan import make_plan
 from modelops.jobs.plugins.installed import catalogue
-from modelops.jobs.spec import read_recipe
+from modelops.jobs.plugins.recipes import read_recipe
 from tests.support.command_line import fails, ok
 
 RELEASE = """\

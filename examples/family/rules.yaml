@@ -1,0 +1,5 @@
+rules:
+  - name: newest
+    model: lm
+    plugins: [lm.yaml]
+    to: v3
