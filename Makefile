@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+BASE := $(VENV)/.base
 READY := $(VENV)/.ready
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check $(PIP_ARGS)
 
@@ -11,13 +12,17 @@ export MLFLOW_DISABLE_TELEMETRY := true
 venv: $(READY)
 
 # torch goes first and alone, so that a build that pip is set up to prefer, such as a CPU one, is the one it takes.
-$(READY): pyproject.toml constraints.txt
+$(BASE): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "$$(grep '^torch==' constraints.txt)"
+	$(INSTALL) --constraint constraints.txt --editable .
+	touch $@
+
+$(READY): $(BASE)
 	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: $(READY)
+demo: $(BASE)
 	PATH="$(BIN):$$PATH" sh examples/demo.sh demo
 
 check: lint
