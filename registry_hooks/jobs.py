@@ -61,10 +61,10 @@ def report_giving_up(store: Store, task: Task, outcome: HookOutcome) -> None:
 
 
 def _record(store: Store, version: Version, rule: str, outcome: HookOutcome) -> None:
-    """Tag the version with the rule's outcome, and refresh its page, which lists the rules whose last run failed."""
+    """Tag the version with the rule's outcome, and refresh its page, which lists failed rules and living children."""
     earlier = outcomes(version).get(rule)
     record_outcome(store, version, rule, outcome)
-    if "failed" in (outcome.status, earlier and earlier.status):
+    if {"failed", "deleted"} & {outcome.status, earlier and earlier.status}:
         refresh_pages(store, [version])
 
 
@@ -117,7 +117,8 @@ def _transform(store: Store, rules: Rules, rule: Rule, version: Version) -> Hook
     ):
         if reason := _mismatch(rule, opener.open(VERSION) if rule.has_other_base else source):
             return HookOutcome("skipped", reason=reason)
-        request = replace(Request.of(rule), name=name, offers_alias=True, tags=tags)
+        baseline = rule.baseline and rule.baseline.replace("{model}", version.name)
+        request = replace(Request.of(rule), name=name, baseline=baseline, offers_alias=True, hook_tags=tags)
         if rule.fits is not None:
             request = request.fitting(read_fit(*refs.locate_example(rule.fits)))
         done = run_request(widened_to_results(reading), source, request, opener)
@@ -129,15 +130,7 @@ def _transform(store: Store, rules: Rules, rule: Rule, version: Version) -> Hook
     if result is None:
         raise InputError(f"{done.ref} was deleted as soon as it was made.")
     assert done.status in ("created", "reused", "unchanged")
-    outcome = HookOutcome(done.status, result.ref, done.run_id, result_id=result.id, warnings=warnings)
-    if rule.alias is None or done.alias is not None:
-        return outcome
-    if done.skipped_gates:
-        return replace(
-            outcome, reason=f"it needs no step, so no gate on the parent ran, and '{rule.alias}' did not move."
-        )
-    holder = aliases(store, name).get(rule.alias)
-    return replace(outcome, reason=f"'{rule.alias}' stays on {name}@v{holder}, whose source is newer.")
+    return HookOutcome(done.status, result.ref, done.run_id, done.alias_left, result_id=result.id, warnings=warnings)
 
 
 def _deleted_result(store: Store, rule: Rule, version: Version) -> HookOutcome | None:

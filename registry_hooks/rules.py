@@ -241,6 +241,7 @@ class Rule(JobSpec):
         script = checks.function.script if checks.function else None
         function = checks.function and script and (checks.function.name, script.text, script.neighbour_hashes)
         gates += _those_set(function=function, fits=self.fits, accept=sorted(self.whole_recipe.accept))
+        gates += _those_set(baseline=self.baseline)
         return _key(self.work_key, self.layout, self.drop_unknown, self.alias, gates)
 
 

@@ -19,13 +19,14 @@ def promote(
     ref: options.Ref,
     alias: _Alias,
     file: options.File = None,
+    force: Annotated[bool, typer.Option("--force", help="Though its latest evaluation failed a gate.")] = False,
     accept: options.Accept = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Verify a version, then move an alias to it."""
     from modelops.operations.promote import promote
 
-    return _moved(promote(ref, alias, file=file, accept=accept or (), tracking_uri=tracking_uri))
+    return _moved(promote(ref, alias, file=file, force=force, accept=accept or (), tracking_uri=tracking_uri))
 
 
 def rollback(

@@ -25,6 +25,7 @@ Sidecars = Annotated[
     list[str] | None, typer.Option("--with", metavar="FILE", help="A sidecar, such as a config. Repeatable.")
 ]
 Alias = Annotated[str | None, typer.Option("--alias", metavar="ALIAS", help="Point this alias at the result, last.")]
+Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="Tag the version. Repeatable.")]
 Format = Annotated[
     str | None, typer.Option("--as", metavar="FORMAT", help="Write another format, such as safetensors.")
 ]
@@ -51,6 +52,18 @@ def two_files(given: list[str] | None) -> tuple[str | None, str | None]:
         raise typer.BadParameter("give it at most twice.", param_hint="--file")
     first, second = [*files, None, None][:2]
     return first, second
+
+
+def tags_in(given: list[str] | None) -> dict[str, str]:
+    """Parse the values of a `Tags` option."""
+    tags: dict[str, str] = {}
+    for text in given or ():
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise InputError(f"--tag {text} has no value.", "write --tag KEY=VALUE.")
+        if tags.setdefault(key, value) != value:
+            raise InputError(f"--tag gives '{key}' two values.", "give it once.")
+    return tags
 
 
 class Command(TyperCommand):

@@ -32,6 +32,7 @@ def transform(
     file: options.File = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Register under this name.")] = None,
     alias: options.Alias = None,
+    tags: options.Tags = None,
     output: Annotated[
         str | None, typer.Option("--output", metavar="PATH", help="Write this file or folder instead of a version.")
     ] = None,
@@ -52,6 +53,9 @@ def transform(
     ] = None,
     fits: Annotated[
         str | None, typer.Option("--fits", metavar="REF", help="Require this checkpoint's keys and shapes.")
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option("--baseline", metavar="REF", help="Evaluate this model too, for gates on baseline.*.")
     ] = None,
     eval_part: Annotated[
         str | None, typer.Option("--eval-part", metavar="PART", help="The weights for --eval and --drift, such as ema.")
@@ -77,8 +81,8 @@ def transform(
 
     # Each option is named as the function's argument is.
     given = {key: value for key, value in context.params.items() if value is not None}
-    arguments = {key: value for key, value in given.items() if key not in ("settings", "verbose")}
-    result = transform(**arguments, params=step_settings(context.args, settings or ()))
+    arguments = {key: value for key, value in given.items() if key not in ("settings", "tags", "verbose")}
+    result = transform(**arguments, tags=options.tags_in(tags), params=step_settings(context.args, settings or ()))
     return Reply(result, result_text(result, tracking_uri, verbose))
 
 

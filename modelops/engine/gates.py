@@ -12,8 +12,10 @@ from modelops.checkpoint.findings import Check
 
 PARENT = "parent."
 """What the names of the parent's metrics start with."""
+BASELINE = "baseline."
+"""What the names of the metrics of `--baseline` start with."""
 DRIFT = "drift."
-"""What the names of the metrics of `--drift` start with."""
+"""What the names of the differences from the parent's outputs start with."""
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -28,13 +30,23 @@ _NAME = r"[\w.\-/@]+"
 # A name may contain a dash, as in `top-1`, so the text after `parent.` is first tried as the gated metric's own name.
 _FORM = re.compile(
     rf"\s*(?P<metric>{_NAME})\s*(?P<comparison><=|>=|==|!=|<|>)\s*(?:(?P<bound>{_NUMBER})"
-    rf"|(?i:parent)\.(?P<other>(?P=metric)|{_NAME}?)(?:\s*(?P<sign>[-+*])\s*(?P<operand>{_NUMBER}))?)\s*"
+    rf"|(?P<role>(?i:parent|baseline)\.)(?P<other>(?P=metric)|{_NAME}?)"
+    rf"(?:\s*(?P<sign>[-+*])\s*(?P<operand>{_NUMBER}))?)\s*"
 )
+
+
+def role_of(metric: str) -> str | None:
+    """`PARENT` or `BASELINE` if the metric cannot be measured without that model, and otherwise None."""
+    return {PARENT: PARENT, DRIFT: PARENT, BASELINE: BASELINE}.get("".join(metric.lower().partition(".")[:2]))
+
+
+def is_gate(check: Check) -> bool:
+    return check.name.startswith("requires ")
 
 
 @dataclass(frozen=True)
 class Requirement:
-    """A gate: `metric comparison bound`, or `metric comparison reference sign bound` if it refers to the parent."""
+    """A gate: `metric comparison bound`, or `metric comparison reference sign bound` if it compares two models."""
 
     metric: str
     comparison: str
@@ -48,10 +60,11 @@ class Requirement:
         if found is None:
             raise InputError(
                 f"'{text}' is not a requirement.",
-                "write a metric, one of <= >= < > == !=, and a number or a metric of the parent, "
+                "write a metric, one of <= >= < > == !=, and a number or a metric of the parent or the baseline, "
                 "quoted for the shell: 'wer<=0.05', 'wer<=parent.wer*1.02'.",
             )
-        bound, reference = float(found["bound"] or found["operand"] or 0), found["other"] and PARENT + found["other"]
+        bound = float(found["bound"] or found["operand"] or 0)
+        reference = found["role"] and found["role"].lower() + found["other"]
         return cls(found["metric"], found["comparison"], bound, reference, found["sign"])
 
     def __str__(self) -> str:
@@ -63,11 +76,6 @@ class Requirement:
     @property
     def names(self) -> list[str]:
         return [name for name in (self.metric, self.reference) if name]
-
-    @property
-    def needs_from_parent(self) -> list[str]:
-        """The gate's metrics that cannot be measured without a parent."""
-        return [name for name in self.names if name.lower().startswith((PARENT, DRIFT))]
 
     @property
     def title(self) -> str:

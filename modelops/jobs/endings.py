@@ -19,10 +19,9 @@ from modelops.checkpoint.findings import (
 from modelops.engine.ledger import Ledger
 from modelops.engine.left_out import with_left_out
 from modelops.engine.runner import Outcome, measure
-from modelops.jobs.check.behaviour import NoParent
 from modelops.jobs.check.integrity import check_source
 from modelops.jobs.planning import Transform
-from modelops.jobs.register import Draft, Registration, with_alias
+from modelops.jobs.register import Draft, Registration, with_tags_and_alias
 from modelops.jobs.results import Result, Status
 from modelops.jobs.revalidation import revalidate
 from modelops.jobs.write.derivation import Derived
@@ -103,10 +102,6 @@ def leave_unchanged(job: Transform) -> Result:
     source, alias, validation, outcome = job.source, job.request.alias, job.request.validation, job.apply()
     job.pack(outcome)  # refuses a --max-shard-size that means nothing here
     findings, digest = list(outcome.findings), source.origin.recorded_digest
-    is_ungated = isinstance(validation.parent, NoParent) and validation.parent.skips_gates
-    if alias is not None and is_ungated and validation.refers_to_parent:
-        findings.append(warning(f"The alias {alias} was not moved: no step ran, so no gate on the parent did."))
-        alias = None
     own = source.origin.version
     version = own if own and own.name == job.name else None
     if version is None:
@@ -124,7 +119,7 @@ def leave_unchanged(job: Transform) -> Result:
     if version is None:
         return result
     result = replace(result, name=version.name, version=version.number, run_id=version.run_id)
-    return with_alias(job.store, version, result, replace(job.request, alias=alias), file=source.file)
+    return with_tags_and_alias(job.store, version, result, job.request, file=source.file)
 
 
 def _planned_ledger(job: Transform, outcome: Outcome) -> Ledger:

@@ -25,7 +25,7 @@ from modelops.jobs.check.training_state import training_state_findings
 from modelops.jobs.merged_adapters import refuse_second_merge
 from modelops.jobs.request import Request
 from modelops.jobs.source.layouts import require_told_apart
-from modelops.jobs.source.other_parents import Opener, opening_parents
+from modelops.jobs.source.other_parents import Opener
 from modelops.jobs.source.source import Source
 from modelops.jobs.write.derivation import Derivation, Derived
 from modelops.records.job_key import job_key
@@ -139,11 +139,10 @@ class Transform:
 
 
 @contextmanager
-def planned(store: Store, source: Source, request: Request, opener: Opener | None) -> Iterator[Transform]:
+def planned(store: Store, source: Source, request: Request, opener: Opener) -> Iterator[Transform]:
     """Plan a transform, and refuse one that could not end well. Its parents can be read until the block ends."""
     source = source.knowing(request.own_steps.catalogue, request.layout)
     with ExitStack() as stack:
-        opener = opener or stack.enter_context(opening_parents(store, source.drop_unknown, source.keep_classes))
         job = Transform(store, request, *_derivation(source, request, opener))
         log.info("planned: %s", ", ".join(each.step.name for each in job.derivation.plan) or "no step")
         if not request.force:

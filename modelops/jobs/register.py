@@ -12,6 +12,7 @@ from modelops.base.text import size_text, some
 from modelops.checkpoint.acceptance import accepting
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Note, metrics_in, require_passed
+from modelops.engine.gates import BASELINE
 from modelops.formats.containers.container import Arrangement
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
@@ -134,7 +135,7 @@ class Registration:
             request.given,
             "" if is_at_top else f"{DATA}/",
             [other.origin.version for other in self.other_parents],
-            tags=request.tags,
+            tags={**request.tags, **request.hook_tags},
         )
 
     def _headline(self, operation: str) -> str:
@@ -182,7 +183,7 @@ class Registration:
         )
         store = self.store if is_own else widened_to(self.store, version)
         try:
-            return with_alias(store, version, result, self.request, is_just_written=is_own)
+            return with_tags_and_alias(store, version, result, self.request, is_just_written=is_own)
         except DamageError as damage:  # another writer won the race, and its version is damaged
             self._mark(version, damage)
             raise CheckError(
@@ -202,7 +203,7 @@ class Registration:
             result = self._result("reused", version, run, folder.record)
             child = Source.pick(origin, None, drop_unknown=True)
             result = revalidate(store, result, run, child, self.source, validation)
-        return with_alias(store, version, result, self.request)
+        return with_tags_and_alias(store, version, result, self.request)
 
     def _mark(self, version: Version, damage: DamageError) -> None:
         reason = some(problem.rstrip(".") for problem in damage.problems)[:2000]
@@ -257,7 +258,7 @@ def _still_named(classes: Sequence[str], result: Checkpoint) -> tuple[str, ...]:
     return tuple(name for name in classes if name in named)
 
 
-def with_alias(
+def with_tags_and_alias(
     store: Store,
     version: Version,
     result: Result,
@@ -266,13 +267,34 @@ def with_alias(
     file: str | None = None,
     is_just_written: bool = False,
 ) -> Result:
-    if request.alias is None:
+    """Give a result that has passed its checks the request's tags, and then its alias."""
+    for key, value in request.tags.items():
+        if version.tags.get(key) != value:
+            tag_version(store, version, key, value)
+    if (alias := request.alias) is None:
         return result
-    log.info("moving the alias %s to %s", request.alias, version.ref)
-    how: How = "offer" if request.offers_alias else "move"
+    held_by = baseline.holder_of(version.name, alias) if (baseline := request.validation.baseline) else None
+    if result.skipped_gates and held_by != version.number:
+        return _left(result, f"'{alias}' did not move, since a gate was not run: {result.skipped_gates[0].detail}")
+    log.info("moving the alias %s to %s", alias, version.ref)
+    has_beaten_holder = held_by is not None and request.validation.has_gate_on(BASELINE)
+    how: How = "offer" if request.offers_alias and not has_beaten_holder else "move"
     moved = move_alias(
-        store, version, request.alias, how, file=file, accept=request.accept, is_just_written=is_just_written
+        store, version, alias, how, file=file, accept=request.accept, held_by=held_by, is_just_written=is_just_written
     )
-    alias = request.alias if moved.version == version.number else None
     checks = {check.name: check for check in (*result.checks, *moved.checks)}
-    return replace(result, alias=alias, checks=[*checks.values()], warnings=[*result.warnings, *moved.warnings])
+    result = replace(result, checks=[*checks.values()], warnings=[*result.warnings, *moved.warnings])
+    if moved.version == version.number:
+        return replace(result, alias=alias)
+    stays = f"'{alias}' stays on {version.name}@v{moved.version}"
+    if held_by in (None, moved.version):
+        return replace(result, alias_left=f"{stays}, whose source is newer.")
+    return _left(
+        result,
+        f"{stays}: it has moved there from the baseline, {version.name}@v{held_by}, since the job started. "
+        f"Evaluate {version.ref} again to compare it with the new holder.",
+    )
+
+
+def _left(result: Result, reason: str) -> Result:
+    return replace(result, alias_left=reason, warnings=[*result.warnings, f"The alias {reason}"])

@@ -1,5 +1,7 @@
 """What an import or a transform is asked to do."""
 
+import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,6 +33,7 @@ class Request:
     output: Output | None = None
     output_format: OutputFormat = field(default_factory=OutputFormat)
     into: str | None = None
+    baseline: str | None = None
     layout: str | None = None
     """What `--layout` says of the source."""
     own_steps: OwnSteps = field(default_factory=OwnSteps)
@@ -38,7 +41,9 @@ class Request:
     force: bool = False
     validation: Validation = field(default_factory=Validation)
     tags: Mapping[str, str] = field(default_factory=dict)
-    """Tags that the new version is created with."""
+    """The user's tags, which the result gets whether or not it is new."""
+    hook_tags: Mapping[str, str] = field(default_factory=dict)
+    """Tags that say which rules made the result, so only a new version gets them."""
     has_work_without_steps: bool = False
     """Whether something was asked for that makes sense with no step, such as another format or a sidecar."""
     spec: JobSpec | None = None
@@ -53,6 +58,7 @@ class Request:
             output=Output(spec.output, spec.overwrite) if isinstance(spec, CallSpec) and spec.output else None,
             output_format=spec.written_as,
             into=spec.into,
+            baseline=spec.baseline,
             own_steps=spec.plugins,
             validation=spec.validation,
             has_work_without_steps=spec.has_work_without_steps,
@@ -60,7 +66,7 @@ class Request:
         )
         if not isinstance(spec, CallSpec):
             return request
-        given = read_given(list(spec.sidecars))
+        request, given = replace(request, tags=spec.tags), read_given(list(spec.sidecars))
         request = replace(request, layout=spec.layout)
         return replace(
             request, settings=spec.params, given=given, name=spec.name, dry_run=spec.dry_run, force=spec.force
@@ -79,11 +85,23 @@ class Request:
             check_model_name(self.name)
         if self.alias is not None:
             check_alias(self.alias)
+        for key, value in self.tags.items():
+            _check_tag(key, value)
         if self.output is None and not self.output_format.fits_a_version:
             raise InputError(
                 f"a version is stored as torch or safetensors, not as {self.output_format.format}.",
                 "add --output PATH to write a file in that format.",
             )
+
+
+def _check_tag(key: str, value: str) -> None:
+    """Refuse a tag before any work is done, as MLflow would afterwards."""
+    if key.lower().startswith(("modelops.", "mlflow.")):
+        raise InputError(f"the tag '{key}' has a name that is reserved for modelops or MLflow.", "choose another name.")
+    if not re.fullmatch(r"(?!\.\.|\.$|[/ ])[/\w.\- :]{1,250}(?<! )", key) or posixpath.normpath(key) != key:
+        raise InputError(f"'{key}' cannot be a tag's name.", "use up to 250 letters, digits, _ and -, as in team.name.")
+    if len(value) > 5000 or re.search("[\0\ud800-\udfff]", value):
+        raise InputError(f"the value of the tag '{key}' is not text of at most 5,000 characters.")
 
 
 def output_format_of(format_name: str | None, max_shard_size: str | int | None) -> OutputFormat:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from modelops.checkpoint.findings import Check
+from modelops.engine.gates import is_gate
 from modelops.engine.ledger import Group
 
 Status: TypeAlias = Literal["created", "reused", "unchanged", "planned", "written"]
@@ -36,11 +37,13 @@ class Result:
     alias: str | None = None
     asked_for: Sequence[str] = field(default=(), repr=False, compare=False, metadata={"json": False})
     """The names of the metrics that an evaluation gave or a gate names, which the terminal shows."""
+    alias_left: str | None = field(default=None, repr=False, compare=False, metadata={"json": False})
+    """Why the alias that was asked for did not move."""
 
     @property
     def skipped_gates(self) -> list[Check]:
         """The gates that were not run. If there are any, no alias was moved."""
-        return [check for check in self.checks if check.outcome == "not run" and check.name.startswith("requires ")]
+        return [check for check in self.checks if check.outcome == "not run" and is_gate(check)]
 
     @property
     def ref(self) -> str | None:

@@ -19,6 +19,7 @@ from modelops.base.yaml_text import parsed
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.reading import class_patterns
 from modelops.engine.calls import reversed_calls
+from modelops.engine.gates import BASELINE
 from modelops.engine.parent_parameters import as_text, parents_in
 from modelops.engine.plan import located, make_plan, params_of
 from modelops.engine.step import Step
@@ -83,6 +84,7 @@ class JobSpec(RecipeSpec, _OwnCode):
     )
     max_shard_size: _Size = None
     fits: _Ref = None
+    baseline: _Ref = None
     evaluate: Annotated[Evaluator | Path | None, read_by(_evaluation)] = Field(None, alias="eval")
     eval_part: Text = None
     drift: Flag = False
@@ -96,6 +98,16 @@ class JobSpec(RecipeSpec, _OwnCode):
             self.complain("reverse", "--reverse runs the steps of a recipe backwards.", hint)
         with self.about("eval", "eval_part", "samples"):
             _ = self.validation
+            self._check_baseline()
+
+    def _check_baseline(self) -> None:
+        is_gated = self.validation.has_gate_on(BASELINE)
+        if is_gated and self.baseline is None:
+            hint = "add --baseline REF, such as NAME@champion (in a rule, `baseline:`)."
+            self.complain("require", "a gate refers to the baseline, but none was given.", hint)
+        elif self.baseline is not None and not (is_gated or self.evaluate):
+            hint = "add --eval, or a gate such as 'parameters<=baseline.parameters'."
+            self.complain("baseline", "nothing would be measured on the baseline.", hint)
 
     @property
     def whole_recipe(self) -> Recipe:
@@ -126,7 +138,7 @@ class JobSpec(RecipeSpec, _OwnCode):
     def has_work_without_steps(self) -> bool:
         """Whether something is asked for that makes sense even if no step runs."""
         carries = self.drop_unknown or self.keep_classes or self.written_as
-        return bool(carries or self.into or self.fits or isinstance(self.evaluate, Evaluator))
+        return bool(carries or self.into or self.fits or self.baseline or isinstance(self.evaluate, Evaluator))
 
     def foresee(self, layout: str | None) -> list[str]:
         """Note what would stop the job on any source of `layout`, and return the refs of its other parents."""
@@ -158,6 +170,7 @@ class CallSpec(JobSpec):
     overwrite: Flag = False
     dry_run: Flag = False
     force: Flag = False
+    tags: dict[str, str] = Field(default_factory=dict)
 
     @classmethod
     def of(cls, arguments: dict[str, Any], here: Anchor) -> "CallSpec":
@@ -172,6 +185,8 @@ class CallSpec(JobSpec):
             raise InputError("--overwrite is for what --output names.", "add --output PATH.")
         if self.output is not None and (self.name or self.alias):
             raise InputError("--output writes a file instead of a version, so --name and --alias cannot go with it.")
+        if self.output is not None and self.tags:
+            raise InputError("--output writes a file instead of a version, so there is nothing for --tag to tag.")
 
     @property
     def written_as(self) -> OutputFormat:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from modelops.jobs.check.baseline import with_baseline
 from modelops.jobs.check.result import check_result
 from modelops.jobs.endings import destination_of, dry_run, leave_unchanged
 from modelops.jobs.planning import Transform, planned
@@ -13,9 +14,9 @@ from modelops.jobs.source.source import Source
 from modelops.registry.client.store import Store
 
 
-def run_request(store: Store, source: Source, request: Request, opener: Opener | None = None) -> Result:
-    """Transform `source`, which `open_source` has resolved. An `opener` controls where other parents may be read."""
-    with planned(store, source, request, opener) as job:
+def run_request(store: Store, source: Source, request: Request, opener: Opener) -> Result:
+    """Transform `source`, which `open_source` has resolved. The `opener` controls where other models may be read."""
+    with with_baseline(request, source, opener.locate) as pinned, planned(store, source, pinned, opener) as job:
         if request.dry_run:
             return _reported(job, dry_run(job))
         if request.output is None and job.changes_nothing:

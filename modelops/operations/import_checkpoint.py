@@ -1,7 +1,7 @@
 """`modelops import`: register a checkpoint file exactly as it is."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -23,8 +23,8 @@ from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
 from modelops.records.job_key import job_key
-from modelops.registry.client import tags
 from modelops.registry.client.store import Store
+from modelops.registry.client.tags import LAYOUT, ORIGIN, WORK
 from modelops.registry.client.versions import get_version, tag_version
 from modelops.registry.publish.destination import require_registrable
 from modelops.registry.runs import search_runs
@@ -37,6 +37,7 @@ def import_checkpoint(
     *,
     sidecars: Iterable[str | os.PathLike[str]] = (),
     alias: str | None = None,
+    tags: Mapping[str, str] | None = None,
     file: str | None = None,
     layout: str | None = None,
     plugins: PluginLike | Iterable[PluginLike] = (),
@@ -55,6 +56,7 @@ def import_checkpoint(
         name: The model to register it under.
         sidecars: Small files to store with it, such as a config.
         alias: An alias to point at the version.
+        tags: Tags for the version. A new one is created with them.
         file: Which checkpoint to read, if `source` holds several.
         layout: The source's layout, such as `v2`, if its keys fit several of a family's.
         plugins: YAML files that declare a team's own families.
@@ -71,7 +73,7 @@ def import_checkpoint(
         StoreError: The registry or the storage failed.
     """
     recipe, store = Recipe(accept=check_ids(accept)), Store.at(tracking_uri)
-    request = Request(recipe, given=read_given(sidecars), name=name, alias=alias, force=force)
+    request = Request(recipe, given=read_given(sidecars), name=name, alias=alias, tags=tags or {}, force=force)
     known = OwnSteps.load(plugins).catalogue
     with open_source(store, source, file, drop_unknown, keep_classes, "import") as found:
         opened = found.knowing(known, layout)
@@ -87,9 +89,7 @@ def import_checkpoint(
         registration = Registration(store, opened, request, name, work)
         if reused := registration.reuse():
             return _with_layout(store, reused, checkpoint.layout.name, is_told=layout is not None)
-        job = replace(
-            registration.job("import", checkpoint, container), run_tags={tags.ORIGIN: origin} if origin else {}
-        )
+        job = replace(registration.job("import", checkpoint, container), run_tags={ORIGIN: origin} if origin else {})
         with registration.draft(job, checkpoint, container) as draft:
             table = copy_source(opened, draft.folder, request.given)
             return draft.commit(check_import(opened, request.given, draft.folder, table))
@@ -100,16 +100,16 @@ def _with_layout(store: Store, reused: Result, layout: str, *, is_told: bool) ->
     if reused.layout == layout or layout == UNKNOWN.name:
         return reused
     version = get_version(store, VersionRef(str(reused.name), int(reused.version or 0)))
-    tagged = version.tags.get(tags.LAYOUT, UNKNOWN.name)
+    tagged = version.tags.get(LAYOUT, UNKNOWN.name)
     if tagged == UNKNOWN.name:
-        tag_version(store, version, tags.LAYOUT, tagged := layout)
+        tag_version(store, version, LAYOUT, tagged := layout)
     elif is_told and not is_called(layout, tagged):
-        hint = f"leave --layout out or, if its tag {tags.LAYOUT} is wrong, correct that."
+        hint = f"leave --layout out or, if its tag {LAYOUT} is wrong, correct that."
         raise InputError(f"these files were imported as {version.ref}, which is {tagged}, and not {layout}.", hint)
     return replace(reused, layout=tagged, source_layout=tagged)
 
 
 def _earlier_work(store: Store, origin: str | None) -> str | None:
     """Return the work key of an earlier import of the same stored object, which saves hashing it again."""
-    runs = search_runs(store, f"tags.`{tags.ORIGIN}` = '{origin}'") if origin and store.exists else []
-    return runs[0].tags[tags.WORK] if runs else None
+    runs = search_runs(store, f"tags.`{ORIGIN}` = '{origin}'") if origin and store.exists else []
+    return runs[0].tags[WORK] if runs else None

@@ -12,7 +12,13 @@ from modelops.registry.client.store import Store
 
 @checked_arguments
 def promote(
-    ref: str, alias: str, *, file: str | None = None, accept: str | Sequence[str] = (), tracking_uri: str | None = None
+    ref: str,
+    alias: str,
+    *,
+    file: str | None = None,
+    force: bool = False,
+    accept: str | Sequence[str] = (),
+    tracking_uri: str | None = None,
 ) -> AliasMove:
     """Verify a version's stored files, then point `alias` at it.
 
@@ -20,18 +26,20 @@ def promote(
         ref: The version, such as `jasper@v7`.
         alias: The alias to move. Its previous holder is recorded for `rollback`.
         file: Which checkpoint to verify, if modelops did not make the version and it holds several.
+        force: Promote it though its latest evaluation failed a gate. That is recorded with the move.
         accept: Checks that may fail, by the ids that their refusals give.
         tracking_uri: The MLflow store. By default, `MLFLOW_TRACKING_URI` or else `./mlflow.db`.
 
     Raises:
         InputError: `ref` is not an existing version, or the alias is invalid.
-        CheckError: The stored files are damaged, a weight is NaN, or the version would not load as the alias's
-            holder does. The alias was not moved.
+        CheckError: Its latest evaluation failed a gate, the stored files are damaged, a weight is NaN, or the version
+            would not load as the alias's holder does. The alias was not moved.
         StoreError: The registry or the storage failed.
     """
     check_alias(alias)
     store = Store.at(tracking_uri)
-    return move_alias(store, resolve_version(store, ref, "hold an alias"), alias, file=file, accept=check_ids(accept))
+    version = resolve_version(store, ref, "hold an alias")
+    return move_alias(store, version, alias, "force" if force else "promote", file=file, accept=check_ids(accept))
 
 
 @checked_arguments

@@ -35,9 +35,11 @@ def transform(
     plugins: PluginLike | Iterable[PluginLike] = (),
     into: RefLike | None = None,
     fits: RefLike | None = None,
+    baseline: RefLike | None = None,
     sidecars: Iterable[str | os.PathLike[str]] = (),
     name: str | None = None,
     alias: str | None = None,
+    tags: Mapping[str, str] | None = None,
     file: str | None = None,
     output: str | os.PathLike[str] | None = None,
     output_format: str | None = None,
@@ -70,9 +72,11 @@ def transform(
         plugins: Python files whose steps this call may use, and YAML files that declare families.
         into: A model folder or MLflow model. The result is a copy of it that holds the transformed main weights.
         fits: A checkpoint whose keys and shapes the result's main weights must have.
+        baseline: A model to evaluate too, such as `net@champion`, for gates such as `accuracy>=baseline.accuracy`.
         sidecars: Small files to store with the result, such as a config.
         name: The model to register the result under. By default, the base's.
         alias: An alias to move to the result once it has passed its checks.
+        tags: Tags for the version. A new one is created with them.
         file: Which checkpoint to read, if `model` holds several.
         output: A local file or folder to write instead of a version.
         output_format: The file format to write, such as `safetensors`.
@@ -83,7 +87,7 @@ def transform(
         drop_unknown: Leave out values of classes that modelops does not know.
         keep_classes: Glob patterns for such classes to carry through instead.
         evaluate: A family's manifest of data, or a function as an object or as `FILE.py:FUNCTION`. The function gets
-            the path of a copy of the result, and then of the base, and returns a dict of numbers.
+            the path of a copy of the result, and then of the base, and returns a dict of numbers and arrays.
         eval_part: Which weights to run for a manifest or for `drift`, such as `ema`.
         drift: Measure how far the outputs move from the base's.
         samples: How many images to render from a generator.

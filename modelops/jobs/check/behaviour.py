@@ -1,27 +1,24 @@
-"""Checks by behaviour: running the network, and the gates on what that measures."""
+"""What a job is asked to measure, and running a family's network to measure it."""
 
 import hashlib
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from modelops.base.errors import CannotRunError, InputError
-from modelops.base.text import counted, ended
+from modelops.base.text import counted
 from modelops.checkpoint.bundle import Bundle
 from modelops.checkpoint.checkpoint import UNKNOWN, Checkpoint, Runtime
 from modelops.checkpoint.findings import Check, Finding, Metric, Note, failures_in, metrics_in, warning
 from modelops.engine.fitting import Fit
-from modelops.engine.gates import DRIFT, PARENT, Requirement
+from modelops.engine.gates import BASELINE, DRIFT, PARENT, Requirement, role_of
 from modelops.engine.ledger import Contents
-from modelops.engine.non_finite import non_finite_findings
 from modelops.engine.plan import make_plan
-from modelops.engine.runner import apply_plan, layout_findings, size_metrics
+from modelops.engine.runner import apply_plan
 from modelops.formats.pickles.write import Pickler
-from modelops.jobs.check.own_metrics import EvalFunction, Evaluator
+from modelops.jobs.check.own_metrics import Evaluator, data_label, not_measured
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.source import Source
 from modelops.storage.local import os_errors
@@ -43,6 +40,20 @@ class NoParent:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """The model that `--baseline` named when the job started."""
+
+    source: Source
+    alias: str | None = None
+    """The alias by which it was named."""
+
+    def holder_of(self, name: str, alias: str) -> int | None:
+        """The baseline's number, if it was named as the holder of that model's alias."""
+        version = self.source.origin.version
+        return version.number if version and (version.name, self.alias) == (name, alias) else None
+
+
+@dataclass(frozen=True)
 class Validation:
     """What to measure beyond the structural checks, and the bounds that the metrics must keep."""
 
@@ -57,20 +68,7 @@ class Validation:
     fit: Fit | None = None
     parent: Source | NoParent | None = None
     """What the result is compared with if it is the job's source itself. With None, it is compared with the source."""
-
-    @classmethod
-    def of(
-        cls,
-        evaluate: str | os.PathLike[str] | EvalFunction | None,
-        part: str | None,
-        drift: bool,
-        samples: int | None,
-        requirements: Iterable[Requirement],
-    ) -> "Validation":
-        """`evaluate` is what `--eval` takes: a manifest, or a function."""
-        function = None if evaluate is None else Evaluator.parse(evaluate)
-        manifest = None if evaluate is None or callable(evaluate) or function else Path(evaluate)
-        return cls(manifest, part, drift, samples, tuple(requirements), function)
+    baseline: Baseline | None = None
 
     def __post_init__(self) -> None:
         if self.evaluate is not None and not self.evaluate.is_file():
@@ -89,45 +87,35 @@ class Validation:
         """Whether the network must be run even if the result already exists."""
         return bool(self.evaluate or self.function or self.drift or self.samples)
 
-    @property
-    def refers_to_parent(self) -> bool:
-        return any(requirement.needs_from_parent for requirement in self.requirements)
+    def has_gate_on(self, role: str) -> bool:
+        return role in map(role_of, self.gated_metrics)
 
     @property
     def compares(self) -> bool:
         """Whether anything is measured on the parent."""
-        return bool(self.evaluate or self.function or self.drift or self.refers_to_parent)
+        return bool(self.evaluate or self.function or self.drift or self.has_gate_on(PARENT))
 
     @property
     def gated_metrics(self) -> list[str]:
         """The names of the metrics that the requirements mention."""
         return [name for gate in self.requirements for name in gate.names]
 
+    @property
+    def label(self) -> str:
+        """What the figures depend on, besides the model. Those with the same label can be compared."""
+        data = self.evaluate and data_label(self.evaluate, _sha256(self.evaluate))
+        measured_by = data or (self.function.label if self.function else "drift" * self.drift)
+        return f"{measured_by}, part {self.part}" if self.part else measured_by
+
     def describe(self) -> str:
-        """What is measured, and on which data, in a few words."""
-        data = self.evaluate and f"{self.evaluate.name} (SHA-256 {_short_hash(self.evaluate)})"
-        parts: list[object] = [
-            data,
-            self.function and self.function.name,
-            self.drift and "drift",
-            self.part and f"part {self.part}",
-        ]
+        """All that is measured, in a few words."""
+        parts: list[object] = [self.label, self.drift and (self.evaluate or self.function) and "drift"]
         parts += [self.samples and counted(self.samples, "sample"), self.fit and f"fit to {self.fit.label}"]
+        parts.append(self.baseline and f"against {self.baseline.source.label}")
         return ", ".join(str(part) for part in parts if part) or "gates"
 
     def structure(self, result: Checkpoint) -> list[Check]:
         return [] if self.fit is None else [self.fit.check(result)]
-
-    def gates(self, metrics: Mapping[str, float], parent: Source | NoParent) -> list[Check]:
-        """Check each requirement.
-
-        A `parent.*` metric that is not in `metrics` is computed from the parent if possible.
-        """
-        if isinstance(parent, NoParent):
-            return [_without_parent(gate, metrics, parent) for gate in self.requirements]
-        if any(name.lower().startswith(PARENT) and name not in metrics for name in self.gated_metrics):
-            metrics = {**_structural_metrics(parent.checkpoint), **metrics}
-        return [gate.check(metrics) for gate in self.requirements]
 
     def require_possible(self, layout: str) -> None:
         """Refuse, before any copying, an evaluation that could never run."""
@@ -149,32 +137,14 @@ class Validation:
                 raise
 
     def standing(self, recorded: Mapping[str, float]) -> dict[str, float]:
-        """The recorded metrics, without the `parent.*` and `drift.*` ones that are about to be measured again."""
-        stale = (PARENT,) * bool(self.evaluate or self.function) + (DRIFT,) * self.drift
+        """The recorded metrics, without an earlier baseline's and those comparisons that are about to be made again."""
+        stale = (BASELINE,) + (PARENT,) * bool(self.evaluate or self.function) + (DRIFT,) * self.drift
         return {name: value for name, value in recorded.items() if not name.startswith(stale)}
 
 
-def _without_parent(gate: Requirement, metrics: Mapping[str, float], parent: NoParent) -> Check:
-    if gate.needs_from_parent and parent.skips_gates:
-        return Check(gate.title, "not run", parent.reason)
-    if missing := [name for name in gate.needs_from_parent if name not in metrics and name.lower() not in metrics]:
-        way_out = "Use a gate with a number as its bound."
-        return Check(gate.title, "failed", f"{missing[0]} was not measured: {ended(parent.reason)} {way_out}")
-    return gate.check(metrics)
-
-
-def _short_hash(file: Path) -> str:
+def _sha256(file: Path) -> str:
     with os_errors("read", file), file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()[:12]
-
-
-def _structural_metrics(parent: Checkpoint) -> dict[str, float]:
-    findings = list(non_finite_findings(contents := Contents.of(parent)))
-    with suppress(InputError):
-        findings += layout_findings(parent.without_unknown())
-    with suppress(InputError):  # an old layout may be measured only as the one that it converts to
-        findings = [*layout_findings(runnable(parent)[0]), *findings]
-    return {PARENT + name: value for name, value in metrics_in([*size_metrics(contents), *findings]).items()}
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
@@ -182,7 +152,7 @@ def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
     layout = checkpoint.layout.name
     if checkpoint.layout.runtime is None and catalogue().newest(layout) != layout:
         outcome = apply_plan(catalogue(), "it", checkpoint, make_plan(catalogue(), "it", layout, None, (), {}))
-        if failures := failures_in(outcome.findings):
+        if failures := [check for check in failures_in(outcome.findings) if check.id is None]:
             raise CannotRunError(f"this {layout} checkpoint cannot be converted to be run: {failures[0].detail}")
         checkpoint = outcome.result
     if checkpoint.layout.runtime is None:
@@ -230,53 +200,50 @@ def _beside(parent: Source, child: Checkpoint) -> Checkpoint:
     return checkpoint if checkpoint.sidecars else replace(checkpoint, sidecars=child.sidecars)
 
 
-def behaviour(validation: Validation, result: Checkpoint, base: Source | NoParent) -> Iterator[Finding]:
-    """Run the family's evaluation and measure drift, as requested."""
-    if isinstance(base, NoParent) and (validation.evaluate or validation.function):
-        yield Note(f"No parent was evaluated: {base.reason}")
-    if validation.evaluate is None and not validation.drift:
-        return
+def behaviour(validation: Validation, result: Checkpoint, others: Mapping[str, Source | NoParent]) -> Iterator[Finding]:
+    """Run the family's evaluation and measure drift, as requested. `others` has the parent and the baseline by role."""
     try:
-        child, runtime = runnable(result)
+        child = runnable(result)[0]
     except CannotRunError as error:
         if validation.evaluate is not None:
             raise
-        yield from _not_run(_DRIFT, error.message)
+        yield from not_measured(_DRIFT, error.message)
         return
-    measured = [] if validation.evaluate is None else list(_evaluate(runtime, child, validation, ""))
+    measured = [] if validation.evaluate is None else list(_evaluate(child, validation, ""))
     yield from measured
-    if isinstance(base, NoParent):
-        yield from _not_run(_DRIFT, base.reason) if validation.drift else ()
+    if validation.evaluate is not None and isinstance(baseline := others.get(BASELINE), Source):
+        try:
+            yield from _evaluate(baseline.usable, validation, BASELINE)
+        except InputError as error:
+            yield from not_measured("evaluation of the baseline", error.message)
+    if isinstance(base := others[PARENT], NoParent):
+        yield from not_measured(_DRIFT, base.reason) if validation.drift else ()
         return
     is_evaluated = False
     try:
         parent = runnable(_beside(base, result))[0]
         if _same_network(parent, child, validation.part):
             yield Note(_IDENTICAL)
-            if validation.refers_to_parent:
+            if validation.has_gate_on(PARENT):
                 yield from (Metric(PARENT + name, value) for name, value in metrics_in(measured).items())
             if validation.drift:
                 yield Check(_DRIFT, "not run", "there can be none: the ledger proves the weights identical")
             return
-        assert parent.layout.runtime is not None
         if validation.evaluate is not None:
-            yield from _evaluate(parent.layout.runtime, parent, validation, PARENT)
+            yield from _evaluate(parent, validation, PARENT)
             is_evaluated = True
         if validation.drift:
             yield from _drift(parent, child, validation.part)
     except InputError as error:
         # The parent may be the faulty checkpoint that this job mends, which is no reason to refuse the child.
         if validation.evaluate is not None and not is_evaluated:
-            yield from _not_run("evaluation of the parent", error.message)
+            yield from not_measured("evaluation of the parent", error.message)
         if validation.drift:
-            yield from _not_run(_DRIFT, error.message)
+            yield from not_measured(_DRIFT, error.message)
 
 
-def _not_run(name: str, reason: str) -> list[Finding]:
-    return [Check(name, "not run", reason), warning(f"The {name} was not measured: {reason}")]
-
-
-def _evaluate(runtime: Runtime, checkpoint: Checkpoint, validation: Validation, prefix: str) -> Iterator[Finding]:
+def _evaluate(checkpoint: Checkpoint, validation: Validation, prefix: str) -> Iterator[Finding]:
+    checkpoint, runtime = runnable(checkpoint)
     if runtime.evaluate is None or validation.evaluate is None:
         raise CannotRunError(f"modelops has no evaluation for layout {checkpoint.layout.name}.", _OWN_FUNCTION)
     for finding in runtime.evaluate(checkpoint, validation.evaluate, validation.part):

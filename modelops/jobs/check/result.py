@@ -10,8 +10,8 @@ from modelops.engine.ledger import Contents
 from modelops.engine.left_out import with_left_out
 from modelops.engine.runner import measure
 from modelops.formats.containers.container import FileTable
-from modelops.jobs.check.behaviour import Validation, behaviour, sample
-from modelops.jobs.check.evaluation import evaluate_written
+from modelops.jobs.check.behaviour import Validation
+from modelops.jobs.check.evaluation import Subject, evaluate
 from modelops.jobs.check.integrity import check_source
 from modelops.jobs.check.read_back import read_back
 from modelops.jobs.write.derivation import Derived
@@ -45,18 +45,13 @@ def check_result(
         findings += [*measure(outcome, described), *read]
         if not failures_in(findings):
             # A format that keeps only a part of the checkpoint may have left out what the network needs to run.
-            network, base = stored.usable if stored and is_whole else outcome.result, validation.parent or source
-            findings += sample(network, validation.samples)
-            evaluated += behaviour(validation, network, base)
-            if validation.function is not None:
-                taken = metrics_in([*findings, *evaluated])
-                evaluated += evaluate_written(validation.function, files, package, base, taken)
-            findings += evaluated
-            findings += validation.gates(metrics_in(findings), base)
+            subject = Subject.written(stored.usable if stored and is_whole else outcome.result, files, package)
+            known = metrics_in(findings)
+            evaluated = evaluate(validation, subject, source, known, taken=known)
         mlmodel = own_mlmodel(files, package)
     parents = [(source, outcome.before), *others]
     return Written(
-        findings,
+        [*findings, *evaluated],
         with_left_out(described.ledger, source.checkpoint.reading.left_out),
         package.entry,
         table,

@@ -1,11 +1,13 @@
 """The lists of children, exports, evaluations and failures on a version's page. MLflow shows no such links itself."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from modelops.base.text import some
+from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.records.upgrades import without_parent_figures
 from modelops.registry.client import tags
 from modelops.registry.client.hook_tags import outcomes
@@ -16,6 +18,8 @@ from modelops.registry.runs import Run, search_runs
 
 _MOST_FAILURES = 5
 _REASON_ROOM = 200
+_HEADLINE = re.compile(r"^(.{1,1000}?\.) (?:Layout \S+ )?[0-9]+ checks? passed[.,]", re.M)
+_MORE = re.compile(r" and ([0-9]+) more$")
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,10 @@ class Listing:
 
 
 def _child(child: Version) -> str:
-    first_line = re.match(r"([^\n]{1,200}?\.) (?:Layout |[0-9]+ checks? passed)", child.description)
-    what = first_line[1] if first_line else md.text(child.tags.get(tags.LAYOUT, ""))
-    return f"{md.version_link(child.name, child.number, child.run_id)}: {what}"
+    link, layout = md.version_link(child.name, child.number, child.run_id), child.tags.get(tags.LAYOUT, UNKNOWN.name)
+    if headline := _HEADLINE.search(child.description):  # the owner may have written above it
+        return f"{link}: {headline[1]}"
+    return link if layout == UNKNOWN.name else f"{link}: {md.text(layout)}"
 
 
 def _export(run: Run) -> str:
@@ -74,7 +79,8 @@ def _export(run: Run) -> str:
         for key, value in sorted(run.params.items())
         if key not in ("export", "model") and "." not in key
     )
-    return f"{link}, {_date(run)}: {md.text(some(settings, 8)[:_REASON_ROOM])}"
+    inputs = f" of {_short(run.tags[tags.SUMMARY])}" if run.tags.get(tags.SUMMARY) else ""
+    return f"{link}{inputs}, {_date(run)}: {_short(some(settings, 8))}"
 
 
 def _evaluation(run: Run, is_latest: bool) -> str:
@@ -90,14 +96,26 @@ def _failures(version: Version, runs: Sequence[Run]) -> list[str]:
     hooks = {rule: outcome for rule, outcome in outcomes(version).items() if outcome.status == "failed"}
     rules = {outcome.run_id: f" by the rule {md.text(rule)}" for rule, outcome in hooks.items()}
     items = [
-        f"The rule {md.text(rule)}: {md.text(str(outcome.reason)[:_REASON_ROOM])} See {md.code('modelops hooks jobs')}."
+        f"The rule {md.text(rule)}: {_short(str(outcome.reason))} See {md.code('modelops hooks jobs')}."
         for rule, outcome in hooks.items()
         if outcome.run_id not in [run.id for run in runs]
     ]
     for run in runs:
         link = md.link(run.params.get("steps") or run.params.get("evaluation") or "A job", _report(run))
-        items.append(f"{link}{rules.get(run.id, '')}, {_date(run)}: {_summary(run)}")
+        items.append(f"{link}{_particulars(run, version)}{rules.get(run.id, '')}, {_date(run)}: {_summary(run)}")
     return items
+
+
+def _particulars(run: Run, version: Version) -> str:
+    """What tells a failed attempt from others like it: the child that was evaluated, or the steps' parameters."""
+    if (evaluated := run.params.get("version", version.ref)) != version.ref:
+        return f" on {md.text(evaluated)}"
+    settings = [
+        f"{key.rpartition('.')[2]} {value}"
+        for key, value in sorted(run.params.items())
+        if "." in key and value not in ("", "[]", "{}", "false")
+    ]
+    return f" with {_short(', '.join(settings))}" if settings else ""
 
 
 def _report(run: Run) -> str:
@@ -105,10 +123,23 @@ def _report(run: Run) -> str:
 
 
 def _summary(run: Run) -> str:
+    """The run's failures and then its figures, of which only whole ones are shown."""
     summary = run.tags.get(tags.SUMMARY, "")
     if tags.OWN_PARENT in run.tags:
         summary = without_parent_figures(summary)
-    return md.text(summary[:_REASON_ROOM])
+    if not (tags.EVALUATED in run.tags and run.metrics):
+        return _short(summary)
+    failures, _, rest = summary.rpartition("; ")
+    figures, left_out = _MORE.sub("", rest).split(", "), int(more[1]) if (more := _MORE.search(rest)) else 0
+    while len(figures) > 1 and len(", ".join(figures)) > _REASON_ROOM:
+        figures, left_out = figures[:-1], left_out + 1
+    shown = md.text(", ".join(figures) + f" and {left_out} more" * bool(left_out))
+    return f"{_short(failures)}; {shown}" if failures else shown
+
+
+def _short(text: str) -> str:
+    """Markdown for the start of `text`, cut between words."""
+    return md.text(textwrap.shorten(text, _REASON_ROOM, placeholder=" …", break_on_hyphens=False))
 
 
 def _date(run: Run) -> str:

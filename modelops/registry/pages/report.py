@@ -1,5 +1,6 @@
 """What a reviewer reads: a version's description, and its run's report and ledger."""
 
+import base64
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,7 @@ from modelops.registry.runs import Run
 
 _DESCRIPTION_ROOM = 3400
 """How long a new description may be. MLflow's column holds 5,000 characters, and lists are added to it later."""
+_EMBEDDED_BYTES = 3_000_000
 _MARKS = {"passed": "✓ passed", "failed": "✗ **failed**", "accepted": "⚠ **accepted**", "not run": "○ not run"}
 
 
@@ -146,10 +148,14 @@ def evaluation_report(version: Version, what: str, findings: Sequence[Finding], 
 
 
 def _pictures(pictures: Sequence[Picture], run: Run) -> list[str]:
-    return [
-        f"## {md.text(picture.caption)}\n\n{md.image(picture.caption, run.experiment_id, run.id, picture.file_name)}"
-        for picture in pictures
-    ]
+    """The viewer of reports shows no image at a relative address, so a picture is embedded, or linked if large."""
+
+    def shown(picture: Picture) -> str:
+        if len(picture.png) > _EMBEDDED_BYTES:
+            return md.link(picture.file_name, md.download_url(run.id, picture.file_name))
+        return f"![{md.text(picture.caption)}](data:image/png;base64,{base64.b64encode(picture.png).decode()})"
+
+    return [f"## {md.text(picture.caption)}\n\n{shown(picture)}" for picture in pictures]
 
 
 def _checks(checks: Sequence[Check]) -> list[str]:

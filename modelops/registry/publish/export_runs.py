@@ -6,7 +6,7 @@ and setting that one FINISHED commits it. The others lose their files and end KI
 
 from pathlib import Path
 
-from modelops.base.text import counted
+from modelops.base.text import counted, some, without_credentials
 from modelops.records.export_manifest import MANIFEST, PREVIEW, ExportManifest
 from modelops.registry.artifacts.locate import artifact_location
 from modelops.registry.client import tags
@@ -54,7 +54,8 @@ def _describe(run: Run, export: ExportManifest, model: Version | None) -> None:
     run.log_inputs(inputs, model.model_id if model else None)
     params = {"export": export.kind, **export.settings, "model": model.ref if model else None}
     given = {key: value for key, value in params.items() if value is not None}
-    run.log(export.account.metrics, given, {"mlflow.note.content": _note(run, export, model)})
+    read = without_credentials(some((item.name[-100:] for item in export.inputs), 3))
+    run.log(export.account.metrics, given, {"mlflow.note.content": _note(run, export, model), tags.SUMMARY: read})
 
 
 def _note(run: Run, export: ExportManifest, model: Version | None) -> str:

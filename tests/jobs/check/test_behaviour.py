@@ -60,7 +60,8 @@ def test_an_existing_version_is_measured_and_gated_before_its_alias_moves(import
     assert "wer was not measured" in fails(3, *again, "--require", "wer<=0.5")
     assert "wer is 0.111111" in fails(3, *again, "--eval", manifest(), "--require", "wer<=0.05")
     assert not imported.client.get_registered_model("jasper").aliases
-    assert imported.client.get_run(run_id).data.metrics["wer"] == 1 / 9
+    logged = imported.client.get_run(run_id).data.metrics
+    assert [logged[name] for name in logged if name.startswith("wer")] == [1 / 9] and "wer" not in logged
 
     assert ok(*again, "--require", "wer<=0.5")["status"] == status
     assert int(imported.client.get_model_version_by_alias("jasper", "best").version) == 2

@@ -57,7 +57,7 @@ def test_function_measures_copies_of_the_child_and_the_parent(net):
     made = ok(*gated, "total>=parent.total*0.5")
     logged = net.client.get_run(made["run_id"]).data.metrics
     assert (logged["total"], logged["parent.total"], holder(net, "candidate")) == (2, 4, 2)
-    assert "not single numbers: report" in made["warnings"][0]
+    assert "not numbers or arrays: report" in made["warnings"][0]
     assert hashlib.sha256(CHECKS.encode()).hexdigest().encode() in net.artifact(made["run_id"], "lineage.json")
     assert ok("verify", "net@v1")["ok"] and ok("verify", "net@v2")["ok"]
     assert "parent.total is 4" in fails(3, *gated, "total>parent.total")
@@ -101,7 +101,9 @@ def test_function_gets_a_model_folder_with_all_its_files():
     assert (made.metrics["files"], made.metrics["parent.files"]) == (3, 3)
 
 
-@pytest.mark.parametrize("returned", [None, 0.9, {}, {"a": "text"}, {"a": torch.ones(2)}, {"parent.a": 1}])
+@pytest.mark.parametrize(
+    "returned", [None, 0.9, {}, {"a": "text"}, {"a": ["text"]}, {"parent.a": 1}, {"baseline.a": 1}]
+)
 def test_function_that_returns_no_usable_numbers_fails(returned):
     torch.save({"fc.weight": torch.ones(2)}, "in.pt")
     with pytest.raises(CheckError, match="returned"):

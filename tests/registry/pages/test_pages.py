@@ -103,3 +103,47 @@ def test_a_page_whose_lists_were_deleted_gets_them_all_back_with_its_next_child(
     ok("transform", "--model", "net@v1", "--as", "safetensors")
     assert page(net, 1).startswith("Our notes.")
     assert all(text in page(net, 1) for text in ("net@v2", "net@v3", "Recent failed attempts"))
+
+
+def test_later_figures_enter_the_versions_run_only_under_their_labels(net):
+    for folder in ("dev", "test"):
+        Path(folder).mkdir()
+        Path(folder, "eval.py").write_text("def score(_): return {'cer': len(open(__file__ + '.data').read())}")
+        Path(folder, "eval.py.data").write_text(folder)
+    made = ok(*JOB)
+    for folder in ("dev", "test"):
+        assert ok(*JOB, "--eval", f"{folder}/eval.py:score")["status"] == "reused"
+        assert f"[{folder}/eval.py:score (" in page(net, 2)
+    logged = net.client.get_run(made["run_id"]).data.metrics
+    figures = {name.partition(" SHA-256")[0]: value for name, value in logged.items() if name.startswith("cer")}
+    assert figures == {"cer on dev_eval.py_score": 3, "cer on test_eval.py_score": 4}
+    assert ok(*JOB)["metrics"] == made["metrics"]
+
+
+@pytest.mark.parametrize("count", [6, 12])
+def test_a_long_line_is_cut_between_figures(net, count):
+    figures = {f"a-rather-long-name-for-the-metric-number-{index}": 1234.56 for index in range(count)}
+    with pytest.raises(modelops.CheckError):
+        modelops.transform("net@v1", evaluate=lambda _: figures, require="tensors>1")
+    shown = ", ".join(f"{name} 1234.56" for name in list(figures)[:3])
+    assert f"tensors is 1; {shown} and {count - 3} more\n" in page(net, 1)
+
+
+def test_children_keep_their_headlines_under_a_note_and_leave_when_deleted(net):
+    for flags in (HALF, ("--as", "safetensors"), ("--apply", "cast", "--dtype", "bfloat16")):
+        ok("transform", "--model", "net@v1", *flags)
+    ok("promote", "net@v1", "--alias", "a")
+    net.client.update_model_version("net", "2", f"Reviewed. Layout is fine.\r\n\r\n{page(net, 2)}")
+    net.client.update_model_version("net", "3", "All ours.")
+    net.client.delete_model_version("net", "4")
+    ok("promote", "net@v1", "--alias", "a")
+    listed = page(net, 1)
+    assert ": Cast to float16." in listed and "net@v3" in listed and "unknown" not in listed and "net@v4" not in listed
+
+
+def test_like_failures_and_exports_can_be_told_apart(net):
+    for dtype in ("float16", "bfloat16"):
+        fails(3, "transform", "--model", "net@v1", "--apply", "cast", "--dtype", dtype, "--require", "tensors>1")
+        torch.save({"outputs": [torch.rand(80, 8, 3)], "reference": [torch.rand(80, 8, 3)]}, f"{dtype}.pt")
+        ok("export", "poses", f"{dtype}.pt", "--model", "net@v1")
+        assert f"dtype {dtype}" in page(net, 1) and f" of {dtype}.pt, " in page(net, 1)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -9,19 +11,29 @@ import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 
+from examples import make_stylegan
+from modelops.storage.s3.location import s3_client
+from tests.conftest import Registry
 from tests.support import servers
 from tests.support.command_line import fails, ok
+from tests.support.team import PASSWORD
 
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
 def page(server):
+    with browsing() as opened:
+        yield opened
+
+
+@contextmanager
+def browsing(**options):
     chromium = servers.program("chromium")
     with sync_playwright() as playwright:
         arguments = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         browser = playwright.chromium.launch(executable_path=chromium, args=arguments)
-        context = browser.new_context(viewport={"width": 1280, "height": 1000})
+        context = browser.new_context(viewport={"width": 1280, "height": 1000}, **options)
         context.set_default_timeout(60_000)
         context.add_init_script("localStorage.setItem('mlflow.assistant.fab.autoOpenedOnFirstLoad_v1', 'true')")
         yield context.new_page()
@@ -151,3 +163,51 @@ def test_pages_tell_of_failures_evaluations_and_exports_and_survive_a_renaming(s
     keep_picture(page, "merged")
     page = follow(page, "run")
     expect(page.get_by_text(f"{name}-old").first).to_be_visible()
+
+
+@pytest.fixture
+def behind_the_proxy(bucket, s3_endpoint, empty_database, tmp_path_factory, monkeypatch):
+    """A server that keeps its files on S3, and gives them to the browser through its proxy."""
+    shutil.copy(empty_database, folder := tmp_path_factory.mktemp("proxy"))
+    s3 = s3_client()
+    with servers.mlflow_server(folder, destination=f"s3://{bucket}") as url:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+        yield Registry(url, "faces"), {}
+    assert any(item["Key"].endswith("samples.png") for item in s3.list_objects_v2(Bucket=bucket)["Contents"])
+
+
+@pytest.fixture
+def with_a_login(team):
+    user = team.new_user()
+    with team.logged_in(user, experiment=user):
+        yield Registry(team.url, f"faces-{user}"), {"http_credentials": {"username": user, "password": PASSWORD}}
+
+
+def wait_for_picture(page, address):
+    page.wait_for_function(
+        "address => [...document.images].some(image => image.src.includes(address) && image.naturalWidth)", arg=address
+    )
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("place", ["behind_the_proxy", "with_a_login"])
+def test_pictures_render_on_the_page_and_in_the_report(place, request):
+    servers.program("chromium")
+    registry, options = request.getfixturevalue(place)
+    name = registry.name
+    make_stylegan.save(make_stylegan.networks(**make_stylegan.SMALL), Path("stylegan2.pkl"))
+    made = ok("transform", "--model", "stylegan2.pkl", "--to", "pytorch", "--samples", 1, "--name", name)
+    fails(3, "transform", "--model", f"{name}@v1", "--samples", 2, "--require", "tensors<1")
+    failed = registry.runs()[-1].info.run_id
+
+    with browsing(**options) as page:
+        page.goto(f"{registry.uri}/#/models/{name}/versions/1")
+        wait_for_picture(page, "ancestry.svg")
+        wait_for_picture(page, f"samples.png&run_uuid={made['run_id']}")
+        expect(page.get_by_role("listitem").filter(has_text="2 samples")).to_contain_text("requires tensors<1")
+        assert failed in page.get_by_role("link", name="2 samples").get_attribute("href")
+        keep_picture(page, f"{place}-page")
+        page = follow(page, "Report")
+        wait_for_picture(page, "data:image/png")
+        expect(page.get_by_text("get-artifact")).to_have_count(0)
+        keep_picture(page, f"{place}-report")
