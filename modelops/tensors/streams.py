@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -65,8 +66,10 @@ def require_range(source: ByteSource, offset: int, length: int) -> None:
 
 def read_chunks(source: ByteSource, offset: int = 0, length: int | None = None) -> Iterator[Chunk]:
     stop = source.size if length is None else offset + length
+    # A remote file fetches ahead, so it gains by knowing where the reading will end.
+    read = partial(source.read_towards, stop) if hasattr(source, "read_towards") else source.read
     for start in range(offset, stop, CHUNK_BYTES):
-        yield source.read(start, min(CHUNK_BYTES, stop - start))
+        yield read(start, min(CHUNK_BYTES, stop - start))
 
 
 def recut(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from modelops.base.limits import MIB
 from modelops.formats.blocks import Block
+from modelops.storage.s3.location import s3_client
 from modelops.tensors import streams
 
 RULES = {
@@ -71,3 +73,43 @@ def test_sources_are_not_kept_for_results_that_a_later_rule_drops(remap):
         assert tracemalloc.get_traced_memory()[1] < 12 * MIB
     finally:
         tracemalloc.stop()
+
+
+REMOTE = {
+    "join": (
+        "{from: {<n>.q: q i, <n>.k: k i, <n>.v: v i}, to: {<n>.qkv: (q+k+v) i}}",
+        ("1.qkv", lambda old: torch.cat([old[f"1.{name}"] for name in "qkv"])),
+    ),
+    "split": (
+        "{from: {<n>.q: (x+y) i}, to: {<n>.y: y i, <n>.x: x i}, sizes: {x: 300}}",
+        ("1.y", lambda old: old["1.q"][300:]),
+    ),
+    "stack": (
+        "{from: {<n>.<p>: o i}, to: {all.<p>: n o i}}",
+        ("all.o", lambda old: torch.stack([old[f"{n}.o"] for n in range(6)])),
+    ),
+    "permute": ("{from: {<n>.o: o i}, to: {<n>.o: i o}}", ("1.o", lambda old: old["1.o"].T)),
+}
+
+
+@pytest.mark.server
+@pytest.mark.parametrize(("file", "save"), [("in.pt", torch.save), ("in.safetensors", save_file)])
+def test_each_source_byte_is_fetched_once_from_s3(remap, bucket, monkeypatch, file, save):
+    save(old := {f"{n}.{name}": torch.rand(768, 1024) for n in range(6) for name in "koqv"}, file)
+    s3_client().upload_file(file, bucket, file)
+    fetched, call = [], type(s3_client())._make_api_call
+
+    def counting(client, operation, arguments):
+        reply = call(client, operation, arguments)
+        fetched.append(reply["ContentLength"] if operation == "GetObject" else 0)
+        return reply
+
+    monkeypatch.setattr("botocore.client.BaseClient._make_api_call", counting)
+    shares = {}
+    for name, (rule, (key, expected)) in REMOTE.items():
+        fetched.clear()
+        remap.write(rule)
+        remap.run(f"s3://{bucket}/{file}", "out.safetensors")
+        assert torch.equal(load_file("out.safetensors")[key], expected(old))
+        shares[name] = sum(fetched) / Path(file).stat().st_size
+    assert all(0.99 < share < 1.03 for share in shares.values()), shares
