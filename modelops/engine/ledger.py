@@ -14,7 +14,8 @@ from modelops.checkpoint.tree import leaves, value_sha256
 from modelops.engine.parent_parameters import is_foreign
 from modelops.engine.step import Effects
 from modelops.tensors.data import Data
-from modelops.tensors.tensor import Part, Tensor
+from modelops.tensors.parts import Part, Trace
+from modelops.tensors.tensor import Tensor
 
 Kind: TypeAlias = Literal["tensor", "value", "sidecar"]
 Action: TypeAlias = Literal["kept", "renamed", "changed", "dropped", "added", "split", "joined", "rearranged"]
@@ -160,7 +161,7 @@ def _moved_from(entry: Entry) -> str:
 def with_own_origins(checkpoint: Checkpoint) -> Checkpoint:
     """Mark each tensor with its own path, so that it can be followed through a step."""
     return checkpoint.map_tensors(
-        lambda path, tensor: replace(tensor, origins=(path,), parts=tensor.parts or (Part(path),))
+        lambda path, tensor: replace(tensor, origins=(path,), parts=tensor.parts or (Trace(path),))
     )
 
 
@@ -200,6 +201,7 @@ def _file_marks(side: Contents, other: Contents) -> dict[str, str]:
 
 
 def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], by_hash: bool) -> Iterator[Entry]:
+    after = {path: _with_exact_origins(tensor, before) for path, tensor in after.items()}
     # Each source tensor is matched with at most one result: the one at its own path, or else the first made from it.
     mains = {path: main for path, tensor in after.items() if (main := main_origin(tensor)) is not None}
     heirs = {path: path for path, main in mains.items() if main == path}
@@ -230,6 +232,15 @@ def _tensor_entries(before: Mapping[str, Tensor], after: Mapping[str, Tensor], b
             yield Entry("tensor", "dropped", path, (), repr(tensor))
 
 
+def _with_exact_origins(tensor: Tensor, before: Mapping[str, Tensor]) -> Tensor:
+    """Leave out the origins of which a split has left the tensor nothing."""
+    gone = {origin for part in tensor.parts for origin in part.parted_from} - {part.origin for part in tensor.parts}
+    # Parts name paths in the job's source, whose own tensors have no parts.
+    if not gone or any(before[origin].parts for origin in tensor.origins if origin in before):
+        return tensor
+    return replace(tensor, origins=tuple(origin for origin in tensor.origins if origin not in gone))
+
+
 def _is_a_view(tensor: Tensor, source: Tensor | None) -> bool:
     """Whether the tensor's elements have moved since it was `source`."""
     if source is None or (source.parts == tensor.parts and source.shape == tensor.shape):
@@ -246,7 +257,8 @@ def _view_entry(path: str, tensor: Tensor, before: Mapping[str, Tensor], uses: M
     elif uses[sources[0]] > 1 and any(part.taken or "take " in part.how for part in tensor.parts):
         action = "split"
     # A tensor that an earlier step made afresh has parts under that step's paths, which mean nothing here.
-    parts = tensor.parts if {part.origin for part in tensor.parts} <= {"", *tensor.origins} else ()
+    traces = tensor.parts if {part.origin for part in tensor.parts} <= {"", *tensor.origins} else ()
+    parts = tuple(Part(trace.origin, trace.taken, trace.placed, trace.how) for trace in traces)
     detail = repr(tensor) if action == "joined" else f"{old!r} -> {tensor!r}"
     return Entry("tensor", action, path, tensor.origins, "; ".join([detail, *map(str, parts)]), parts)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -18,6 +18,7 @@ from modelops.engine.step import Effects, Params, step
 from modelops.general_steps.following import Change, followed, plain_networks, with_following
 from modelops.general_steps.patterns import compiled, matches_nothing, require_matches, search, texts
 from modelops.general_steps.rename import parse_rule
+from modelops.tensors.data import Data
 from modelops.tensors.tensor import Tensor
 
 
@@ -95,7 +96,22 @@ def _change(network: Network, taken: Mapping[str, Tensor]) -> Change:
         # A new key joins its module, or goes last.
         order.setdefault(key, last.get(key.rpartition(".")[0], len(network.state)))
     state = {key: state[key] for key in sorted(state, key=order.__getitem__)}
-    return Change(state, {key: () if key in taken else (key,) for key in state})
+    return Change(_tied_as_before(network, state), {key: () if key in taken else (key,) for key in state})
+
+
+def _tied_as_before(network: Network, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Give replaced weights the base's ties and not the donor's, since the base's code has a parameter for each."""
+    result, firsts, used = dict(state), dict[Data, Tensor](), set[Data]()
+    for key, old in network.tensors.items():
+        new = state[key]
+        if old.data in firsts and new.equals(firsts[old.data]):
+            new = replace(new, data=firsts[old.data].data)
+        elif new.data in used and new is not old:
+            new = replace(new, data=new.data.copy())
+        result[key] = new
+        firsts.setdefault(old.data, new)
+        used.add(new.data)
+    return result
 
 
 def _untied(network: Network, taken: Mapping[str, Tensor]) -> Iterator[str]:

@@ -79,6 +79,10 @@ class Data(ABC):
             )
         self.seen = facts
 
+    def copy(self) -> "Data":
+        """The same bytes, not tied to these."""
+        return Computed(self.dtype, self.size, self.position, self.chunks)
+
     def facts(self) -> Facts:
         if self.seen is None:
             for _ in self.chunks():

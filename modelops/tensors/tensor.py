@@ -10,6 +10,7 @@ import numpy as np
 from modelops.base.errors import CheckError, InputError
 from modelops.tensors.data import Computed, Data
 from modelops.tensors.dtypes import BY_NUMPY, Array, Chunk, DType, dtype_named
+from modelops.tensors.parts import Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,41 +25,6 @@ class Form:
 PLAIN = Form()
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
-    """Which elements of a source a tensor holds, and where, in words for the ledger."""
-
-    origin: str
-    """The source's path, or nothing for a part that was filled."""
-    taken: str = ""
-    """The part of the source, such as `rows 0:64`, or nothing for all of it."""
-    placed: str = ""
-    """The part of the result, or nothing for all of it."""
-    how: str = ""
-    """A change of axes, such as `in out -> out in`, or the fill."""
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.taken or self.placed or self.how)
-
-    def then(self, later: "Part") -> "Part":
-        """This part, after the tensor that holds it has itself become the part `later` of another."""
-        if not (self.placed or self.how):
-            return Part(self.origin, _in_turn(self.taken, later.taken), later.placed, later.how)
-        if not (later.taken or later.how):
-            return replace(self, placed=_in_turn(self.placed, later.placed))
-        steps = (self.placed and f"into {self.placed}", later.taken and f"take {later.taken}", later.how)
-        return Part(self.origin, self.taken, later.placed, _in_turn(self.how, *steps))
-
-    def __str__(self) -> str:
-        words = (self.origin, self.taken, self.how and f"({self.how})", self.placed and f"into {self.placed}")
-        return " ".join(filter(None, words))
-
-
-def _in_turn(*texts: str) -> str:
-    return ", then ".join(filter(None, texts))
-
-
 @dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     """A lazy, immutable tensor. Its values are read only when needed, and its methods return new tensors."""
@@ -68,7 +34,7 @@ class Tensor:
     form: Form = field(default=PLAIN, repr=False)
     origins: tuple[str, ...] = field(default=(), repr=False)
     """The paths that its values came from, the main one first. The ledger is built from these."""
-    parts: tuple[Part, ...] = field(default=(), repr=False)
+    parts: tuple[Trace, ...] = field(default=(), repr=False)
     """Which rows it has of each origin. Unlike `origins`, these keep the job's source's paths between steps."""
 
     def __repr__(self) -> str:

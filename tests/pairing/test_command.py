@@ -41,7 +41,13 @@ def test_a_fresh_v2_jasper_is_enough_to_convert_a_v1(folder):
         assert reply["status"] == "unchanged"
     else:
         assert set(JASPER) <= {rule["text"] for rule in reply["rules"]}
-        assert_equal(migrated(source=folder / "input.pt")["state_dict"], expected)
+        job = ("transform", "--model", folder / "input.pt", "--recipe", "migrate.yaml", "--output", "migrated.pt")
+        if folder.name == "twelve_blocks":
+            # No slot has state, so nothing shows whether the two dropped tensors had slots: 246 to 248 would be left.
+            assert "in several ways" in fails(3, *job)
+            job += ("--set", f"drop-keys.untrained={JASPER[0]}")
+        ok(*job)
+        assert_equal(torch.load("migrated.pt")["state_dict"], expected)
 
 
 def test_the_full_jasper_gives_jaspers_own_three_rules():

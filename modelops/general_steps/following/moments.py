@@ -10,11 +10,13 @@ from modelops.checkpoint.training import Optimizer
 from modelops.checkpoint.tree import holds_tensor, like, map_tensors, value_sha256
 from modelops.checkpoint.weights import AVERAGE_WORDS
 from modelops.general_steps.following.seating import CannotFollowError, Plan, Seat, Seating
-from modelops.tensors.data import Computed, Data
+from modelops.tensors.data import Data
 from modelops.tensors.tensor import Tensor
 
 _WEIGHT_WORDS = AVERAGE_WORDS | {"z", "ax", "master", "slow"}
 """State under such a name is a copy of the weights, so it is filled as they are, and not with 0."""
+_MOMENTS = ("exp_avg", "row_var", "col_var")
+"""State that is no scalar, even where it has one element."""
 
 
 def reseated(optimizer: Optimizer, plan: Plan, seating: Seating) -> Mapping[str, Any]:
@@ -46,7 +48,7 @@ def state_of(seat: Seat, seating: Seating) -> Mapping[str, Any]:
         if all(isinstance(it, Tensor) and it.shape == seating.shape((place, at)) for at, it in values.items()):
             is_count = name == "step"  # which has the shape of a parameter that is a single number
             state[name] = value if is_count else change.remake(key, values, _WEIGHT_WORDS.isdisjoint(words_in(name)))
-        elif str(name).startswith("exp_avg") or (value.numel > 1 if isinstance(value, Tensor) else holds_tensor(value)):
+        elif str(name).startswith(_MOMENTS) or (value.numel > 1 if isinstance(value, Tensor) else holds_tensor(value)):
             raise CannotFollowError(f"the axes of {key} change, and its {name} does not have its shape")
         elif len({it.sha256() if isinstance(it, Tensor) else value_sha256(it) for it in values.values()}) > 1:
             raise CannotFollowError(f"{key} joins parameters whose {name} differs")
@@ -60,10 +62,9 @@ def untied(node: Any) -> Any:
     seen: set[Data] = set()
 
     def own(path: str, tensor: Tensor) -> Tensor:
-        data = tensor.data
-        if data in seen:
-            return replace(tensor, data=Computed(data.dtype, data.size, data.position, data.chunks))
-        seen.add(data)
+        if tensor.data in seen:
+            return replace(tensor, data=tensor.data.copy())
+        seen.add(tensor.data)
         return tensor
 
     return map_tensors(node, own)

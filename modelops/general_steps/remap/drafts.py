@@ -9,7 +9,8 @@ from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import DType
-from modelops.tensors.tensor import PLAIN, Part, Tensor
+from modelops.tensors.parts import Trace
+from modelops.tensors.tensor import PLAIN, Tensor
 from modelops.tensors.views import Arranged, Arrangement, Demand, Reader
 
 
@@ -24,7 +25,7 @@ class Draft:
     inputs: tuple["Draft", ...] = ()
     demands: tuple[Demand, ...] = ()
     """For each input, what all the results of the match need of it."""
-    parts: tuple[Part, ...] = ()
+    parts: tuple[Trace, ...] = ()
     """The ledger's words for each move, and then for each fill."""
     copy: int = 0
     """How many earlier results of the match have the same values. Copies are not tied to each other."""
@@ -70,6 +71,6 @@ class Maker:
         if inputs:
             data = self._data.setdefault((plan, draft.copy, *(tensor.data for tensor in inputs)), data)
         moved = zip(plan.moves, draft.parts, strict=False)
-        parts = [earlier.then(part) for move, part in moved for earlier in inputs[move.source].parts]
+        parts = [each for move, part in moved for each in part.within(inputs[move.source].parts)]
         parts += [replace(part, how="filled with 0") if zero_fill else part for part in draft.parts[len(plan.moves) :]]
         return Tensor(draft.shape, data, inputs[0].form if inputs else PLAIN, origins, tuple(dict.fromkeys(parts)))

@@ -15,8 +15,8 @@ from modelops.general_steps.remap.drafts import Draft
 from modelops.general_steps.remap.matching import Match, Setting
 from modelops.general_steps.remap.rule import Piece, Term
 from modelops.tensors.dtypes import DTYPES, FLOATS, DType
+from modelops.tensors.parts import Bands, Trace
 from modelops.tensors.strides import dense_strides
-from modelops.tensors.tensor import Part
 from modelops.tensors.views import Arrangement, Demand, Fill, Filler, Move, constant
 
 Indices: TypeAlias = Mapping[str, int]
@@ -95,6 +95,8 @@ class Mover:
                 if tuple(indices.values()) not in match.members[term]:
                     missing = setting.key(term, match, indices)
                     raise InputError(f"{missing} is missing.", "a stack is numbered from 0, with no gap.")
+        if rule.targets and (others := [key for key in match.keys if self._state[key].dtype is None]):
+            raise InputError(f"{others[0]} is not a plain tensor.", "it can only be renamed or dropped.")
         self._lengths.infer({key: (term.pattern, self._state[key].shape) for term, _, key in self._members()})
         if unknown := [name for name in names if name not in known]:
             raise InputError(f"nothing gives the length of {some(unknown)} for {self._subject}.", "add it to `sizes`.")
@@ -111,7 +113,7 @@ class Mover:
                 value = next(value for name, value in fillers.items() if name in piece.names)
                 axis = max(range(len(factors)), key=lambda axis: len(factors[axis]), default=0)
                 fills.append(Fill(*self._box(piece, {}), value, axis))
-                filled.append(Part("", "", self._rows(piece, {}), f"filled with {value}"))
+                filled.append(Trace("", "", self._rows(piece, {}), f"filled with {value}", (), self._bands(piece, {})))
                 continue
             varying = rule.varying(source.term)
             steps = dense_strides(self._lengths.of(source.term.pattern.factors))
@@ -143,12 +145,17 @@ class Mover:
             starts.append(sum(known[part] for part in before) + at.get(name, 0))
         return tuple(starts) or (0,), tuple(1 if name in at else known[name] for name in piece.axes) or (1,)
 
-    def _part(self, source: Piece, target: Piece, at: Indices) -> Part:
+    def _part(self, source: Piece, target: Piece, at: Indices) -> Trace:
         before, after = ([name for name in piece.axes if name not in at] for piece in (source, target))
         taken, placed, old, new = self._rows(source, at), self._rows(target, at), source.term, target.term
         is_reshaped = not (taken or placed) and self._lengths.shape(old.pattern) != self._lengths.shape(new.pattern)
         how = f"{old.pattern.text} -> {new.pattern.text}" if before != after or is_reshaped else ""
-        return Part("", taken, placed, how)
+        return Trace("", taken, placed, how, self._bands(source, at), self._bands(target, at))
+
+    def _bands(self, piece: Piece, at: Indices) -> Bands:
+        grid = self._lengths.of(piece.term.pattern.factors)
+        axes = zip(grid, dense_strides(grid), *self._box(piece, at), strict=False)
+        return tuple((whole * step, start * step, (start + n) * step) for whole, step, start, n in axes if n < whole)
 
     def _rows(self, piece: Piece, at: Indices) -> str:
         """Say where a piece lies in its tensor, such as `rows 0:64`."""
@@ -170,8 +177,7 @@ class Mover:
         if len(dtypes) > 1:
             found = some({draft.dtype: f"{key} is {draft.dtype}" for key, draft in inputs.items()}.values())
             raise InputError(f"tensors of different types cannot be joined: {found}.", "cast them first.")
-        if (dtype := dtypes.pop() if dtypes else self._usual_dtype()) is None:
-            raise InputError(f"{self._match.keys[0]} is not a tensor.", "it can only be renamed or dropped.")
+        dtype = next(filter(None, dtypes), None) or self._usual_dtype()
         if dtype.packed_bits and (
             any(draft.shape[-1:] != shape[-1:] for draft in inputs.values())
             or any(move.strides[-1] != 1 or move.shape[-1] % shape[-1] for move in plan.moves)

@@ -35,11 +35,7 @@ def take_order(checkpoint: Checkpoint, works: Mapping[Place, Work], like: Parent
 
 def refuse_to_guess(checkpoint: Checkpoint, why: str) -> None:
     """Refuse a checkpoint with an optimizer that depends on the order of keys, which is unknown for this reason."""
-    if names := needing_order(checkpoint):
-        raise InputError(f"the optimizer in '{names[0]}' goes by position, and could be misaligned: {why}.", _WAY_OUT)
-
-
-def needing_order(checkpoint: Checkpoint) -> list[str]:
-    """The names of the optimizers whose state goes by position."""
-    optimizers = checkpoint.anatomy.optimizers
-    return [name_of(each.place) for each in optimizers if each.goes_by_position and holds_tensor(each.saved)]
+    for each in checkpoint.anatomy.optimizers:
+        if each.goes_by_position and holds_tensor(each.saved):
+            name = name_of(each.place)
+            raise InputError(f"the optimizer in '{name}' goes by position, and could be misaligned: {why}.", _WAY_OUT)

@@ -23,12 +23,14 @@ from modelops.engine.step import Effects, Params, step
 from modelops.general_steps.following import Change, followed, plain_networks, with_following
 from modelops.general_steps.remap.applying import Work, apply_rules
 from modelops.general_steps.remap.drafts import Draft, Maker
-from modelops.general_steps.remap.order import needing_order, refuse_to_guess, take_order
+from modelops.general_steps.remap.order import refuse_to_guess, take_order
 from modelops.general_steps.remap.rule import Rule
 from modelops.general_steps.remap.templates import Matcher, Template
 from modelops.tensors.tensor import Tensor
 
 _Pair = tuple[str, Tensor, Tensor]
+_RESTORED = "--reverse restores the keys, shapes and order."
+"""Lineage records hold this note, and later jobs look for it there."""
 
 
 class Remap(Params):
@@ -42,8 +44,9 @@ class Remap(Params):
     slots: Literal["declared", "sorted"] | None = Field(
         None, description="The order in which the optimizer's groups list their parameters, if both fit."
     )
-    needs_like: Literal["always", "optimizer"] | None = Field(
-        None, description="Refuse to run without --like: always, or if an optimizer needs it. --reverse sets this."
+    was_like: str | None = Field(None, description="A version of the old code, which is the `like` of the reverse.")
+    needs_like: Literal["always", "optimizer", "never"] | None = Field(
+        None, description="When to refuse to run without --like. --reverse sets this."
     )
 
     @model_validator(mode="after")
@@ -58,9 +61,8 @@ class Remap(Params):
 
 def _reverse(params: Remap) -> Remap:
     rules = tuple(rule.reverse() for rule in reversed(params.rules))
-    return params.model_copy(
-        update={"rules": rules, "like": None, "needs_like": "always" if params.like else "optimizer"}
-    )
+    like, need = Parent(params.was_like) if params.was_like else None, "always" if params.like else "optimizer"
+    return params.model_copy(update={"rules": rules, "like": like, "was_like": None, "needs_like": need})
 
 
 def _worked_out(checkpoint: Checkpoint, params: Remap) -> tuple[dict[Place, Work], list[str]]:
@@ -73,7 +75,7 @@ def _worked_out(checkpoint: Checkpoint, params: Remap) -> tuple[dict[Place, Work
     examples = apply_rules(params.rules, works)
     if params.like:
         take_order(checkpoint, works, params.like)
-    elif params.needs_like and any(work.has_placed_keys for work in works.values()):
+    elif params.needs_like == "optimizer" and any(work.has_placed_keys for work in works.values()):
         refuse_to_guess(checkpoint, "the rules do not say in which order the old code declares what they move")
     return works, examples
 
@@ -87,10 +89,11 @@ def _effects(checkpoint: Checkpoint, params: Remap) -> Effects:
         used = {source for draft in new.values() for source in draft.sources}
         # The ledger follows only tensors. Any other value is dropped under one name and added under another.
         values = [key for pair in moved.items() if new[pair[1]].dtype is None for key in pair]
+        remade = [source for key in made for source in new[key].sources]
         keys = {
-            "renames": [*moved, *(source for key in made for source in new[key].sources)],
+            "renames": [*moved, *remade],
             "changes": [*made, *values],
-            "drops": [*(old.keys() - used), *(source for key in made for source in new[key].sources[1:]), *values],
+            "drops": [*(old.keys() - used), *remade, *values],
             "adds": [*made, *values],
         }
         start = f"{pattern_for(place)}/" if place else ""
@@ -117,7 +120,7 @@ def _remap(checkpoint: Checkpoint, params: Remap) -> Checkpoint:
     return result.with_findings(
         Headline(f"{verb} by {counted(len(params.rules), 'rule')}" if params.rules else "Reordered the keys"),
         *map(Note, examples),
-        *([] if params.needs_like else [Note(_way_back(checkpoint, works, changes, params))]),
+        *([] if params.needs_like else [Note(_way_back(works, changes, params))]),
         Metric("elements.discarded", sum(count for work in works.values() for _, count in work.discarded)),
         Metric("elements.filled", sum(count for work in works.values() for _, count in work.filled)),
         *_claims(works.values(), maker),
@@ -174,9 +177,7 @@ def _ties(network: Network, wanted: set[str]) -> list[list[str]]:
     return [keys for keys in groups.values() if len(keys) > 1 and not wanted.isdisjoint(keys)]
 
 
-def _way_back(
-    checkpoint: Checkpoint, works: Mapping[Place, Work], changes: Mapping[Place, Change], params: Remap
-) -> str:
+def _way_back(works: Mapping[Place, Work], changes: Mapping[Place, Change], params: Remap) -> str:
     """Try the reverse on the result's keys and shapes, and say how it would end."""
     back = {place: Work.of(replace(work.network, state=changes[place].state)) for place, work in works.items()}
     try:
@@ -191,9 +192,12 @@ def _way_back(
             return f"--reverse would not restore the keys and shapes: it differs in {some(lost)}."
     if params.like or any(list(old) != list(new) for old, new in pairs):
         return "--reverse restores the keys and shapes, but their order only with --like."
-    if any(work.has_placed_keys for work in back.values()) and needing_order(checkpoint):
-        return "--reverse restores the keys, shapes and order. With this optimizer it still needs --like."
-    return "--reverse restores the keys, shapes and order."
+    return _RESTORED
+
+
+def promise_the_order(notes: Collection[str]) -> bool:
+    """Whether a job's notes say of each of its remaps that the reverse restores the order of the keys."""
+    return {note for note in notes if note.startswith("--reverse ")} == {_RESTORED}
 
 
 def _claims(works: Collection[Work], maker: Maker) -> Iterator[Finding]:

@@ -60,6 +60,8 @@ class Template:
         key = self.literals[0]
         for placeholder, after in zip(self.placeholders, self.literals[1:], strict=True):
             text = placeholder.text(values)
+            if placeholder.arithmetic and int(text) < 0:
+                raise InputError(f"<{placeholder.arithmetic.text}> in {self.text} would be {text}.", "narrow `for`.")
             key += text + after if text or key[-1:] not in ("", ".") else after.removeprefix(".")
         return key
 

@@ -53,7 +53,7 @@ def _stale(old: Copy, source: Checkpoint, result: Checkpoint) -> Iterator[str]:
     heir = next((net for net in anatomy.leaders.values() if any(_from(it, keys) for it in net.tensors.values())), None)
     if not heir or not any(_from(it, twins) for key, it in copy.tensors.items() if key.startswith(old.ema.prefix)):
         return
-    is_moved = any(_from(tensor, keys) not in (key, None) for key, tensor in heir.tensors.items())
+    is_moved = any(_from(tensor, keys) not in (key, None) or _moves(tensor) for key, tensor in heir.tensors.items())
     if not is_moved and shapes_of(heir.state) == shapes_of(plain.state):
         return
     pairs = (it for it in anatomy.followers if (it.ema.place, it.ema.prefix) == (old.ema.place, old.ema.prefix))
@@ -67,6 +67,12 @@ def _stale(old: Copy, source: Checkpoint, result: Checkpoint) -> Iterator[str]:
         origins = {key: {_from(new.plain.tensors[key], keys), _from(twin, twins)} for key, twin in new.twins.items()}
         if crossed := [key for key, both in origins.items() if len(both - {None}) > 1]:
             yield f"{old.ema.name} has the average of another weight under {some(crossed, 3)}"
+        elif unlike := [key for key, twin in new.twins.items() if _moves(twin) != _moves(new.plain.tensors[key])]:
+            yield f"{old.ema.name} has its elements in another order in {some(unlike, 3)}"
+
+
+def _moves(tensor: Tensor) -> set[tuple[str, str, str]]:
+    return {(part.taken, part.placed, part.how) for part in tensor.parts if not part.is_plain}
 
 
 def _from(tensor: Tensor, keys: Mapping[str, str]) -> str | None:

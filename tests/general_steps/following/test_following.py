@@ -271,3 +271,21 @@ def test_a_schedule_free_optimizer_stays_while_it_is_in_training_mode(flags):
     assert "--accept training-mode" in refusal(3, tree, *flags)
     group["train_mode"] = False
     assert_same(apply(tree, *flags)[0], {"model": weights(1)})
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_graft_keeps_the_ties_of_the_base_and_so_its_slots(is_tied):
+    net, values = torch.nn.ModuleDict({name: torch.nn.Linear(3, 3, bias=False) for name in "abc"}), torch.rand(3, 3)
+    if is_tied:
+        net.c.weight = net.a.weight
+    optimizer = torch.optim.AdamW(net.parameters())
+    sum(weight.square().sum() for weight in net.parameters()).backward()
+    optimizer.step()
+    torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict()}, "in.pt")
+    torch.save({"a.weight": values, "c.weight": values.clone() if is_tied else values}, "donor.pt")
+    ok("transform", "--model", "in.pt", "--apply", "graft", "--donor", "donor.pt", "--take", ".", "--output", "out.pt")
+    found = torch.load("out.pt")
+    a, c = found["model"]["a.weight"], found["model"]["c.weight"]
+    assert torch.equal(a, values) and torch.equal(c, values) and (a.data_ptr() == c.data_ptr()) == is_tied
+    optimizer.load_state_dict(found["optimizer"])
+    assert [weight is net.b.weight for weight in optimizer.state] == [True]

@@ -123,6 +123,7 @@ def test_a_rule_gives_what_torch_gives_and_is_undone(remap, state, rule, expecte
         ("{from: {e.0.w: a}, to: {x: a+b}, sizes: {b: 1}, fill: {b: 0.5}}", ["cannot be filled with 0.5"]),
         ("{from: {q.bias: (a+b) (c+d)}, to: {}}", ["more than one sum"]),
         ("{from: {q.bias: (2 d)}, to: {x: d 2}}", ["give it a name"]),
+        ("{from: e.<i>.w, to: e.<i-1>.w, for: {i: 3}}", ["<i-1> in e.<i-1>.w would be -1"]),
         ("{from: a, to: b, size: {}}", ["did you mean 'sizes'"]),
     ],
 )
@@ -246,6 +247,56 @@ def test_a_reverse_that_would_guess_an_optimizers_order_asks_for_like(remap):
     torch.testing.assert_close(back["optimizer"]["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
 
+def trained(names):
+    torch.manual_seed(0)
+    net = nn.ModuleDict({name: nn.Linear(3, 4) for name in names})
+    optimizer = torch.optim.AdamW(net.parameters())
+    sum(weight.square().sum() for weight in net.parameters()).backward()
+    optimizer.step()
+    torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict()}, "in.pt")
+    return modelops.import_checkpoint("in.pt", name="net")
+
+
+def test_a_version_that_the_same_rules_made_goes_back_without_like(remap, store):
+    first = trained("qk")
+    remap.write(FUSE, slots="declared")
+    modelops.transform("net@v1", recipe="r.yaml")
+    assert modelops.transform("net@v2", recipe="r.yaml", reverse=True).digest == first.digest
+    ok("verify", "net@v3", "--replay")
+    remap.write(FUSE.replace("<m*>.q.<p>: q ..., <m*>.k.<p>: k ...", "<m*>.k.<p>: k ..., <m*>.q.<p>: q ..."))
+    assert "--like" in fails(2, "transform", "--model", "net@v2", "--recipe", "r.yaml", "--reverse")
+
+
+def test_a_recipe_can_name_the_old_code_where_its_reverse_gives_another_order(remap, store):
+    first = trained("kq")
+    remap.write(FUSE)
+    modelops.transform("net@v1", recipe="r.yaml")
+    assert "--like" in fails(2, "transform", "--model", "net@v2", "--recipe", "r.yaml", "--reverse")
+    remap.write(FUSE, was_like="net@v1")
+    assert modelops.transform("net@v2", recipe="r.yaml", reverse=True).digest == first.digest
+    ok("verify", "net@v3", "--replay")
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("axes", ["(h %s) i", "(h i) %s", "%s h i"])
+def test_the_ledger_shows_what_a_split_loses_of_a_join(remap, axes, steps):
+    q, k, v, qkv = (axes % name for name in ("q", "k", "v", "(q+k+v)"))
+    sizes = "sizes: {h: 2, q: 2, k: 2}"
+    join = f"{{from: {{q: {q}, k: {k}, v: {v}}}, to: {{qkv: {qkv}}}, {sizes}}}"
+    split = f"{{from: {{qkv: {qkv}}}, to: {{x: {k}, y: {v}}}, {sizes}, discard: [q]}}"
+    shape = (2, 2, 2) if axes.startswith("%") else (4, 2)
+    torch.save(old := {name: torch.rand(shape) for name in "qkv"}, "in.pt")
+    remap.write(join, split)
+    if steps == 2:
+        remap.write(join)
+        Path("r.yaml").write_text(Path("r.yaml").read_text() + f"  - {{step: remap, with: {{rules: [{split}]}}}}\n")
+    assert_same(remap.run("in.pt", "out.pt"), {"x": old["k"], "y": old["v"]})
+    found = {
+        row["path"]: [part["origin"] for part in row.get("parts", ())] or row["action"] for row in remap.reply["ledger"]
+    }
+    assert found == {"x": ["k"], "y": ["v"], "q": "dropped"}
+
+
 def test_a_reverse_that_parts_a_modules_keys_asks_for_like_too(remap):
     net = nn.ModuleDict({name: nn.Linear(3, 3, bias=False) for name in "abc"})
     optimizer = torch.optim.AdamW(net.parameters())
@@ -264,6 +315,23 @@ def test_a_step_with_no_reverse_is_named(remap):
 def test_values_that_are_no_tensors_are_renamed_too(remap):
     found = remap({"a.w": A, "a.b": B, "a._extra_state": {"n": 1}}, "{from: a.<p>, to: b.<p>}")
     assert list(found) == ["b.w", "b.b", "b._extra_state"] and found["b._extra_state"] == {"n": 1}
+    assert "not a plain tensor" in remap(found, "{from: {b._extra_state: o i}, to: {b.x: i o}}", code=2)
+
+
+def test_an_average_that_only_some_rules_match_is_refused(remap):
+    square = numbered(3, 3)
+    state = {f"{copy}.{n}.weight": square + at for at, copy in enumerate(["model", "ema"]) for n in "ab"}
+    turn = "{from: {%s.weight: o i}, to: {%s.weight: i o}}"
+    first, second = turn % ("model.a", "model.a"), turn % ("model.b", "model.b")
+    assert_same(remap({"state_dict": state}, first, second)["state_dict"], {key: it.T for key, it in state.items()})
+    said = remap({"state_dict": state}, turn % ("<m>.a", "<m>.a"), second, code=3)
+    assert "elements in another order in b.weight" in said
+
+
+def test_factored_state_is_refused_even_for_a_single_row(remap):
+    state = {0: {"step": torch.tensor(1.0), "row_var": torch.ones(1, 1), "col_var": torch.ones(1, 3)}}
+    saved = {"model": {"a.weight": A[:1]}, "optimizer": {"state": state, "param_groups": [{"params": [0]}]}}
+    assert "row_var" in remap(saved, "{from: {a.weight: o i}, to: {a.weight: i o}}", code=3)
 
 
 def test_a_result_goes_to_its_first_sources_shard(remap):
