@@ -6,6 +6,7 @@ import typer
 
 from modelops.base.text import without_credentials
 from modelops.cli import options
+from modelops.cli.history import Expect
 from modelops.cli.replies import Reply, columns
 
 
@@ -15,9 +16,7 @@ def copy(
     output: Annotated[str | None, typer.Option("--output", metavar="FOLDER", help="A new folder, instead.")] = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The model. Else the source's.")] = None,
     alias: options.Alias = None,
-    expect: Annotated[
-        str | None, typer.Option("--expect", metavar="FINGERPRINT", help="Fail on any other fingerprint.")
-    ] = None,
+    expect: Expect = None,
     accept: options.Accept = None,
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:

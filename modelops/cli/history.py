@@ -16,6 +16,8 @@ from modelops.cli.result_text import check_lines, with_layout
 if TYPE_CHECKING:
     from modelops.registry.relatives import Relative
 
+Expect = Annotated[str | None, typer.Option("--expect", metavar="FINGERPRINT", help="Fail on any other fingerprint.")]
+
 
 def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply:
     """Draw a version's ancestors and descendants."""
@@ -69,9 +71,7 @@ def _label(relative: Relative) -> str:
 
 def verify(
     ref: options.Ref,
-    expect: Annotated[
-        str | None, typer.Option("--expect", metavar="FINGERPRINT", help="Fail on any other fingerprint.")
-    ] = None,
+    expect: Expect = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also derive it again from its parents.")] = False,
     plugins: options.Plugins = None,
     file: options.File = None,

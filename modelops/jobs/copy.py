@@ -77,7 +77,7 @@ class Original:
         """Make the checks that need no tensor to be read."""
         name = origin.version.name if origin.version else "NAME"
         hint = f"register it with {command('import', origin.label, '--name', name)}, and copy the result."
-        if origin.stored is None:
+        if not origin.has_records:
             raise InputError(f"modelops did not make {origin.label}, so it has no manifest to check a copy by.", hint)
         stored = require_listed(origin)
         if problems := fingerprint_problems(stored.fingerprint, expect):

@@ -232,6 +232,8 @@ def test_damage_is_found_on_a_rerun_on_either_side(dev, prod):
     assert (anew["status"], anew["version"]) == ("created", 2) and "net@v1 is damaged" in anew["warnings"][0]
     flip(next(stored_file(dev, 4, "data").glob("*.safetensors")))
     assert "tensor b.weight differs" in fails(3, *command)
+    shutil.rmtree(stored_file(dev, 4, ""))
+    assert "does not exist" in fails(3, *command) and cli("verify", "net@v4").code == 3
 
 
 def test_output_replaces_nothing(dev):

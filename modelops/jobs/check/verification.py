@@ -61,7 +61,7 @@ class Verification:
 
 def verify_origin(origin: Origin, file: str | None) -> Verification:
     """Read every stored byte against what was recorded."""
-    if origin.stored is None:
+    if not origin.has_records:
         return _verify_unrecorded(origin, file)
     of_files: list[str] = []
     of_contents: list[str] = []

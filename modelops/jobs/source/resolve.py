@@ -76,6 +76,11 @@ class Origin:
         return self.folder if self.version or self.is_held else None
 
     @property
+    def has_records(self) -> bool:
+        """Whether there is a `stored`. The tags answer first, so that a version whose files are gone counts too."""
+        return (self.version is not None and self.version.has_our_tags) or self.stored is not None
+
+    @property
     def recorded_digest(self) -> str | None:
         if self.stored is None:
             return None

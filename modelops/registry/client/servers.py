@@ -49,7 +49,7 @@ def require_reachable(uri: str) -> None:
         pass  # it is there, and the client's first call will say what is wrong
     except requests.RequestException as error:
         cause = "it did not answer in time" if isinstance(error, requests.Timeout) else "the connection failed"
-        hint = "check MLFLOW_TRACKING_URI or --tracking-uri, and that the server is running."
+        hint = "check that URI (by default, MLFLOW_TRACKING_URI), and that the server is running."
         if uri.startswith("https:") and not settings.client_cert_path:
             hint += " If it wants a client certificate, set MLFLOW_TRACKING_CLIENT_CERT_PATH."
         raise StoreError(f"cannot reach the MLflow server at {without_credentials(uri)}: {cause}.", hint) from None
