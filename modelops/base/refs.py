@@ -4,12 +4,16 @@ import os
 import re
 from dataclasses import dataclass
 from typing import TypeAlias
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from modelops.base.errors import InputError
 from modelops.base.text import short_text, without_credentials
 
-_FORMS = "a ref is NAME@v1, NAME@ALIAS, NAME@latest, models:/NAME/1, runs:/RUN/PATH, s3://..., https://... or a path."
+_FORMS = (
+    "a ref is NAME@v1, NAME@ALIAS, NAME@latest, models:/NAME/1, runs:/RUN/PATH, hf://OWNER/REPO, s3://..., https://... "
+    "or a path."
+)
+_HUB = re.compile(r"hf://([\w.\-]+/[\w.\-]+)(?:@(refs/pr/[0-9]+|[^/\s]+))?(?:/(.*))?", re.I)
 _ALIAS = re.compile(r"[\w\-]{1,255}")
 _NUMBER = re.compile(r"[vV]([0-9]+)")
 _SELECTOR = re.compile(f"{_ALIAS.pattern}|{_NUMBER.pattern}")
@@ -49,6 +53,29 @@ class FileRef:
         return without_credentials(self.uri)
 
 
+@dataclass(frozen=True)
+class HubPath:
+    """A place in a model repository on the Hugging Face Hub."""
+
+    repo: str
+    revision: str | None = None
+    path: str = ""
+
+    @classmethod
+    def parse(cls, uri: str) -> "HubPath":
+        found, hint = (
+            _HUB.fullmatch(uri),
+            "write hf://OWNER/REPO[@REVISION][/PATH], such as hf://openai-community/gpt2.",
+        )
+        if not found or found[1].partition("/")[0] in ("models", "datasets", "spaces", "buckets"):
+            raise InputError(f"'{without_credentials(uri)}' does not name a model repository on the Hub.", hint)
+        return cls(found[1], found[2] and unquote(found[2]), (found[3] or "").strip("/"))
+
+    def __str__(self) -> str:
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"hf://{self.repo}{revision}/{self.path}".rstrip("/")
+
+
 Ref: TypeAlias = VersionRef | ArtifactRef | FileRef
 
 
@@ -67,6 +94,8 @@ def parse_ref(ref: str | os.PathLike[str]) -> Ref:
             if not _RUN_ID.fullmatch(run := rest.strip("/").partition("/")[0]):
                 raise InputError(f"{short_text(run)} is not a run's id.", _FORMS)
             return ArtifactRef(f"runs:/{rest.strip('/')}")
+        if scheme == "hf":
+            return FileRef(str(HubPath.parse(text)))
         if scheme in ("s3", "http", "https", "file") and rest.startswith("/"):
             return FileRef(f"{scheme}:/{rest}")
         raise InputError(f"modelops cannot read '{without_credentials(text)}'.", _FORMS)

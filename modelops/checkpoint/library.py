@@ -1,7 +1,7 @@
 """Asking transformers what a class expects, by building it on the meta device. No other module imports it.
 
-No tensor is read, and no code from a model's folder or from the Hub is run. Some of what is used here is not public,
-so the extra `hf` bounds the version.
+Only `outputs` reads tensors. No code from a model's folder or from the Hub is run. Some of what is used here is not
+public, so the extra `hf` bounds the version.
 """
 
 import copy
@@ -9,16 +9,19 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from modelops.base.text import some
 from modelops.checkpoint.config import Config, class_name, nested
+from modelops.tensors.dtypes import Array
 from modelops.tensors.tensor import Tensor
 
 EXTRA = "pip install 'modelops[hf]'"
@@ -30,6 +33,15 @@ _TASKS = {
     "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM",
 }
 """PEFT's task types, as transformers' auto classes call them."""
+PIPELINES = {
+    "text-classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION",
+    "zero-shot-classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION",
+    "token-classification": "MODEL_FOR_TOKEN_CLASSIFICATION",
+    "text-generation": "MODEL_FOR_CAUSAL_LM",
+    "fill-mask": "MODEL_FOR_MASKED_LM",
+    "feature-extraction": "MODEL",
+}
+"""The text pipelines that MLflow serves, each with transformers' table of the classes that it runs."""
 _MAX_LAYERS = 10_000
 _one_at_a_time = threading.RLock()
 
@@ -112,6 +124,54 @@ def class_for_task(config: Config, task: str) -> str | None:
         return found if isinstance(found, str) else None
 
 
+def pipelines_of(config: Config) -> list[str]:
+    """Those of `PIPELINES` that run the config's class. Raises `CannotAskError`."""
+    with _asking(config) as model:
+        auto, name = import_module("transformers.models.auto.modeling_auto"), type(model).__name__
+        tables = {task: getattr(auto, f"{table}_MAPPING_NAMES").values() for task, table in PIPELINES.items()}
+        return [task for task, names in tables.items() if name in names and model.main_input_name == "input_ids"]
+
+
+def require_tokenizer(folder: Path) -> None:
+    """Raise `CannotAskError` unless the folder has a tokenizer that transformers loads with its own code."""
+    with _guarded("transformers"):
+        auto = import_module("transformers.models.auto.tokenization_auto")
+        if auto.get_tokenizer_config(folder, local_files_only=True).get("auto_map"):
+            raise CannotAskError("its tokenizer is remote code, which modelops never runs")
+        tokenizer = auto.AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        # Without its files, transformers makes a tokenizer that knows no word.
+        names = tokenizer.vocab_files_names.values()
+        if names and not any((folder / name).exists() for name in (*names, "tokenizer.json")):
+            raise CannotAskError("it has no tokenizer. Give the files of one with --with")
+
+
+def outputs(config: Config, tensors: Mapping[str, Tensor], tokens: Sequence[Sequence[int]]) -> Array:
+    """Load the model as `from_pretrained` would, and run it on each sequence. Raises `CannotAskError`.
+
+    Returns all of its logits in one flat array or, if it has no head, its last states.
+    """
+    with _asking(config) as empty:
+        if empty.main_input_name != "input_ids":
+            raise CannotAskError(f"{type(empty).__name__} takes {empty.main_input_name}, and not token ids")
+    if problems := loading(config, tensors).problems:
+        raise CannotAskError(f"{type(empty).__name__} does not load it ({some(problems, 2)})")
+    import torch
+
+    state = {key: torch.from_numpy(item.numpy()).to(getattr(torch, item.dtype.name)) for key, item in tensors.items()}
+    with _guarded("transformers"), torch.no_grad(), ExitStack() as stack:
+        bars = import_module("transformers.utils.logging")
+        stack.callback(bars.set_tqdm_hook, bars.set_tqdm_hook(lambda _, args, __: bars.EmptyTqdm(*args)))
+        model = type(empty).from_pretrained(
+            None, config=copy.deepcopy(empty.config), state_dict=state, dtype="auto", attn_implementation="eager"
+        )
+        inputs, found = ["input_ids", "decoder_input_ids"][: 1 + model.config.is_encoder_decoder], []
+        for sequence in tokens:
+            output = model(**dict.fromkeys(inputs, torch.tensor([sequence])), return_dict=True)
+            arrays = {name: item for name, item in output.items() if isinstance(item, torch.Tensor)}
+            found += [item for name, item in arrays.items() if "logits" in name] or arrays.values()
+        return torch.cat([item.double().flatten() for item in found]).numpy()
+
+
 def kept_in_float32(config: Config, tensors: Mapping[str, Tensor], dtype: str) -> list[str]:
     """The keys that the config's class keeps in float32 when it is loaded as `dtype`. Raises `CannotAskError`."""
     if "_diffusers_version" in config and is_installed("diffusers"):
@@ -155,19 +215,26 @@ def _guarded(library: str) -> Iterator[None]:
     with _one_at_a_time:
         try:
             import_module(library)
-            logger = logging.getLogger(library)
-            level = logger.level
-            logger.setLevel(logging.CRITICAL)
-            try:
+            with quiet(library):
                 yield
-            finally:
-                logger.setLevel(level)
         except CannotAskError:
             raise
         except Exception as error:
             raise CannotAskError(
                 f"{library} failed: {type(error).__name__}: {' '.join(str(error).split()):.300}"
             ) from error
+
+
+@contextmanager
+def quiet(library: str) -> Iterator[None]:
+    """Keep the remarks of a library that has been imported out of the log."""
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @lru_cache(maxsize=4)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from modelops.base.errors import InputError
+from modelops.base.refs import HubPath
 from modelops.base.text import without_credentials
 
 _AZURE_SCHEMES = ("wasb", "wasbs", "abfs", "abfss")
@@ -51,4 +52,18 @@ def _parts(place: str) -> tuple[str, ...] | None:
         return None
     if "\\" in url.netloc or ".." in re.split(r"[/\\?#]", unquote(unquote(place))):
         return None
+    if url.scheme == "hf":
+        return _hub_parts(place, url)
     return (url.scheme, authority(url), *filter(None, url.path.split("/")))
+
+
+def _hub_parts(place: str, url: SplitResult) -> tuple[str, ...] | None:
+    """Owner, repository, revision and path, so that a repository as a prefix covers all of its revisions."""
+    if not url.path.strip("/"):
+        return ("hf", *filter(None, [url.netloc.lower()]))
+    try:
+        found = HubPath.parse(place)
+    except InputError:
+        return None
+    revision = found.revision or ("main" if found.path else "")
+    return ("hf", *found.repo.lower().split("/"), *filter(None, [revision, *found.path.split("/")]))

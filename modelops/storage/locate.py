@@ -4,6 +4,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from modelops.base.errors import InputError
+from modelops.base.refs import HubPath
 from modelops.base.text import without_credentials
 from modelops.storage.fence import Fence
 from modelops.storage.local import LocalLocation
@@ -23,6 +24,11 @@ def locate(uri: str, fence: Fence) -> Location:
 
             fence.require_inside(uri)
             return HttpLocation(uri, fence)
+        if uri.startswith("hf://"):
+            from modelops.storage.hub import HubLocation
+
+            fence.require_inside(uri)
+            return HubLocation.pinned(HubPath.parse(uri))
         path = Path(unquote(urlsplit(uri).path) if uri.startswith("file:") else uri)
     except ValueError as error:
         raise InputError(f"{without_credentials(uri)} is not a valid URL: {error}.") from None

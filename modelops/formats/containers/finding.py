@@ -50,7 +50,24 @@ def model_folder(files: Files, entry: str | None, decoder: Decoder, *, is_stored
         )
     if is_stored:
         return replace(model, files=everything)
-    return replace(model, left_behind=[*dict.fromkeys(hidden.values()), *links])
+    model = replace(model, left_behind=[*dict.fromkeys(hidden.values()), *links])
+    return _without_spare_weights(model) if files.root.uri.startswith("hf://") else model
+
+
+def _without_spare_weights(model: Container) -> Container:
+    """A model on the Hub, without the other copies of its weights, which are often most of a repository."""
+    files = model.files
+    size = sum(files.sizes[path] for path in model.weight_files)
+    # Beside an adapter, other weights are no copy: they were trained with it.
+    others = other_checkpoints(model) if model.kind != "peft" and not model.flavours else []
+    spare = {*model.stale, *(path for path in others if path.startswith("original/") or 4 * files.sizes[path] >= size)}
+    return replace(
+        model,
+        files=files.within("", (path for path in files.paths if path not in spare)),
+        carried=tuple(path for path in model.carried if path not in spare),
+        stale=(),
+        left_behind=[*sorted(spare), *model.left_behind],
+    )
 
 
 def found_again(files: Files, written: Arrangement, decoder: Decoder) -> Container:
@@ -81,6 +98,11 @@ def whole_checkpoints(files: Files, pieces: Mapping[str, UnsupportedError], is_o
 def stands_for_a_folder(path: str) -> bool:
     name = posixpath.basename(path)
     return name == ".metadata" or (name.endswith(".json") and Naming.of(name) is not None)
+
+
+def is_variant(entry: str) -> bool:
+    """Whether a weight file is one that a library loads only on request, such as `model.fp16.safetensors`."""
+    return (naming := Naming.of(posixpath.basename(entry))) is not None and naming.variant is not None
 
 
 def other_checkpoints(model: Container) -> list[str]:

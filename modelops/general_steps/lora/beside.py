@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from modelops.base import limits
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import Config, parse_json
 from modelops.checkpoint.network import Network
 from modelops.formats.containers.folders.folder import may_be_weights
 from modelops.tensors.data import Data
+from modelops.tensors.tensor import Tensor
 
 _VOCABULARY = re.compile(r"(tokenizer|vocab)\.json|vocab\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model")
 _TOKENIZER = re.compile(
@@ -47,18 +50,24 @@ class Beside:
         has_modules = posixpath.join(self.folder, _MODULES) in self.base.carried
         settings = [name for name in files if _SETTINGS.fullmatch(name) or (has_modules and _SENTENCES.fullmatch(name))]
         found = {posixpath.join(self.folder, name): files[name] for name in settings}
-        # A tokenizer that was given with --with wins.
-        if not _has_vocabulary(self.base.sidecars):
-            folder = _tokenizer_folder(self.base, self.folder)
-            found |= {posixpath.join(folder, name): data for name, data in _tokenizer(self.adapter, self.home).items()}
+        tokenizer = _tokenizer(self.adapter, _tokenizer_folders(self.adapter, self.home)[0])
+        folders = _tokenizer_folders(self.base, self.folder)
+        # A tokenizer that was given with --with wins. It is at the top of the folder already.
+        if _has_vocabulary(given := self.base.sidecars):
+            tokenizer = {name: _as_data(given[name]) for name in filter(_TOKENIZER.fullmatch, given)}
+            folders = list(filter(None, folders))
+        found |= {posixpath.join(folder, name): data for folder in folders for name, data in tokenizer.items()}
         return {path: data for path, data in found.items() if self.base.configs and path not in self.base.sidecars}
 
     @property
     def dropped(self) -> list[str]:
         """The base's tokenizer, if the adapter brings a whole one. A file left over would be read with the new ones."""
-        folder = _tokenizer_folder(self.base, self.folder)
-        is_whole = _has_vocabulary(self.taken)
-        return [posixpath.join(folder, name) for name in _tokenizer(self.base, self.folder) if is_whole]
+        return self._old_tokenizer if _has_vocabulary(self.taken) else []
+
+    @property
+    def _old_tokenizer(self) -> list[str]:
+        folders = _tokenizer_folders(self.base, self.folder)
+        return [posixpath.join(folder, name) for folder in folders for name in _tokenizer(self.base, folder)]
 
     @property
     def gives_tokenizer(self) -> bool:
@@ -66,7 +75,7 @@ class Beside:
 
     @property
     def leaves_old_tokenizer(self) -> bool:
-        return _has_vocabulary(_tokenizer(self.base, self.folder)) and not self.gives_tokenizer
+        return _has_vocabulary(self._old_tokenizer) and not self.gives_tokenizer
 
     def put_into(self, result: Checkpoint) -> Checkpoint:
         dropped = self.dropped
@@ -117,12 +126,15 @@ def _inside(checkpoint: Checkpoint, folder: str) -> dict[str, Data]:
     return {path.removeprefix(start): data for path, data in checkpoint.carried.items() if path.startswith(start)}
 
 
-def _tokenizer_folder(checkpoint: Checkpoint, usual: str) -> str:
-    """Where the tokenizer is. An MLflow model and a pipeline keep it apart from the weights."""
+def _tokenizer_folders(checkpoint: Checkpoint, usual: str) -> list[str]:
+    """Where the tokenizer is. A pipeline keeps it apart from the weights, and an MLflow model may have it twice."""
     found = {posixpath.dirname(path) for path in checkpoint.carried if _VOCABULARY.fullmatch(posixpath.basename(path))}
-    return found.pop() if len(found) == 1 else usual
+    return sorted(found if len(found) == 1 else found & {usual, "components/tokenizer"}) or [usual]
 
 
-def _tokenizer(checkpoint: Checkpoint, usual: str) -> dict[str, Data]:
-    files = _inside(checkpoint, _tokenizer_folder(checkpoint, usual))
-    return {name: data for name, data in files.items() if _TOKENIZER.fullmatch(name)}
+def _tokenizer(checkpoint: Checkpoint, folder: str) -> dict[str, Data]:
+    return {name: data for name, data in _inside(checkpoint, folder).items() if _TOKENIZER.fullmatch(name)}
+
+
+def _as_data(content: bytes) -> Data:
+    return Tensor.from_numpy(np.frombuffer(content, np.uint8)).data

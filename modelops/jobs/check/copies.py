@@ -1,5 +1,6 @@
 """Copying a source's files as they are, and checking the copy."""
 
+import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -10,12 +11,13 @@ from modelops.checkpoint.findings import Check, Finding, warning
 from modelops.engine.ledger import Contents, sidecar_hashes
 from modelops.engine.non_finite import non_finite_findings
 from modelops.engine.runner import layout_findings, size_metrics
-from modelops.formats.containers.container import FileTable
+from modelops.formats.containers.container import FileTable, with_small_files
 from modelops.formats.containers.finding import found_again
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.jobs.check.integrity import check_source, file_problems, require_intact, source_problems
 from modelops.jobs.check.load import load_findings
 from modelops.jobs.source.source import Source
+from modelops.jobs.source.wrapping import Wrapping
 from modelops.records.manifest import Manifest
 from modelops.records.written import Written
 from modelops.registry.artifacts.version_files import own_mlmodel
@@ -57,14 +59,22 @@ def copy_verified(source: Source, folder: Location) -> list[str]:
 
 
 def check_import(source: Source, given: Mapping[str, bytes], folder: Location, table: FileTable) -> Written:
-    """Check an import's copy. Its digest is taken from the copy, so it describes what was written."""
-    container, original = source.container, source.checkpoint
+    return write_import(source, given, folder, Wrapping(source.container), table)
+
+
+def write_import(
+    source: Source, given: Mapping[str, bytes], folder: Location, wrapping: Wrapping, table: FileTable | None = None
+) -> Written:
+    """Copy a source and check the copy. The digest is taken from the copy, so it describes what was written."""
+    container, original, inner = source.container, source.checkpoint, wrapping.folder
+    table = table or copy_source(source, folder.child(inner) if inner else folder, given)
     if any(table[name].sha256 != container.files.sha256(path) for name, path in _copied(source, given).items()):
         raise StoreError(f"{source.label} changed while it was being read.", "run it again.")
+    table = with_small_files({posixpath.join(inner, name): table[name] for name in table}, wrapping.files, folder)
     with closing(Files(folder, is_read_once=True)) as files:
-        copy = found_again(files, container, container.decoder)
+        copy = found_again(files, wrapping.arrangement, container.decoder)
         contents = Contents.of(copy.checkpoint)
-        carried = original.carried if given else contents.carried
+        carried = original.carried if given or inner else contents.carried
         as_found = replace(contents, sidecars=sidecar_hashes(original.sidecars), carried=carried)
         if (intact := check_source(source, as_found)).outcome == "failed":
             return Written([intact], None)
@@ -73,7 +83,7 @@ def check_import(source: Source, given: Mapping[str, bytes], folder: Location, t
             *source.warnings(),
             intact,
             Check("the stored copy reads back", "passed", "every tensor was read from it and hashed"),
-            *(advice := list(_as_advice(copy.usable.without_unknown()))),
+            *(advice := list(_structure(copy.usable.without_unknown(), is_served=bool(inner)))),
             *size_metrics(contents, advice),
             *non_finite_findings(contents),
         ]
@@ -82,11 +92,14 @@ def check_import(source: Source, given: Mapping[str, bytes], folder: Location, t
         return replace(written, format=copy.format, is_program=copy.checkpoint.is_program)
 
 
-def _as_advice(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Run the structural checks, with failures as warnings: a faulty checkpoint must be importable to be mended."""
+def _structure(checkpoint: Checkpoint, *, is_served: bool) -> Iterator[Finding]:
+    """Run the structural checks. A faulty checkpoint must be importable to be mended, so a failure is a warning.
+
+    That does not hold for one that `is_served`, which would make its predictions with random weights.
+    """
     try:
         for finding in (*layout_findings(checkpoint), *load_findings(checkpoint)):
-            if isinstance(finding, Check) and finding.outcome == "failed":
+            if isinstance(finding, Check) and finding.outcome == "failed" and not is_served:
                 yield warning(f"It fails the check '{finding.name}': {finding.detail}")
             else:
                 yield finding
