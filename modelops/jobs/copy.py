@@ -8,7 +8,7 @@ from typing import Literal
 
 from modelops.base.errors import CheckError, InputError
 from modelops.base.text import command, some
-from modelops.checkpoint.findings import Check
+from modelops.checkpoint.findings import Check, require_passed
 from modelops.jobs.check.transit import copy_checked, require_sound
 from modelops.jobs.check.verification import (
     EXPECTED,
@@ -33,6 +33,7 @@ from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, job_versions, tag_version
 from modelops.registry.publish.attempts import chore, tidy_up
 from modelops.registry.publish.drafts import Job, draft_version, finish_run
+from modelops.registry.publish.evaluations import failed_gates
 from modelops.registry.runs import Run
 from modelops.storage.local import LocalLocation
 from modelops.storage.names import EscapedNames, stored_path
@@ -108,6 +109,8 @@ class Original:
 
     def to_registry(self, target: Store, name: str, alias: str | None, accept: Collection[str]) -> Copied:
         job, warnings = self._job(target, name), list[str]()
+        if alias and self.origin.version:
+            _require_no_failed_gate(self.store, self.origin.version)
         if version := self._earlier_copy(target, job, warnings):
             found, is_new = require_sound(self.origin), False
         else:
@@ -124,6 +127,8 @@ class Original:
                     finish_run(version, run)
             warnings += tidy_up(target, version, job.work, job.work, [job.parent])
         result = self._result("created" if is_new else "reused", name, found)
+        if alias and not is_new:
+            _require_no_failed_gate(target, version)
         moved = move_alias(target, version, alias, accept=accept) if alias else None
         checks = {check.name: check for check in (*result.checks, *(moved.checks if moved else ()))}
         warnings = [*result.warnings, *warnings, *(moved.warnings if moved and self.stored.manifest.files else ())]
@@ -183,6 +188,11 @@ class Original:
         )
 
 
+def _require_no_failed_gate(store: Store, version: Version) -> None:
+    hint = "the alias was not moved. Evaluate it again, or copy it without --alias and `promote --force` the copy."
+    require_passed(failed_gates(store, version), f"{version.ref} in {store!r} failed its latest evaluation", hint)
+
+
 def _as_shown(record: Record, route: Route, fingerprint: str) -> Record:
     """The record that a copy's page and run show: the original's findings, with the copy as the last step."""
     (parent, *bases), lines = route.history(record.left_in(route.home))
@@ -198,7 +208,7 @@ def _as_shown(record: Record, route: Route, fingerprint: str) -> Record:
     return replace(
         record,
         operation="copy",
-        ancestors=(replace(parent, ref=parent.label), *bases),  # a bare ref would link to this registry's namesake
+        ancestors=(parent, *bases),
         lines=lines,
         parent_identity=f"digest:{record.digest}",
         parent_runs={},

@@ -151,6 +151,17 @@ def test_alias_is_refused_to_a_copy_that_does_not_load_as_its_holder(dev, prod):
     assert "--accept loader" in fails(3, "copy", "net@v3", "--to-uri", prod.uri, "--alias", "champion")
 
 
+def test_alias_is_refused_after_a_failed_evaluation_on_either_side(dev, prod):
+    Path("score.py").write_text("def score(path):\n    return {'accuracy': 0.5}\n")
+    evaluate = ("transform", "--eval", "score.py:score", "--require", "accuracy>=0.9", "--model")
+    ok("copy", "net@v1", "--to-uri", prod.uri)
+    fails(3, *evaluate, "net@v1", "--tracking-uri", prod.uri)
+    fails(3, *evaluate, "net@v2")
+    for ref, registry in (("net@v1", prod), ("net@v2", dev)):
+        assert f"{ref} in {registry.uri} failed" in fails(3, "copy", ref, "--to-uri", prod.uri, "--alias", "live")
+    assert prod.client.get_registered_model("net").aliases == {}
+
+
 def test_copy_that_comes_back_finds_its_original_and_its_ancestors(dev, prod):
     ok("copy", "net@v3", "--to-uri", prod.uri)
     back = on(prod, "copy", "net@v1", "--to-uri", dev.uri)

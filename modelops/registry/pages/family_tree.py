@@ -52,7 +52,7 @@ def _box(x: int, y: int, width: int, node: Ancestor, *, is_own: bool) -> Iterato
     layout = node.layout[:20] if node.layout and node.layout != UNKNOWN.name and width == _WIDTH else ""
     if node.registry:
         layout = "in another registry" if width == _WIDTH else "elsewhere"
-    title = node.ref.removesuffix(f" in {node.registry}") if node.version_id else node.ref.rpartition("/")[2]
+    title = node.ref if node.version_id else node.ref.rpartition("/")[2]
     room = (width - 20 - 7 * len(layout)) // 8
     yield _label(x + 10, y + 17, title, room, 'font-size="12" font-weight="bold" fill="#11171c"')
     yield _label(x + width - 10, y + 17, layout, 20, 'font-size="12" fill="#445461" text-anchor="end"')

@@ -195,6 +195,8 @@ def _worst_first(checks: Sequence[Check]) -> list[Check]:
 
 
 def _ancestor(ancestor: Ancestor, record: Record) -> str:
+    if ancestor.registry:  # a link would lead to this registry's version of the same ref
+        return f"{md.code(ancestor.ref)} in another registry, {md.code(ancestor.registry)}"
     if ancestor.version_id and isinstance(ref := parse_ref(ancestor.ref), VersionRef) and isinstance(ref.selector, int):
         return md.version_link(ref.name, ref.selector, record.parent_runs.get(ancestor.version_id))
     return md.code(ancestor.ref if len(ancestor.ref) < 200 else f"…{ancestor.ref[-200:]}")

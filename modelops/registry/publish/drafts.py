@@ -234,8 +234,8 @@ def _fill_run(
         *((line.parent, line.identity) for line in record.other_parents),
     ]
     for (parent, identity), version in zip(parents, (job.parent, *job.other_parents), strict=True):
-        uri = parent.ref if version is None else f"models:/{version.name}/{version.number}"
-        run.log_inputs([Input(parent.ref, uri, identity, "parent")], version.model_id if version else None)
+        uri = parent.label if version is None else f"models:/{version.name}/{version.number}"
+        run.log_inputs([Input(parent.label, uri, identity, "parent")], version.model_id if version else None)
     if model_id is not None:
         with run.store.client("log the model") as client:
             from mlflow.entities import LoggedModelOutput
@@ -252,13 +252,13 @@ def _list_as_failed(run: Run, job: Job, record: Record) -> None:
 
 
 def _parent_tags(job: Job) -> dict[str, str]:
-    base = {tags.PARENT: job.record.parent.ref[:5000]} | ({tags.PARENT_ID: job.parent.id} if job.parent else {})
+    base = {tags.PARENT: job.record.parent.label[:5000]} | ({tags.PARENT_ID: job.parent.id} if job.parent else {})
     others = (line.parent for line in job.record.other_parents)
     return base | {other_parent_tag(parent.ref, parent.version_id): parent.ref[:5000] for parent in others}
 
 
 def _params(record: Record) -> dict[str, object]:
-    params: dict[str, object] = {"parent": record.parent.ref, "steps": record.made_by, "layout": record.layout}
+    params: dict[str, object] = {"parent": record.parent.label, "steps": record.made_by, "layout": record.layout}
     names = [step["step"] for step in record.steps]
     for index, step in enumerate(record.steps, 1):
         prefix = step["step"] if names.count(step["step"]) == 1 else f"{index}.{step['step']}"
