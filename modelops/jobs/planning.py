@@ -22,6 +22,7 @@ from modelops.jobs.check.behaviour import NoParent
 from modelops.jobs.check.load import load_findings
 from modelops.jobs.check.recorded_parent import recorded_parent
 from modelops.jobs.check.training_state import training_state_findings
+from modelops.jobs.known_order import with_known_order
 from modelops.jobs.merged_adapters import refuse_second_merge
 from modelops.jobs.request import Request
 from modelops.jobs.source.layouts import require_told_apart
@@ -160,9 +161,8 @@ def planned(store: Store, source: Source, request: Request, opener: Opener) -> I
 
 
 def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Derivation, list[Note]]:
-    whole = Derivation(
-        request.own_steps.catalogue, source, _steps(source, request), request.given, accept=request.accept
-    )
+    steps = with_known_order(_steps(source, request), source)
+    whole = Derivation(request.own_steps.catalogue, source, steps, request.given, accept=request.accept)
     if not any(step.optional for step in whole.plan):
         return whole.with_parents(opener, request.into), []
     skipped = whole.with_parents(opener, None).settled().apply().skipped

@@ -9,6 +9,7 @@ from modelops.checkpoint.tree import holds_tensor
 from modelops.engine.fitting import Fit, misfits, shapes_of
 from modelops.engine.parent_parameters import Parent
 from modelops.general_steps.following import plain_networks
+from modelops.general_steps.following.positional import holders_in
 from modelops.general_steps.remap.applying import Work
 
 _WAY_OUT = "add --like with a torch checkpoint of the code that will load the result, or --apply strip-training-state."
@@ -31,6 +32,13 @@ def take_order(checkpoint: Checkpoint, works: Mapping[Place, Work], like: Parent
         if problems := misfits(found, wanted):
             raise InputError(listed(f"the result is not like {like}", problems), "add or mend a rule.")
         work.state = {key: work.state[key] for key in wanted}
+
+
+def keep_order_of_traded_names(checkpoint: Checkpoint, works: Mapping[Place, Work]) -> None:
+    """Weights that only trade names are for the same code, whose optimizer lists those names in their old order."""
+    for work in works.values():
+        if work.state.keys() == work.network.state.keys() and holders_in(checkpoint):
+            work.state = {key: work.state[key] for key in work.network.state}
 
 
 def refuse_to_guess(checkpoint: Checkpoint, why: str) -> None:

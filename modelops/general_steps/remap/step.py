@@ -23,7 +23,7 @@ from modelops.engine.step import Effects, Params, step
 from modelops.general_steps.following import Change, followed, plain_networks, with_following
 from modelops.general_steps.remap.applying import Work, apply_rules
 from modelops.general_steps.remap.drafts import Draft, Maker
-from modelops.general_steps.remap.order import refuse_to_guess, take_order
+from modelops.general_steps.remap.order import keep_order_of_traded_names, refuse_to_guess, take_order
 from modelops.general_steps.remap.rule import Rule
 from modelops.general_steps.remap.templates import Matcher, Template
 from modelops.tensors.tensor import Tensor
@@ -73,6 +73,7 @@ def _worked_out(checkpoint: Checkpoint, params: Remap) -> tuple[dict[Place, Work
         )
     works = {place: Work.of(network) for place, network in plain_networks(checkpoint).items()}
     examples = apply_rules(params.rules, works)
+    keep_order_of_traded_names(checkpoint, works)
     if params.like:
         take_order(checkpoint, works, params.like)
     elif params.needs_like == "optimizer" and any(work.has_placed_keys for work in works.values()):
@@ -120,7 +121,7 @@ def _remap(checkpoint: Checkpoint, params: Remap) -> Checkpoint:
     return result.with_findings(
         Headline(f"{verb} by {counted(len(params.rules), 'rule')}" if params.rules else "Reordered the keys"),
         *map(Note, examples),
-        *([] if params.needs_like else [Note(_way_back(works, changes, params))]),
+        *([] if params.needs_like else [Note(_way_back(checkpoint, works, changes, params))]),
         Metric("elements.discarded", sum(count for work in works.values() for _, count in work.discarded)),
         Metric("elements.filled", sum(count for work in works.values() for _, count in work.filled)),
         *_claims(works.values(), maker),
@@ -177,13 +178,16 @@ def _ties(network: Network, wanted: set[str]) -> list[list[str]]:
     return [keys for keys in groups.values() if len(keys) > 1 and not wanted.isdisjoint(keys)]
 
 
-def _way_back(works: Mapping[Place, Work], changes: Mapping[Place, Change], params: Remap) -> str:
+def _way_back(
+    checkpoint: Checkpoint, works: Mapping[Place, Work], changes: Mapping[Place, Change], params: Remap
+) -> str:
     """Try the reverse on the result's keys and shapes, and say how it would end."""
     back = {place: Work.of(replace(work.network, state=changes[place].state)) for place, work in works.items()}
     try:
         apply_rules([replace(rule, where="").reverse() for rule in reversed(params.rules)], back)
     except InputError as error:
         return f"--reverse would be refused: {' '.join(error.message.split()):.400}"
+    keep_order_of_traded_names(checkpoint, back)
     pairs = [(Work.of(work.network).state, back[place].state) for place, work in works.items()]
     for old, new in pairs:
         if lost := [

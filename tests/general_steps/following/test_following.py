@@ -94,9 +94,18 @@ def test_layers_that_trade_names_take_their_moments_along():
     assert next(iter(result["model"])) == "a.weight" and moments(result) == [3, 4, 1, 2]
 
 
+def test_layers_that_a_remap_swaps_take_their_moments_along():
+    torch.save(old := stepped("ab"), "in.pt")
+    job = recipe({"from": {"a.<p>": "x ...", "b.<p>": "y ..."}, "to": {"b.<p>": "x ...", "a.<p>": "y ..."}})
+    assert "--reverse restores the keys, shapes and order." in ok(*job)["notes"]
+    result = torch.load("out.pt")
+    assert list(result["model"]) == list(old["model"]) and moments(result) == [3, 4, 1, 2]
+    assert torch.equal(result["model"]["a.weight"], old["model"]["b.weight"])
+
+
 def test_numbered_layers_that_would_stand_out_of_order_need_the_new_codes_order():
     torch.save(stepped("01"), "in.pt")
-    assert "`like`" in fails(3, *recipe({"from": "<i>.<p>", "to": "<1-i>.<p>", "for": {"i": 2}}))
+    assert "`like`" in fails(3, *recipe({"from": "<i>.<p>", "to": "<2-i>.<p>", "for": {"i": 2}}))
 
 
 def test_a_copied_parameter_gets_a_slot_and_moments_of_its_own():

@@ -8,7 +8,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import modelops
+from modelops.registry.client.store import Store
+from registry_hooks.jobs import attempt
+from registry_hooks.queue import Task
 from registry_hooks.rules_file import read_rules
+from tests.registry_hooks.support import register
 from tests.support.cases import cases
 from tests.support.command_line import cli, fails, ok
 from tests.support.folders import write
@@ -353,3 +357,26 @@ def test_a_distributed_checkpoint_is_split(remap):
     dcp.save({"model": {"qk.weight": torch.cat([A, B])}}, checkpoint_id="in", no_dist=True)
     remap.write(FUSE)
     assert_same(remap.run("in", "out.pt", "--reverse")["model"], {"q.weight": A, "k.weight": B})
+
+
+def test_a_hook_rule_goes_back_with_the_old_code_that_its_recipe_names(remap, store):
+    first = trained("kq")
+    remap.write(FUSE, was_like="net@v1")
+    remap.run("in.pt", "out.pt")
+    Path("rules.yaml").write_text("rules: [{name: back, model: new, recipe: r.yaml, reverse: true, destination: old}]")
+    task = Task.of("back", register(store.client, "new", Path("out.pt").resolve()))
+    assert attempt(Store.at(), read_rules("rules.yaml"), task).status == "created"
+    assert ok("inspect", "old@v1")["digest"] == first.digest
+
+
+def test_a_familys_hops_go_back_without_like_from_the_version_that_they_made(store):
+    first = trained("qk")
+    hop = "steps: [{step: remap, with: {slots: declared, rules: [%s]}}]"
+    layouts = [
+        "name: v1, has: [q.weight]",
+        f"name: v2, has: [qk.weight], {hop % FUSE}",
+        f"name: v3, has: [net.qk.weight], {hop % '{from: <r*>, to: net.<r*>}'}",
+    ]
+    Path("lm.yaml").write_text("family: lm\nlayouts:\n" + "".join(f"  - {{{layout}}}\n" for layout in layouts))
+    ok("transform", "--model", "net@v1", "--plugin", "lm.yaml")
+    assert ok("transform", "--model", "net@v2", "--plugin", "lm.yaml", "--to", "v1")["digest"] == first.digest
