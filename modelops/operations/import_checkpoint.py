@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from modelops.base.arguments import checked_arguments
 from modelops.base.errors import InputError
+from modelops.base.forms import several
 from modelops.base.progress import meanwhile
 from modelops.base.refs import VersionRef
 from modelops.checkpoint.acceptance import check_ids
@@ -72,6 +73,9 @@ def import_checkpoint(
         CheckError: The source is damaged, or the copy failed a check.
         StoreError: The registry or the storage failed.
     """
+    sidecars = several(sidecars)  # the items of an iterable cannot be checked until it is read
+    if not all(isinstance(path, str | os.PathLike) for path in sidecars):
+        raise InputError(f"import_checkpoint(): `sidecars` must be paths, not {sidecars!r:.80}.")
     recipe, store = Recipe(accept=check_ids(accept)), Store.at(tracking_uri)
     request = Request(recipe, given=read_given(sidecars), name=name, alias=alias, tags=tags or {}, force=force)
     known = OwnSteps.load(plugins).catalogue

@@ -73,11 +73,11 @@ def run_url(experiment_id: str, run_id: str, artifact: str | None = None) -> str
     return _in_workspace(f"#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning")
 
 
-def image(caption: str, experiment_id: str, run_id: str, artifact: str) -> str:
+def image(caption: str, experiment_id: str, run_id: str, artifact: str, root: str = "") -> str:
     if _workspace() not in (None, "default"):
         # The server learns a workspace only from a header, which a browser does not send for an image.
         return link(caption, run_url(experiment_id, run_id, _segment(artifact)))
-    return f"![{text(caption)}]({download_url(run_id, artifact)})"
+    return f"![{text(caption)}]({root}{download_url(run_id, artifact)})"
 
 
 def _in_workspace(url: str) -> str:

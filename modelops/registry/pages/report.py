@@ -1,12 +1,11 @@
 """What a reviewer reads: a version's description, and its run's report and ledger."""
 
-import base64
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from modelops.base.refs import VersionRef, parse_ref
-from modelops.base.text import counted, number_text, some
+from modelops.base.text import counted, number_text, some, without_credentials
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.findings import (
     Check,
@@ -21,6 +20,7 @@ from modelops.checkpoint.findings import (
 from modelops.engine.ledger import Group, Ledger
 from modelops.engine.parent_parameters import origin_prefix
 from modelops.records.lineage import Ancestor, Record
+from modelops.registry.client.servers import is_http
 from modelops.registry.client.versions import Version
 from modelops.registry.pages import markdown as md
 from modelops.registry.pages.family_tree import ancestry_svg
@@ -28,7 +28,6 @@ from modelops.registry.runs import Run
 
 _DESCRIPTION_ROOM = 3400
 """How long a new description may be. MLflow's column holds 5,000 characters, and lists are added to it later."""
-_EMBEDDED_BYTES = 3_000_000
 _MARKS = {"passed": "✓ passed", "failed": "✗ **failed**", "accepted": "⚠ **accepted**", "not run": "○ not run"}
 
 
@@ -148,14 +147,16 @@ def evaluation_report(version: Version, what: str, findings: Sequence[Finding], 
 
 
 def _pictures(pictures: Sequence[Picture], run: Run) -> list[str]:
-    """The viewer of reports shows no image at a relative address, so a picture is embedded, or linked if large."""
-
-    def shown(picture: Picture) -> str:
-        if len(picture.png) > _EMBEDDED_BYTES:
-            return md.link(picture.file_name, md.download_url(run.id, picture.file_name))
-        return f"![{md.text(picture.caption)}](data:image/png;base64,{base64.b64encode(picture.png).decode()})"
-
-    return [f"## {md.text(picture.caption)}\n\n{shown(picture)}" for picture in pictures]
+    """The viewer of reports shows an image only at a full address, which only a server has. A link always works."""
+    parts, server = [], run.store.tracking_uri
+    for picture in pictures:
+        parts.append(f"## {md.text(picture.caption)}")
+        if is_http(server):
+            root = f"{without_credentials(server).rstrip('/')}/"
+            parts.append(md.image(picture.caption, run.experiment_id, run.id, picture.file_name, root))
+        link = md.link(picture.file_name, md.download_url(run.id, picture.file_name))
+        parts.append(f"The picture is {link}, which the list of files opens.")
+    return parts
 
 
 def _checks(checks: Sequence[Check]) -> list[str]:

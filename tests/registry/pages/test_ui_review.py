@@ -208,6 +208,7 @@ def test_pictures_render_on_the_page_and_in_the_report(place, request):
         assert failed in page.get_by_role("link", name="2 samples").get_attribute("href")
         keep_picture(page, f"{place}-page")
         page = follow(page, "Report")
-        wait_for_picture(page, "data:image/png")
+        expect(page.get_by_role("link", name="samples.png")).to_be_visible()
+        wait_for_picture(page, f"samples.png&run_uuid={made['run_id']}")
         expect(page.get_by_text("get-artifact")).to_have_count(0)
         keep_picture(page, f"{place}-report")
