@@ -8,6 +8,7 @@ from typing import Literal
 
 from modelops.base.errors import CheckError, InputError
 from modelops.base.text import command, some
+from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.findings import Check, require_passed
 from modelops.jobs.check.transit import copy_checked, require_sound
 from modelops.jobs.check.verification import (
@@ -92,6 +93,12 @@ class Original:
     def name(self) -> str:
         return self.origin.version.name if self.origin.version else self.stored.record.name
 
+    @property
+    def layout(self) -> str:
+        """The version's tag outranks its record, since a team may have set or corrected the tag."""
+        version = self.origin.version
+        return (version and version.tags.get(tags.LAYOUT)) or self.stored.record.layout
+
     def to_folder(self, path: Path) -> Copied:
         def is_free() -> bool:
             require_empty_folder(path)
@@ -99,6 +106,9 @@ class Original:
 
         if isinstance(root := self.origin.root, LocalLocation) and root.path.resolve() in path.resolve().parents:
             raise InputError(f"{path} is inside {self.origin.label}, which it would alter.", "choose another output.")
+        if (recorded := self.stored.record.layout) not in (self.layout, UNKNOWN.name):
+            problem = f"{self.origin.label} is tagged as {self.layout}, but a folder of it would say {recorded}."
+            raise InputError(problem, "copy it with --to-uri, which keeps the tag.")
         if path.is_dir() and self._is_in(path):
             return replace(self._result("reused", self.name, require_sound(self.origin)), output=path)
         require_empty_folder(path)
@@ -166,7 +176,7 @@ class Original:
         route = self.stored.route.onward(source, None if is_same_registry else repr(self.store))
         # The fingerprint of a version of release 1 does not cover its lineage.
         key = job_key("copy", fingerprint, record.job, name)
-        shown = replace(_as_shown(record, route, fingerprint), name=name, job=key)
+        shown = replace(_as_shown(record, route, fingerprint), name=name, job=key, layout=self.layout)
         parent = version if is_same_registry else None
         return Job(shown, key, parent, self.origin.label, {}, "", tags={tags.COPY_OF: route.to_json()})
 

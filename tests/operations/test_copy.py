@@ -324,3 +324,11 @@ def test_round_the_three_kinds_of_store_without_recording_credentials(s3_store, 
     shutil.rmtree(stored_file(prod, 1, ""))
     served = mlflow.pyfunc.load_model(f"models:/{server.name}@live")
     assert served.metadata.flavors["modelops"]["digest"] == first["digest"]
+
+
+def test_copy_keeps_a_corrected_layout_and_a_folder_that_cannot_is_refused(imported, prod):
+    imported.client.set_model_version_tag("jasper", "1", "modelops.layout", "jasper:v2")
+    ok("copy", "jasper@v1", "--to-uri", prod.uri)
+    assert prod.client.get_model_version("jasper", "1").tags["modelops.layout"] == "jasper:v2"
+    assert "would say jasper:v1" in fails(2, "copy", "jasper@v1", "--output", "folder")
+    assert not Path("folder").exists()
