@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from modelops.base.errors import CheckError, InputError, StoreError
-from modelops.base.text import counted, some
+from modelops.base.text import command, counted, some
 from modelops.cli import options
 from modelops.cli.replies import Reply, announce, columns, sections
 
@@ -38,10 +38,8 @@ def status(
     lines += sections(("Layouts", columns(by_layout)), ("Downgraded on purpose", downgraded))
     lines += sections(("Behind", columns(rows)), ("Could not be read", columns(unreadable)))
     if found.pending:
-        lines += [
-            "",
-            "Migrate one with `modelops transform --model REF`, or all with `modelops hooks reconcile --wait`.",
-        ]
+        one = command("transform", "--model", "REF", *(word for path in plugins or () for word in ("--plugin", path)))
+        lines += ["", f"Migrate one with {one}, or all with a rule and `modelops hooks reconcile --wait`."]
     # A version that holds no checkpoint cannot be behind. One that is damaged or out of reach may be.
     unknown = [item.exit_code for item in found.unreadable if item.exit_code != InputError.exit_code]
     code = CheckError.exit_code if found.pending else max(unknown, default=0)
