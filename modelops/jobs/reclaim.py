@@ -10,7 +10,7 @@ from modelops.base.errors import CheckError, InputError, ModelopsError, Permanen
 from modelops.base.progress import track
 from modelops.base.text import some, without_credentials
 from modelops.registry.client.store import Store
-from modelops.registry.client.versions import HIDDEN_HINT
+from modelops.registry.client.versions import HIDDEN_HINT, Version
 from modelops.registry.client.visibility import why_partial
 from modelops.registry.gc.holdings import (
     Holding,
@@ -21,6 +21,7 @@ from modelops.registry.gc.holdings import (
     withdraw_export,
 )
 from modelops.registry.gc.references import References, registries_of
+from modelops.registry.publish.attempts import refresh_pages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,7 @@ def reclaim(
     deletes = delete and partial is None and not work.references.hidden
     if deletes:
         work.delete_unused()
+        refresh_pages(store, work.stale_pages())
     hidden = work.why_hidden()
     try:
         pruned = prune(store, before, deletes and hidden is None)
@@ -184,6 +186,11 @@ class _Work:
         for holding, _ in unused:
             if self.folders[holding.run.id][1].status in ("deleted", "failed"):
                 self.orphaned += [version.ref for version in self.references.to(holding.uri, holding.ids)]
+
+    def stale_pages(self) -> list[Version]:
+        """The versions that may still list a deleted child, since MLflow tells nobody of a deletion."""
+        gone = [run_id for run_id, (_, folder) in self.folders.items() if folder.status == "deleted"]
+        return list({version.id: version for run_id in gone for version in self.references.pages[run_id]}.values())
 
     def _delete(self, holding: Holding, folder: StoredFolder) -> StoredFolder:
         if reason := self.why_referred_to(holding):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from modelops.jobs.check.baseline import with_baseline
+from modelops.jobs.baseline import with_baseline
 from modelops.jobs.check.result import check_result
 from modelops.jobs.endings import destination_of, dry_run, leave_unchanged
 from modelops.jobs.planning import Transform, planned

@@ -109,14 +109,14 @@ def test_replay_names_the_tensors_and_the_changed_revision(family, monkeypatch):
         doubled = lambda path, tensor: tensor.map(lambda x: 2 * x) if path.endswith("layers.0.bias") else tensor  # noqa: E731
         return original(checkpoint, params).map_tensors(doubled)
 
-    monkeypatch.setitem(catalogue().steps, original.name, replace(original, revision=4))
-    assert "revision 3 and is now at 4" in ok("verify", "jasper@v2", "--replay")["warnings"][0]
+    monkeypatch.setitem(catalogue().steps, original.name, replace(original, revision=99))
+    assert f"revision {original.revision} and is now at 99" in ok("verify", "jasper@v2", "--replay")["warnings"][0]
     effects = replace(original.effects, changes=("*",))
     monkeypatch.setitem(
-        catalogue().steps, original.name, replace(original, revision=4, function=later, effects=effects)
+        catalogue().steps, original.name, replace(original, revision=99, function=later, effects=effects)
     )
     found = problems("jasper@v2", "--replay")
-    assert "state_dict/decoder.layers.0.bias differs" in found and "now at 3" in found
+    assert "state_dict/decoder.layers.0.bias differs" in found and "now at 99" in found
 
 
 def test_replay_notices_that_the_imported_file_has_changed(store, jasper_v1):
@@ -142,7 +142,7 @@ def test_rollback_retraces_promotions_one_by_one(family):
 
 def test_alias_never_moves_to_a_damaged_version(family):
     ok("promote", "jasper@v2", "--alias", "champion")
-    ok("transform", "--model", "jasper@v1", "--no-init-ema", "--alias", "champion")
+    ok("promote", "jasper@v3", "--alias", "champion")
     flip_bit(stored_file(family, 2))
     assert "alias was not moved" in fails(3, "promote", "jasper@v2", "--alias", "champion")
     assert "alias was not moved" in fails(3, "rollback", "jasper", "--alias", "champion")

@@ -48,6 +48,8 @@ class References:
         """
         self._seen: set[Hashable] = set()
         self._versions: defaultdict[Hashable, list[Version]] = defaultdict(list)
+        self.pages: defaultdict[str, list[Version]] = defaultdict(list)
+        """For a run's id, the versions whose pages link to it. Such a link is no reference to its files."""
 
     def to(self, folder: str, ids: Iterable[str]) -> list[Version]:
         """The versions that name one of these runs or logged models, or whose source holds the folder."""
@@ -106,6 +108,8 @@ class References:
         ids = {found for text in (*uris, version.run_id or "") for found in _ID.findall(_decoded(text).lower())}
         for mark in {*ids, *(place for uri in uris for place in _places(uri))}:
             self._versions[mark].append(version)
+        for run_id in set(_ID.findall(version.description)):
+            self.pages[run_id].append(version)
         self._seen.add(_key(registry, version))
         return True
 

@@ -57,6 +57,14 @@ def test_a_deleted_parent_is_listed_then_freed_and_its_report_and_lineage_stay(a
     assert ok("lineage", f"{name}@v2")["ancestors"][0]["flag"] == "deleted"
 
 
+def test_a_deleted_child_leaves_its_parents_page(net):
+    ok(*HALVE, "net@v1")
+    assert "net/versions/2" in net.client.get_model_version("net", "1").description
+    Stored.of(net.client, "net", 2).delete_version()
+    collect()
+    assert "net/versions/2" not in net.client.get_model_version("net", "1").description
+
+
 def test_the_text_says_what_would_go_and_the_python_verb_deletes_only_with_yes(net):
     size = sum(net.files().values())
     net.client.delete_registered_model("net")
