@@ -14,6 +14,7 @@ import pytest
 from modelops.registry.client import tags
 from tests.support.cases import ROOT
 from tests.support.command_line import cli
+from tests.support.hub import require_public_model
 
 pytestmark = pytest.mark.slow
 
@@ -32,8 +33,21 @@ def run(*command):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_every_block_of_a_page_runs_in_order(page, empty_database, monkeypatch):
+def public_models(page):
+    return re.findall(r"hf://([\w.-]+/[\w.-]+)", "".join(code for _, code in BLOCK.findall(page.read_text())))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.server] if public_models(page) else [])
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
+)
+def test_every_block_of_a_page_runs_in_order(page, empty_database, monkeypatch, tmp_path):
+    for repo in public_models(page):
+        require_public_model(repo, monkeypatch, tmp_path / "huggingface")
     shutil.copy(empty_database, "mlflow.db")
     shutil.copytree(ROOT / "examples", "examples")
     for language, code in BLOCK.findall(page.read_text()):

@@ -164,7 +164,8 @@ def outputs(config: Config, tensors: Mapping[str, Tensor], tokens: Sequence[Sequ
         model = type(empty).from_pretrained(
             None, config=copy.deepcopy(empty.config), state_dict=state, dtype="auto", attn_implementation="eager"
         )
-        inputs, found = ["input_ids", "decoder_input_ids"][: 1 + model.config.is_encoder_decoder], []
+        inputs = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
+        found: list[torch.Tensor] = []
         for sequence in tokens:
             output = model(**dict.fromkeys(inputs, torch.tensor([sequence])), return_dict=True)
             arrays = {name: item for name, item in output.items() if isinstance(item, torch.Tensor)}

@@ -26,6 +26,10 @@ def import_(
     tags: options.Tags = None,
     file: options.File = None,
     layout: options.Layout = None,
+    task: Annotated[
+        str | None,
+        typer.Option("--task", metavar="TASK", help="Serve a transformers folder, as for text-classification."),
+    ] = None,
     plugins: options.Plugins = None,
     force: options.Force = False,
     drop_unknown: options.DropUnknown = False,
@@ -45,6 +49,7 @@ def import_(
         tags=options.tags_in(tags),
         file=file,
         layout=layout,
+        task=task,
         plugins=plugins or (),
         force=force,
         drop_unknown=drop_unknown,

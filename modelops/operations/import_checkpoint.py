@@ -14,7 +14,7 @@ from modelops.checkpoint.acceptance import check_ids
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.engine.family import is_called
 from modelops.engine.ledger import sidecar_hashes
-from modelops.jobs.check.copies import check_import, copy_source
+from modelops.jobs.check.copies import write_import
 from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
 from modelops.jobs.plugins.recipes import Recipe
 from modelops.jobs.register import Registration
@@ -23,6 +23,7 @@ from modelops.jobs.results import Result
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
+from modelops.jobs.source.wrapping import check_task, wrapping_for
 from modelops.records.job_key import job_key
 from modelops.registry.client.store import Store
 from modelops.registry.client.tags import LAYOUT, ORIGIN, WORK
@@ -41,6 +42,7 @@ def import_checkpoint(
     tags: Mapping[str, str] | None = None,
     file: str | None = None,
     layout: str | None = None,
+    task: str | None = None,
     plugins: PluginLike | Iterable[PluginLike] = (),
     force: bool = False,
     drop_unknown: bool = False,
@@ -60,6 +62,8 @@ def import_checkpoint(
         tags: Tags for the version. A new one is created with them.
         file: Which checkpoint to read, if `source` holds several.
         layout: The source's layout, such as `v2`, if its keys fit several of a family's.
+        task: A text pipeline of transformers, such as `text-classification`. The folder is then stored inside an
+            MLflow model for that task, which loads with `mlflow.pyfunc`. This needs the extra `hf`.
         plugins: YAML files that declare a team's own families.
         force: Make a new version even if these contents were imported before.
         drop_unknown: Ignore values of classes that modelops does not know. The stored file still has them.
@@ -78,25 +82,28 @@ def import_checkpoint(
         raise InputError(f"import_checkpoint(): `sidecars` must be paths, not {sidecars!r:.80}.")
     recipe, store = Recipe(accept=check_ids(accept)), Store.at(tracking_uri)
     request = Request(recipe, given=read_given(sidecars), name=name, alias=alias, tags=tags or {}, force=force)
+    if task is not None:
+        check_task(task)
     known = OwnSteps.load(plugins).catalogue
     with open_source(store, source, file, drop_unknown, keep_classes, "import") as found:
         opened = found.knowing(known, layout)
         checkpoint = opened.checkpoint.with_sidecars(request.given)
         hashes, kept = sidecar_hashes(checkpoint.sidecars), checkpoint.reading.kept_classes
-        container = opened.container
+        container, wrapping = opened.container, wrapping_for(task, opened, checkpoint, name)
         etag = container.etag()
         origin = None if etag is None else job_key(opened.origin.ref, opened.file, etag, hashes, name, *kept)
         # Without an ETag the hash is sure to be needed, and opening the store takes as long as hashing 3 GB.
         with nullcontext() if origin else meanwhile(container.sha256):
             require_registrable(store, name)
-        work = _earlier_work(store, origin) or job_key("import", container.sha256(), hashes, name, *kept)
+        kind = "import" if task is None else f"import for {task}"
+        work = _earlier_work(store, origin) or job_key(kind, container.sha256(), hashes, name, *kept)
         registration = Registration(store, opened, request, name, work)
         if reused := registration.reuse():
             return _with_layout(store, reused, checkpoint.layout.name, is_told=layout is not None)
-        job = replace(registration.job("import", checkpoint, container), run_tags={ORIGIN: origin} if origin else {})
-        with registration.draft(job, checkpoint, container) as draft:
-            table = copy_source(opened, draft.folder, request.given)
-            return draft.commit(check_import(opened, request.given, draft.folder, table))
+        job = registration.job("import", checkpoint, wrapping.arrangement)
+        job = replace(job, run_tags={ORIGIN: origin} if origin else {})
+        with registration.draft(job, checkpoint, wrapping.arrangement) as draft:
+            return draft.commit(write_import(opened, request.given, draft.folder, wrapping))
 
 
 def _with_layout(store: Store, reused: Result, layout: str, *, is_told: bool) -> Result:

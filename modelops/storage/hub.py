@@ -122,7 +122,7 @@ def _bar(advance: Advance) -> Any:
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **settings | {"disable": True})
+            super().__init__(*args, **settings | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))

@@ -19,14 +19,17 @@ from modelops.engine.plan import make_plan
 from modelops.engine.runner import apply_plan
 from modelops.formats.pickles.write import Pickler
 from modelops.jobs.check.own_metrics import Evaluator, data_label, not_measured
+from modelops.jobs.check.token_drift import USE_EVAL, has_transformers, outputs_on_tokens
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.source import Source
 from modelops.storage.local import os_errors
+from modelops.tensors.dtypes import Array
 from modelops.tensors.tensor import Tensor
 
 DEFAULT_SAMPLES = 4
 _OWN_FUNCTION = "leave --eval out, or give it a function of your own as FILE.py:FUNCTION."
 _DRIFT = "drift from the parent"
+_DRIFTS = ("drift.max_abs", "drift.mean_abs")
 _IDENTICAL = "The weights and settings are bit-identical to the parent's, so its outputs are too."
 
 
@@ -207,7 +210,7 @@ def behaviour(validation: Validation, result: Checkpoint, others: Mapping[str, S
     except CannotRunError as error:
         if validation.evaluate is not None:
             raise
-        yield from not_measured(_DRIFT, error.message)
+        yield from _drift_on_tokens(others[PARENT], result, validation, error.message)
         return
     measured = [] if validation.evaluate is None else list(_evaluate(child, validation, ""))
     yield from measured
@@ -260,7 +263,26 @@ def _drift(parent: Checkpoint, child: Checkpoint, part: str | None) -> Iterator[
         if runtime is None or runtime.probe is None:
             raise CannotRunError(f"modelops has no fixed input for layout {checkpoint.layout.name}.")
         outputs.append(np.asarray(runtime.probe(checkpoint, part), np.float64))
-    before, after = outputs
+    yield from _differences(*outputs)
+
+
+def _drift_on_tokens(base: Source | NoParent, child: Checkpoint, validation: Validation, why: str) -> Iterator[Finding]:
+    """Measure the drift of a transformers model. `why` is the reason that no family can run the child."""
+    if isinstance(base, NoParent):
+        yield from not_measured(_DRIFT, base.reason)
+    elif not (has_transformers(child) or has_transformers(base.usable)):
+        yield from not_measured(_DRIFT, f"{why} {USE_EVAL}")
+    else:
+        try:
+            yield from _differences(*outputs_on_tokens(base.usable, child, validation.part))
+        except InputError as error:
+            # A gate quotes the check that is named after its metric.
+            gated = [f"metric {name}" for name in _DRIFTS if name in validation.gated_metrics]
+            for name in gated or [_DRIFT]:
+                yield from not_measured(name, error.message)
+
+
+def _differences(before: Array, after: Array) -> Iterator[Finding]:
     if before.shape != after.shape:
         raise CannotRunError(f"the outputs have shapes {list(before.shape)} and {list(after.shape)}.")
     with np.errstate(invalid="ignore"):

@@ -58,16 +58,10 @@ def copy_verified(source: Source, folder: Location) -> list[str]:
     return paths
 
 
-def check_import(source: Source, given: Mapping[str, bytes], folder: Location, table: FileTable) -> Written:
-    return write_import(source, given, folder, Wrapping(source.container), table)
-
-
-def write_import(
-    source: Source, given: Mapping[str, bytes], folder: Location, wrapping: Wrapping, table: FileTable | None = None
-) -> Written:
+def write_import(source: Source, given: Mapping[str, bytes], folder: Location, wrapping: Wrapping) -> Written:
     """Copy a source and check the copy. The digest is taken from the copy, so it describes what was written."""
     container, original, inner = source.container, source.checkpoint, wrapping.folder
-    table = table or copy_source(source, folder.child(inner) if inner else folder, given)
+    table = copy_source(source, folder.child(inner) if inner else folder, given)
     if any(table[name].sha256 != container.files.sha256(path) for name, path in _copied(source, given).items()):
         raise StoreError(f"{source.label} changed while it was being read.", "run it again.")
     table = with_small_files({posixpath.join(inner, name): table[name] for name in table}, wrapping.files, folder)

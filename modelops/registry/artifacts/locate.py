@@ -43,7 +43,7 @@ def _below(root: str, path: str) -> str:
 
 
 def artifact_location(store: Store, uri: str) -> Location:
-    is_direct = uri.startswith(("s3://", "file:")) or not re.match(r"[A-Za-z][\w+.\-]+:", uri)
+    is_direct = uri.startswith(("s3://", "hf://", "file:")) or not re.match(r"[A-Za-z][\w+.\-]+:", uri)
     is_plain_url = uri.startswith(("http://", "https://")) and "/mlflow-artifacts/" not in uri
     if is_direct or is_plain_url:
         return locate(uri, store.fence)
