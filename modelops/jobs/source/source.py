@@ -185,7 +185,7 @@ class Source:
         """Warnings about what every result of this source will lack: files left behind, or MLflow flavours."""
         said, container = [], self.container
         if container.left_behind:
-            said.append(f"These are no part of the model, and were left behind: {some(container.left_behind, 30)}.")
+            said.append(f"The model does not use these, so they were left behind: {some(container.left_behind, 30)}.")
         if lost := some(name for name in self.origin.other_flavours if name not in container.flavours):
             said.append(
                 f"{self.label} was logged with the MLflow flavour {lost}. The result holds its weights, without it."
