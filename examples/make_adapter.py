@@ -1,4 +1,4 @@
-"""Write a small random LoRA adapter for the six-layer MiniLM of docs/hub.md: make_adapter.py FOLDER."""
+"""Write a small random LoRA adapter for the six-layer MiniLM of docs/reference/hub.md: make_adapter.py FOLDER."""
 
 import json
 import sys

@@ -19,7 +19,8 @@ from tests.support.hub import require_public_model
 pytestmark = pytest.mark.slow
 
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE, REFERENCE = ROOT / "docs" / "guide", ROOT / "docs" / "reference"
+PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.M | re.S)
 COMMAND = re.compile(r"^.*<<'(\w+)'\n(?s:.*?)^\1$|^(?:.*\\\n)*.+$", re.M)
 """A line, with its here-document or its continuations. Commands share no shell, so `cd` and `export` do not last."""
@@ -42,7 +43,7 @@ def public_models(page):
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.server] if public_models(page) else [])
         for page in PAGES
-        if BLOCK.search(page.read_text())
+        if BLOCK.search(page.read_text()) and page.parent != GUIDE  # test_guide.py runs the guide
     ],
 )
 def test_every_block_of_a_page_runs_in_order(page, empty_database, monkeypatch, tmp_path):
@@ -89,17 +90,18 @@ def test_links_lead_to_pages_and_headings_that_exist():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             if not path.exists() or (anchor and anchor not in anchors(path)):
-                broken.append(f"{page.name}: {target}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {target}#{anchor}")
     assert broken == []
 
 
-def test_readme_table_lists_every_page():
-    table = README.read_text().partition("\n## Manual\n")[2]
-    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in table] == []
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_page_is_listed_in_its_index(page):
+    index = README if page.name == "README.md" else page.parent / "README.md"
+    assert f"]({page.relative_to(index.parent)})" in index.read_text()
 
 
 def test_every_tag_is_described():
-    described = (ROOT / "docs" / "formats.md").read_text()
+    described = (REFERENCE / "formats.md").read_text()
     names = [value for name, value in vars(tags).items() if name.isupper() and value.startswith("modelops.")]
     assert names and [name for name in names if f"`{name}{'' if name.endswith('.') else '`'}" not in described] == []
 

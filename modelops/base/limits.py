@@ -1,4 +1,4 @@
-"""Bounds on what a file may claim, checked before anything is allocated. See docs/limits.md."""
+"""Bounds on what a file may claim, checked before anything is allocated. See docs/reference/limits.md."""
 
 import math
 from collections.abc import Iterable

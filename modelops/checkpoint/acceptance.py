@@ -14,7 +14,7 @@ ACCEPTABLE = frozenset(
         *("quantised", "shard", "sidecars", "speakers", "ties", "training-mode", "values", "zeros"),
     }
 )
-"""The ids of those checks. docs/validation.md says what each one guards against."""
+"""The ids of those checks. docs/reference/validation.md says what each one guards against."""
 
 _Finding = TypeVar("_Finding")
 

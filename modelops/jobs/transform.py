@@ -1,4 +1,4 @@
-"""One transform, stage by stage. docs/architecture.md describes each."""
+"""One transform, stage by stage. docs/reference/architecture.md describes each."""
 
 from dataclasses import replace
 

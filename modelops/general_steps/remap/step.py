@@ -108,7 +108,7 @@ def _remap(checkpoint: Checkpoint, params: Remap) -> Checkpoint:
     """Rename, split, join, stack, permute and resize weights by rules.
 
     Rules run in order, each on the result of the one before, and keys that none matches are kept. EMA copies and
-    optimizer state follow. With --reverse the rules run backwards. See docs/remap.md for the notation.
+    optimizer state follow. With --reverse the rules run backwards. See docs/reference/remap.md for the notation.
     """
     works, examples = _worked_out(checkpoint, params)
     maker = Maker()

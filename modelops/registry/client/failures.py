@@ -111,7 +111,7 @@ def _right_hint(call: Call, text: str) -> str:
         return f"this needs {call.right}."
     if found := _PROXIED_EXPERIMENT.search(f"{call.action} {text}"):
         return f"these files belong to experiment {found[1]}: READ on it reads them, EDIT writes and MANAGE deletes."
-    return "ask the server's admin for that right; docs/stores.md lists what each command needs."
+    return "ask the server's admin for that right; docs/reference/stores.md lists what each command needs."
 
 
 @contextmanager

@@ -91,5 +91,5 @@ def test_a_lone_shard_is_no_model_unless_that_is_accepted(store):
 
 
 def test_the_manual_lists_every_id():
-    page = Path(ROOT, "docs/validation.md").read_text()
+    page = Path(ROOT, "docs/reference/validation.md").read_text()
     assert [word for word in ACCEPTABLE if f"| `{word}` |" not in page] == []
