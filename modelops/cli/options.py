@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 from modelops.base.errors import InputError
 
 EPILOG = "Every command also takes --json (one JSON object on stdout) and --debug (show tracebacks)."
-REF_HELP = "NAME@v1, NAME@ALIAS, NAME@latest, models:/..., runs:/..., s3://..., https://... or a path."
+REF_HELP = "NAME@v1, NAME@ALIAS, NAME@latest, models:/..., runs:/..., s3://..., hf://..., https://... or a path."
 
 Ref = Annotated[str, typer.Argument(metavar="REF", help=REF_HELP)]
 TrackingUri = Annotated[

@@ -19,6 +19,7 @@ from modelops.jobs.source.source import Source, open_source
 from modelops.jobs.write.derivation import Derivation
 from modelops.records.lineage import Record
 from modelops.records.manifest import Manifest
+from modelops.registry.artifacts.transformers_flavour import MODEL
 from modelops.registry.artifacts.version_files import VersionFiles
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
@@ -70,8 +71,11 @@ def _derive(parent: Source, record: Record, folder: VersionFiles, known: Catalog
     if record.operation == "import":
         before = Contents.of(checkpoint)
         after = Contents.of(checkpoint.with_sidecars(given))
+        hashes = folder.manifest.sidecars
+        if folder.flavour.folder == "." and not parent.container.flavours:  # `--task` put an MLflow model around them
+            hashes = {path.removeprefix(f"{MODEL}/"): hashes[path] for path in hashes if path.startswith(f"{MODEL}/")}
         # An import copies bytes, so the same bytes replay it, even if a corrected reader gives them another digest.
-        if after.file_hashes() == folder.manifest.sidecars and parent.container.sha256() == record.file_sha256:
+        if after.file_hashes() == hashes and parent.container.sha256() == record.file_sha256:
             return []
     else:
         calls = [Call(step["step"], step["params"]) for step in record.steps]

@@ -58,7 +58,7 @@ def test_version_and_its_child_predict_as_the_model_does(store, hub):  # noqa: F
     assert ok("import", "toy", "--name", "toy")["version"] == 1
     assert [ok("import", "toy", *TASK)["status"] for _ in range(2)] == ["created", "reused"]
     assert hub.log == []
-    ok("verify", "toy@v2")
+    ok("verify", "toy@v2", "--replay")
     assert served(2).predict(["a good film"])["score"][0] == pytest.approx(score(model, tokenizer(), "a good film"))
     assert contents("v2/model") == contents("toy")
     assert {line.partition("==")[0] for line in Path("v2/requirements.txt").read_text().split()} == {

@@ -8,16 +8,16 @@ from modelops.cli.main import main
 from modelops.jobs import transform
 from registry_hooks import worker
 
-write_checked = transform.write_checked
+check_result = transform.check_result
 
 
-def write_and_stall(*args):
-    write_checked(*args)
+def check_and_stall(*args):
+    check_result(*args)
     Path(f"stalled-{os.getpid()}").touch()
     threading.Event().wait()
 
 
 if __name__ == "__main__":
-    transform.write_checked = write_and_stall
+    transform.check_result = check_and_stall
     worker._GRACE_SECONDS = 1  # a stalled job would use up all ten
     main()
