@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.harness import MODELOPS, Contender, Row, evict, interleave, ratio_row
+from benchmarks.harness import MODELOPS, Contender, Row, evict, interleave, ratio_row, without_load_check
 from benchmarks.llama_files import LAYERS, write_adapter, write_distributed, write_llama
 
 _DISK_FOR_TEN_TIMES = 65e9
 _MIB_FOR_A_PARENT = 8
-_WITHOUT_THE_EXTRA = "import sys\nsys.modules['transformers'] = sys.modules['diffusers'] = None\n"
 _RIVAL = """
 import os, sys
 from pathlib import Path
@@ -77,10 +76,7 @@ def _race(job: _Job, folder: Path) -> Iterator[Row]:
     checked = Contender(
         [*MODELOPS, "transform", "--model", model, *flags, "--output", output], before=lambda: _remove(output)
     )
-    # The targets leave out the load check, so they are measured as if transformers were not installed.
-    (site := folder / "site").mkdir(parents=True, exist_ok=True)
-    (site / "sitecustomize.py").write_text(_WITHOUT_THE_EXTRA)
-    ours = replace(checked, env={"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")]))})
+    ours = replace(checked, env=without_load_check(folder))
     rival = Contender([sys.executable, "-c", _RIVAL.format(job.rival), model, adapter, output], before=ours.before)
 
     def prepare(times: int) -> None:

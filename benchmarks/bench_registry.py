@@ -39,10 +39,10 @@ def run(folder: Path) -> Iterator[Row]:
 
 
 def _import_row(store: Store, checkpoint: Path) -> Row:
-    env, clear = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_clear, store)
+    env, reset = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(clear, store)
     imported, transformed = interleave(
-        Contender([*MODELOPS, "import", checkpoint, "--name", "jasper", "--force"], env, clear),
-        Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, clear),
+        Contender([*MODELOPS, "import", checkpoint, "--name", "jasper", "--force"], env, reset),
+        Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, reset),
     )
     return ratio_row("import of that file, against the transform", imported, transformed, 1.3)
 
@@ -51,23 +51,25 @@ def _copy_row(store: Store, target: Store) -> Row:
     env = {"MLFLOW_TRACKING_URI": store.tracking_uri}
     target.create()
     copied, transformed = interleave(
-        Contender([*MODELOPS, "copy", "jasper@v1", "--to-uri", target.tracking_uri], env, partial(_clear, target, 0)),
-        Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, partial(_clear, store)),
+        Contender(
+            [*MODELOPS, "copy", "jasper@v1", "--to-uri", target.tracking_uri], env, partial(clear, target, kept=0)
+        ),
+        Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, partial(clear, store)),
     )
     return ratio_row("copy of that version, against the transform", copied, transformed, 1, transformed.peak_mib)
 
 
-def _clear(store: Store, kept: int = 1) -> None:
-    for version in versions_of(store, "jasper")[kept:]:
+def clear(store: Store, name: str = "jasper", kept: int = 1) -> None:
+    for version in versions_of(store, name)[kept:]:
         artifact_location(store, version_uri(store, version)).remove()
         with store.client("delete a version") as client:
-            client.delete_model_version("jasper", str(version.number))
+            client.delete_model_version(name, str(version.number))
 
 
 def race(
     job: str, store: Store, checkpoint: Path, limit: float, memory_mib: int, streams: bool = True
 ) -> Iterator[Row]:
-    env, remove_children = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(_clear, store)
+    env, remove_children = {"MLFLOW_TRACKING_URI": store.tracking_uri}, partial(clear, store)
     time_process([*MODELOPS, "import", checkpoint, "--name", "jasper"], env)
     transform = [*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"]
     usual = [sys.executable, Path(__file__).with_name("usual_script.py")]

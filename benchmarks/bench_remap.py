@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row
+from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, without_load_check
 from benchmarks.llama_files import LAYERS, write_llama
 
 RECIPE = """
@@ -53,7 +53,7 @@ def run(folder: Path) -> Iterator[Row]:
     write_llama(model, LAYERS[1], "bfloat16")
     recipe.write_text(RECIPE)
     command = [*MODELOPS, "transform", "--model", model, "--recipe", recipe, "--accept", "load", "--output", output]
-    ours = Contender(command, before=lambda: shutil.rmtree(output, ignore_errors=True))
+    ours = Contender(command, without_load_check(folder), lambda: shutil.rmtree(output, ignore_errors=True))
     mine, theirs = interleave(ours, Contender([sys.executable, "-c", SCRIPT, model, output], before=ours.before))
     name = f"remap of a bfloat16 folder, against load_file, torch.cat and save_file ({theirs.peak_mib:,.0f} MiB)"
     yield ratio_row(name, mine, theirs, 0.8, 300)

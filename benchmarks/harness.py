@@ -80,6 +80,13 @@ def interleave(*contenders: Contender, rounds: int = ROUNDS) -> list[Timing]:
     ]
 
 
+def without_load_check(folder: Path) -> dict[str, str]:
+    """An environment in which the extra `hf` seems not to be installed. Its files are put in `folder`."""
+    (site := folder / "site").mkdir(parents=True, exist_ok=True)
+    (site / "sitecustomize.py").write_text("import sys\nsys.modules.update(transformers=None, diffusers=None)\n")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")]))}
+
+
 def evict(path: Path) -> None:
     """Drop a file, or a folder's files, from the page cache."""
     os.sync()

@@ -1,5 +1,6 @@
 """Stores and servers. Every test runs in a folder of its own, and talks only to loopback."""
 
+import gc
 import re
 import shutil
 import sqlite3
@@ -18,6 +19,7 @@ from tests.support.command_line import ok
 from tests.support.isolation import isolate
 
 isolate()
+gc.set_threshold(500_000)  # as the command line sets it, or the objects of torch and MLflow are scanned over and over
 _SERVER_FIXTURES = {"s3_endpoint", "s3_store", "server", "server_url", "team"}
 
 

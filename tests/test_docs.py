@@ -10,10 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from modelops.registry.client import tags
 from tests.support.cases import ROOT
-from tests.support.command_line import cli
+from tests.support.command_line import cli, ok
 from tests.support.hub import require_public_model
 
 pytestmark = pytest.mark.slow
@@ -74,9 +75,21 @@ def run_shell_command(command, monkeypatch):
 
 def test_demo_prints_what_the_readme_shows():
     output = run("sh", ROOT / "examples" / "demo.sh", "demo")
-    shown = re.search(r"^```console\n(.*?)^```$", README.read_text(), re.M | re.S)[1]
+    shown = re.search(r"^```console\n(\$ modelops import .*?)^```$", README.read_text(), re.M | re.S)[1]
     assert "created: jasper@v1 (jasper:v1) -> jasper@v2 (jasper:v2)" in shown
     assert shown in output
+
+
+def test_readme_rule_fuses_three_layers(store):
+    Path("fuse.yaml").write_text(re.search(r"^```yaml\n(.*?)^```$", README.read_text(), re.M | re.S)[1])
+    state = {f"blocks.0.{name}.weight": torch.rand(512, 3) for name in "qkv"}
+    torch.save(state, "net.pt")
+    ok("import", "net.pt", "--name", "net")
+    ok(*re.search(r"^\$ modelops (.*fuse.yaml)$", README.read_text(), re.M)[1].split())
+    ok("pull", "net@v2", "--output", "fused")
+    assert torch.equal(torch.load("fused/net.pt")["blocks.0.qkv.weight"], torch.cat([*state.values()]))
+    ok("transform", "--model", "net@v2", "--recipe", "fuse.yaml", "--reverse")
+    ok("diff", "net@v1", "net@v3", "--check")
 
 
 @pytest.mark.server

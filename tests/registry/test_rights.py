@@ -288,6 +288,6 @@ def test_a_registry_on_another_server_is_given_the_files_location(team, reader, 
     assert ok(*command, "--force")["run_id"] == team.client.get_model_version(name, "3").run_id
 
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "on disk")
-    monkeypatch.setattr("modelops.operations.import_checkpoint.copy_checked", lambda *args: pytest.fail("it copied"))
+    monkeypatch.setattr("modelops.operations.import_checkpoint.write_import", lambda *args: pytest.fail("it copied"))
     assert "whose location is a bucket" in refusal(*command, "--force")
     assert not list(Path(s3_store.uri.removeprefix("sqlite:///")).parent.rglob("jasper.pt"))

@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from modelops.formats.containers.distributed_chunks import Box, miscovered
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -31,6 +30,7 @@ from modelops.checkpoint.findings import notes_in
 from modelops.checkpoint.reading import ClassPolicy
 from modelops.formats.containers import distributed_chunks
 from modelops.formats.containers.distributed import is_distributed, read_distributed
+from modelops.formats.containers.distributed.chunks import Box, miscovered
 from modelops.formats.containers.pieces import refuse_folder_of_pieces
 from modelops.formats.torch.write import write_torch
 from modelops.storage.files import Files

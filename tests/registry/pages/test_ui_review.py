@@ -62,7 +62,7 @@ def test_reviewer_clicks_from_child_to_parent_to_child_to_run_to_report(server, 
     ok("import", jasper_v1, "--name", name, "--with", "jasper.toml")
     server.client.update_model_version(name, "1", "Trained on **tones** by the speech team.")
     ok("transform", "--model", f"{name}@v1", "--to", "v2", "--alias", "candidate")
-    summary = "Converted to jasper:v2. 6 checks passed."
+    summary = "Converted to jasper:v2. 7 checks passed."
 
     page.goto(f"{server.uri}/#/models/{quote(name.replace('%', '%25'), safe='')}/versions/2")
     expect(page.get_by_text(summary)).to_be_visible()
