@@ -1,6 +1,7 @@
 """Stores and servers. Every test runs in a folder of its own, and talks only to loopback."""
 
 import gc
+import os
 import re
 import shutil
 import sqlite3
@@ -19,6 +20,7 @@ from tests.support.command_line import ok
 from tests.support.isolation import isolate
 
 isolate()
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests' processes already use every core
 gc.set_threshold(500_000)  # as the command line sets it, or the objects of torch and MLflow are scanned over and over
 _SERVER_FIXTURES = {"s3_endpoint", "s3_store", "server", "server_url", "team"}
 

@@ -10,6 +10,7 @@ from tests.support.checkpoints import flip_bit
 from tests.support.command_line import COMMAND, fails
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "code"), [("verify jasper.pt", 3), ("inspect absent.pt --json", 2), ("steps", 0), ("--help", 0)]
 )

@@ -9,16 +9,19 @@ from tests.support import servers
 from tests.support.command_line import cli, fails, in_new_process, modules_imported_by, ok
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     assert not modules_imported_by("--help") & {"mlflow", "torch", "boto3", "numpy", "pydantic", "dbos", "fastapi"}
 
 
+@pytest.mark.slow
 def test_remap_imports_no_torch_and_file_to_file_no_mlflow(store, jasper_v1):
     convert = ("transform", "--model", jasper_v1, "--with", "jasper.toml")
     assert not modules_imported_by(*convert, "--output", "v2.pt") & {"mlflow", "torch", "boto3"}
     assert "torch" not in modules_imported_by(*convert, "--name", "jasper")
 
 
+@pytest.mark.slow
 def test_first_import_makes_a_store_here_and_prints_only_json(jasper_v1):
     ran = in_new_process("import", jasper_v1, "--name", "jasper", "--json")
     assert (ran.code, ran.json["version"], ran.stderr) == (0, 1, "")
@@ -66,6 +69,7 @@ def test_names_from_a_file_cannot_command_the_terminal():
     assert "\x1b" not in cli("inspect", "odd.pt").stdout
 
 
+@pytest.mark.slow
 def test_name_that_the_terminal_cannot_show_is_escaped():
     torch.save({"голос": torch.ones(1)}, "voice.pt")
     ran = in_new_process("inspect", "voice.pt", env={"PYTHONIOENCODING": "ascii"})

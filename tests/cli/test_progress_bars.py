@@ -42,6 +42,7 @@ def screen(monkeypatch):
         yield screen
 
 
+@pytest.mark.slow
 def test_slow_download_shows_a_bar_on_a_terminal_and_keeps_stdout_clean(screen):
     torch.save({"w": torch.zeros(3)}, content := io.BytesIO())
     head = f"HTTP/1.1 200 OK\r\nContent-Length: {content.tell()}\r\nConnection: close\r\n\r\n".encode()

@@ -31,6 +31,7 @@ def either_swap(request, monkeypatch):
         monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
 
 
+@pytest.mark.slow
 def test_a_folder_needs_no_heavy_library_and_no_store(export):
     assert not {"mlflow", "torch", "boto3"} & modules_imported_by(*export, *OUT)
     assert not Path("mlflow.db").exists()
@@ -152,6 +153,7 @@ def test_a_full_disk_says_so_and_keeps_the_old_export(features, monkeypatch):
     assert tree("out") == old and hidden() == []
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_refuses_is_a_storage_error(features):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))

@@ -140,6 +140,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_each_limit_holds_under_a_cap_on_memory_and_time(tmp_path, pytestconfig):
     assert exercise(zipped(tensor_of((9, 9), (0, 0)), a=bytes(4))) == "read"

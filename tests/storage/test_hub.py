@@ -229,6 +229,7 @@ def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
     assert "pip install 'modelops[hf]'" in fails(2, "inspect", REF)
 
 
+@pytest.mark.slow
 def test_new_process_takes_the_endpoint_and_token_from_its_environment_and_prints_only_its_reply(mock):
     mock.push("acme/toy", "toy", access="private")
     ran = in_new_process("pull", REF, "--output", "out", "--json", env={"HF_TOKEN": TOKEN})
@@ -236,6 +237,7 @@ def test_new_process_takes_the_endpoint_and_token_from_its_environment_and_print
     assert contents("out") == contents("toy")
 
 
+@pytest.mark.slow
 def test_job_on_another_checkpoint_imports_neither_library():
     torch.save(folders.weights(), "toy.pt")
     imported = modules_imported_by("transform", "--model", "toy.pt", *HALF, "--output", "half.pt")

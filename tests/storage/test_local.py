@@ -1,5 +1,6 @@
 """Local files, of which a model may have more than a process can hold open."""
 
+import gc
 import os
 import resource
 from contextlib import closing
@@ -20,6 +21,7 @@ def shards():
     Path("model").mkdir()
     for number in range(COUNT):
         Path(f"model/{number}").write_text(f"{number:03}")
+    gc.collect()  # which closes what earlier tests left open
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:

@@ -25,6 +25,7 @@ def test_the_step_keeps_its_contract():
     assert check_step("stylegan-tf-to-pytorch", save(tiny()), force_fp16=True).layout.name == "stylegan:pytorch"
 
 
+@pytest.mark.slow
 def test_a_conversion_without_samples_imports_no_torch():
     imported = modules_imported_by("transform", "--model", save(tiny()), "--samples", 0, "--output", "out.pt")
     assert not imported & {"torch", "mlflow", "PIL"}

@@ -63,6 +63,7 @@ def install(use_site, tmp_path):
     return install
 
 
+@pytest.mark.slow
 def test_the_installed_example_is_found_by_a_new_process(example_site):
     ran = in_new_process("steps", "prune", env={"PYTHONPATH": str(example_site)})
     assert "--share" in ran.stdout and "share of each row" in ran.stdout and not ran.stderr
@@ -223,6 +224,7 @@ def pick(checkpoint, params: Names):
 """
 
 
+@pytest.mark.slow
 def test_a_set_is_recorded_in_one_order_by_every_process_and_exit_handlers_run(install):
     install(sets=SETS)
     command = (*TO_FILE, "--apply", "pick", "--names", *"hgfedcba", "--json")
