@@ -30,7 +30,7 @@ from modelops.checkpoint.findings import notes_in
 from modelops.checkpoint.reading import ClassPolicy
 from modelops.formats.containers.distributed import chunks as distributed_chunks
 from modelops.formats.containers.distributed.chunks import Box, miscovered
-from modelops.formats.containers.distributed.folder import is_distributed, read_distributed
+from modelops.formats.containers.distributed.metadata import is_distributed, read_distributed
 from modelops.formats.containers.pieces import refuse_folder_of_pieces
 from modelops.formats.torch.write import write_torch
 from modelops.storage.files import Files
