@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, TypeAlias
 
@@ -133,9 +133,10 @@ def _opened(store: Store, ref: RefLike, file: str | None) -> Iterator[Source]:
     If they were dropped, two files that differ only in those values would be reported as identical.
     """
     with open_source(store, ref, file, True) as source:
-        left_out, whole = source.checkpoint.reading.left_out, replace(source, keep_classes=("*",))
+        left_out = source.checkpoint.reading.left_out
         with suppress(InputError):
-            if left_out and whole.checkpoint.reading.left_out != left_out:
+            whole = Source.pick(source.origin, file, True, ("*",)) if left_out else source
+            if whole.checkpoint.reading.left_out != left_out:
                 source = whole
         yield source
 

@@ -35,6 +35,7 @@ from modelops.formats.containers.pieces import refuse_folder_of_pieces
 from modelops.formats.torch.write import write_torch
 from modelops.storage.files import Files
 from modelops.storage.local import LocalFile, LocalLocation
+from modelops.tensors import strides
 from modelops.tensors.scanning import distinct
 from tests.support.checkpoints import assert_same, load, saved
 from tests.support.distributed import joined_by_torch, write_sample
@@ -144,7 +145,8 @@ def test_a_list_keeps_its_numbering_where_an_empty_dict_was_not_saved():
 @pytest.mark.parametrize("seed", range(8))
 def test_any_cuts_are_assembled_across_slabs_and_pieces(seed, arrange, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(distributed_chunks, "CHUNK_BYTES", rng.choice([64, 400, 4096]))
+    monkeypatch.setattr(distributed_chunks, "CHUNK_BYTES", size := rng.choice([64, 400, 4096]))
+    monkeypatch.setattr(strides, "CHUNK_BYTES", size)
     monkeypatch.setattr(distributed_chunks, "_BUFFER_BYTES", 2048)
     shape = rng.choice([(60, 70), (3, 40, 30), (1, 900), (2, 1, 30, 40)])
     whole = torch.arange(math.prod(shape), dtype=torch.int32).reshape(shape)
@@ -171,7 +173,8 @@ def test_the_first_gap_or_overlap_is_the_one_that_counting_finds():
 
 @pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, column_major])
 def test_memory_does_not_grow_with_the_chunks_that_lie_side_by_side(arrange, monkeypatch):
-    monkeypatch.setattr(distributed_chunks, "CHUNK_BYTES", 1 << 17)
+    for module in (distributed_chunks, strides):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 1 << 17)
     monkeypatch.setattr(distributed_chunks, "_BUFFER_BYTES", 1 << 19)
     whole = torch.ones(2048, 2048)
     folder = write_cut(whole, [(slice(0, 2048), slice(at, at + 64)) for at in range(0, 2048, 64)], arrange)
