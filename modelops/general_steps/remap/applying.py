@@ -45,7 +45,12 @@ def apply_rules(rules: Sequence[Rule], works: Mapping[Place, Work]) -> list[str]
     examples, is_sound = [], True
     for number, rule in enumerate(rules, 1):
         failures: dict[str, list[InputError]] = {}
-        done = [example for work in works.values() for example in _apply(rule, work, failures)]
+        met: set[tuple[str, str]] = set()
+        done = [example for work in works.values() for example in _apply(rule, work, failures, met)]
+        for name, value in _listed(rule) if done else ():
+            if (name, value) not in met:
+                text = f"`for` lists {value} as <{name}>, which matches no key."
+                failures[text] = [InputError(text, "correct it, or take it out of the list.")]
         for first, *more in failures.values():
             others = f" The same goes for {len(more):,} more." if more else ""
             problems.append(rule.locate(InputError(first.message + others, first.hint)))
@@ -66,13 +71,33 @@ def apply_rules(rules: Sequence[Rule], works: Mapping[Place, Work]) -> list[str]
 _Keyed = list[tuple[str, Draft]]
 
 
-def _apply(rule: Rule, work: Work, failures: dict[str, list[InputError]]) -> list[tuple[_Keyed, _Keyed]]:
+def _listed(rule: Rule) -> list[tuple[str, str]]:
+    """The names and values that `for` spells out. A misspelt one would leave its tensors as they were."""
+    lists = {name: values for name, values in rule.loops.items() if name in rule.shared and isinstance(values, tuple)}
+    return [(name, value) for name, values in lists.items() for value in values]
+
+
+def _met(rule: Rule, matches: Sequence[Match], network: Network) -> set[tuple[str, str]]:
+    """The values that the matches have, and those that name a tied weight which the file omits."""
+    met = {pair for match in matches for pair in match.values.items()}
+    for name, value in set(_listed(rule)) - met if matches and rule.sources else ():
+        template = rule.sources[0].template
+        values = {**matches[0].values, name: value}
+        if values.keys() >= set(template.names) and network.ties([template.key(values)]):
+            met.add((name, value))
+    return met
+
+
+def _apply(
+    rule: Rule, work: Work, failures: dict[str, list[InputError]], met: set[tuple[str, str]]
+) -> list[tuple[_Keyed, _Keyed]]:
     setting, state, done = Setting(rule, work.network), work.state, []
     try:
         matches = setting.matches(state)
     except InputError as error:
         failures.setdefault(error.message, []).append(error)
         return []
+    met |= _met(rule, matches, work.network)
     for match in matches:
         try:
             done.append(([(key, state[key]) for key in match.keys], _results(setting, match, work)))

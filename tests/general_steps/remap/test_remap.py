@@ -99,6 +99,10 @@ def test_a_rule_gives_what_torch_gives_and_is_undone(remap, state, rule, expecte
 @pytest.mark.parametrize(
     ("rule", "words"),
     [
+        (
+            "{from: {<n>.weight: o i}, to: {<n>.weight: i o}, for: {n: [q, kk]}}",
+            ["lists kk as <n>, which matches no key"],
+        ),
         ("{from: <m>.q.weigth, to: x}", ["matches no key", "q.weight"]),
         (
             "{from: {q.<p>: q ..., v.<p>: v ...}, to: {x.<p>: (q+v) ...}}",
@@ -135,6 +139,14 @@ def test_a_mistake_is_refused_in_a_dry_run_with_its_line(remap, rule, words):
     state = {**attention().state_dict(), "e.0.w": torch.arange(2), "e.2.w": torch.arange(2)}
     said = remap(state, rule, flags=["--dry-run"], code=2)
     assert all(word in said for word in ["r.yaml, line 5: ", *words]) and said.count("line 2") == 0, said
+
+
+def test_for_may_list_a_tied_head_that_the_folder_omits(remap):
+    write("model/model.safetensors", {"model.embed_tokens.weight": numbered(4, 3)})
+    write("model/config.json", {"model_type": "toy", "tie_word_embeddings": True, "vocab_size": 4})
+    remap.write((GROW % 0).replace("[embed, head]", "[model.embed_tokens, lm_head]"))
+    remap.run("model", "out", "--accept", "load")
+    assert remap.reply["metrics"]["elements.filled"] == 6
 
 
 def test_the_mistakes_of_all_rules_are_listed(remap):
