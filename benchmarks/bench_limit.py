@@ -50,15 +50,15 @@ def _holding(model: Path) -> Store:
 def _race(job: str, store: Store, limit: float, *flags: object, has_load_check: bool = False) -> Iterator[Row]:
     command = [*MODELOPS, "transform", "--model", "model@v1", *flags, "--tracking-uri", store.tracking_uri]
     checked = Contender(command, before=partial(clear, store, "model"))
-    checked.before()
-    time_process(command)
+    ours = replace(checked, env=without_load_check(store.database.parent))
+    ours.before()
+    time_process(command, ours.env)
     source, result = (Path(version_uri(store, each).removeprefix("file://")) for each in versions_of(store, "model"))
     size = sum(path.stat().st_size for path in result.rglob("*") if path.is_file())
 
     target = source.with_name("copied")
     bare = [sys.executable, Path(__file__).with_name("bare_copy.py"), source, target, size]
     least = Contender(bare, before=lambda: target.unlink(missing_ok=True))
-    ours = replace(checked, env=without_load_check(source.parent))
     mine, floor, *others = interleave(ours, least, *[checked] * has_load_check)
     yield ratio_row(f"{job}, against the machine's limit", mine, floor, limit)
     for timing in others:

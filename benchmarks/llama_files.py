@@ -47,7 +47,7 @@ def write_llama(folder: Path, layers: int, dtype: str, seed: int = 0) -> None:
         weight_map |= dict.fromkeys(shapes, name)
     sizes = {"hidden_size": _WIDTH, "intermediate_size": _INNER, "num_hidden_layers": layers, "vocab_size": _TOKENS}
     config = {"model_type": "llama", "dtype": dtype, "tie_word_embeddings": False, "num_attention_heads": 16}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
+    (folder / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"]} | config | sizes))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 

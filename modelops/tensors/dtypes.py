@@ -58,10 +58,10 @@ class DType:
         if not self.exponent or not len(raw):
             return 0
         width = self.size // 2 if self.name.startswith("complex") else self.size
-        if width >= 4:
-            values = np.frombuffer(raw, f"<f{width}")
-            return values.size - int(np.count_nonzero(np.isfinite(values)))
-        bits = np.frombuffer(raw, f"<u{width}")
+        bits, sign = np.frombuffer(raw, f"<u{width}"), 1 << (8 * width - 1)
+        # The largest positive and negative values settle most chunks, and finding them allocates nothing.
+        if int(bits.view(f"<i{width}").max()) < self.exponent and int(bits.max()) < sign | self.exponent:
+            return 0
         return int(np.count_nonzero(bits & self.exponent == self.exponent))
 
     def _numpy_code(self) -> str:
