@@ -32,10 +32,10 @@ def run(folder: Path) -> Iterator[Row]:
         on_s3.create()
         with on_s3.client("create the experiment") as client:
             client.create_experiment("modelops", "s3://models/artifacts")
-        yield from race("The same, S3 to S3", on_s3, checkpoint, 0.45, 600)
+        yield from race("Jasper, S3 to S3", on_s3, checkpoint, 0.45, 600)
     proxied.create()
     with servers.mlflow_server(folder / "proxy") as url:
-        yield from race("The same, through the artifact proxy", Store.at(url), checkpoint, 1, 600, streams=False)
+        yield from race("Jasper, through the artifact proxy", Store.at(url), checkpoint, 1, 600, streams=False)
 
 
 def _import_row(store: Store, checkpoint: Path) -> Row:
