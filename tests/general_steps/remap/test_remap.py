@@ -218,7 +218,7 @@ def test_discarded_elements_can_be_gated_and_come_back_only_as_a_fill(remap):
 
 @pytest.mark.parametrize("fill", ["mean", "0.25"])
 def test_a_fill_that_was_trained_is_discarded_only_if_accepted(remap, fill):
-    grown = remap({"embed.weight": A.bfloat16()}, GROW % fill)
+    grown = remap({"embed.weight": A.bfloat16()}, GROW.replace(", head", "") % fill)
     assert remap.reply["metrics"]["elements.filled"] == 6
     grown["embed.weight"][-1, -1] += 1
     torch.save(grown, "out.pt")
@@ -357,7 +357,7 @@ def test_a_result_goes_to_its_first_sources_shard(remap):
     homes = {"k.weight": names[0], "embed.weight": names[0], "q.weight": names[1]}
     write("in/model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
     write("in/config.json", {"model_type": "toy", "text_config": {"rows": 8}})
-    remap.write(FUSE.replace("q: 4", "q: text_config.rows // 2"), GROW % 0)
+    remap.write(FUSE.replace("q: 4", "q: text_config.rows // 2"), GROW.replace(", head", "") % 0)
     remap.run("in", "out", "--accept", "load")
     index = json.loads(Path("out/model.safetensors.index.json").read_text())
     assert index == {"metadata": {"total_size": 168}, "weight_map": {"embed.weight": names[0], "qk.weight": names[1]}}
