@@ -1,6 +1,5 @@
 """Local files, of which a model may have more than a process can hold open."""
 
-import gc
 import os
 import resource
 from contextlib import closing
@@ -17,13 +16,12 @@ COUNT = 400
 
 @pytest.fixture
 def shards():
-    """400 files, all opened under macOS's default limit of 256."""
+    """400 files, all opened with room for 256, macOS's default, beside the stores that earlier tests have open."""
     Path("model").mkdir()
     for number in range(COUNT):
         Path(f"model/{number}").write_text(f"{number:03}")
-    gc.collect()  # which closes what earlier tests left open
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256 + len(os.listdir("/dev/fd")), limits[1]))
     try:
         with closing(Files(LocalLocation(Path("model")))) as files:
             yield [files.open(str(number)) for number in range(COUNT)]
