@@ -16,7 +16,7 @@ COUNT = 400
 
 @pytest.fixture
 def shards():
-    """400 files, all opened with room for 256, macOS's default, beside the stores that earlier tests have open."""
+    """400 files, all opened with room for 256, macOS's default, beside what earlier tests left open."""
     Path("model").mkdir()
     for number in range(COUNT):
         Path(f"model/{number}").write_text(f"{number:03}")
