@@ -8,7 +8,7 @@ from benchmarks.bench_registry import race
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, time_process
 from benchmarks.jasper_file import write_full_jasper
 from modelops.registry.client.store import Store
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.support import servers
 
 

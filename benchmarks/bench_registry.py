@@ -13,7 +13,7 @@ from benchmarks.jasper_file import write_full_jasper
 from modelops.registry.artifacts.locate import artifact_location, version_uri
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import versions_of
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.support import servers
 
 

@@ -2,10 +2,11 @@
 
 import io
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -21,7 +22,7 @@ from modelops.engine.step import Params, Step
 from modelops.formats.detection import read_checkpoint
 from modelops.formats.torch.write import write_torch
 from modelops.jobs.plugins.installed import catalogue
-from modelops.jobs.source.other_parents import bind_parents, opening_parents
+from modelops.jobs.source.other_parents import Opener, bind_parents
 from modelops.jobs.source.source import open_source
 from modelops.records.manifest import Manifest
 from modelops.registry.client.store import Store
@@ -31,7 +32,7 @@ from modelops.tensors.streams import MemorySource
 __all__ = ["check_step"]
 
 _WRITES = os.O_WRONLY | os.O_RDWR
-_SIDE_EFFECTS = ("os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.putenv", "os.system", "subprocess.Popen")
+_SIDE_EFFECTS = re.compile(r"os\.(remove|rename|mkdir|rmdir|chdir|putenv|system)|subprocess\.Popen")
 _watch = threading.local()
 
 
@@ -68,7 +69,7 @@ def check_step(
         with ExitStack() as files:
             source = known.classify(_load(checkpoint, files))
             source = replace(source, sidecars={**source.sidecars, **(sidecars or {})})
-            opener = files.enter_context(opening_parents(Store.at(None), False, ()))
+            opener = files.enter_context(closing(Opener(lambda ref: (Store.at(None), ref))))
             [planned], others = bind_parents([Planned(chosen, parse_params(chosen, params))], opener)
             for other in others:
                 other.checkpoint  # noqa: B018  # opened here, where reading files is allowed
@@ -157,7 +158,7 @@ def _noting_side_effects(problems: list[str], may_read: bool) -> Iterator[None]:
             # Python writes its byte code to a descriptor, whose path was announced just before.
             if not isinstance(args[0], int) and (args[2] & _WRITES or not may_read):
                 problems.append(f"it is not pure: it opened {args[0]}")
-        elif event == "socket.connect" or (event in _SIDE_EFFECTS and not may_read):
+        elif event == "socket.connect" or (_SIDE_EFFECTS.fullmatch(event) and not may_read):
             problems.append(f"it is not pure: it called {event}")
 
     _install_audit_hook()

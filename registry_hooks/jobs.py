@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from modelops.base.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError
 from modelops.base.text import without_credentials
-from modelops.jobs.request import Request
-from modelops.jobs.source.other_parents import opening_parents, read_fit
+from modelops.jobs.source.other_parents import read_fit
 from modelops.jobs.source.resolve import resolve
 from modelops.jobs.source.source import Source, open_source
-from modelops.jobs.transform import run_request
+from modelops.jobs.transform import run_transform
 from modelops.registry.artifacts.own_places import fenced_to_source, widened_to_results
-from modelops.registry.client.hook_tags import HookOutcome, outcomes, output_tags, record_outcome
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import NotFoundError
+from modelops.registry.client.hook_tags import HookOutcome, outcomes, record_outcome
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, aliases, children_of, find_version
 from modelops.registry.publish.attempts import refresh_pages
 from registry_hooks.exports import ExportAction, run_export
@@ -110,23 +110,17 @@ def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, versio
 def _transform(store: Store, rules: Rules, rule: Rule, version: Version) -> HookOutcome:
     refs = Refs(store, rules, rule, version)
     reading, base = refs.locate(rule.base or VERSION)
-    name, tags = rule.destination_for(version.name), output_tags(version, rule.name)
-    with (
-        open_source(reading, base, rule.file, rule.drop_unknown, rule.keep_classes, "use") as source,
-        opening_parents(store, rule.drop_unknown, rule.keep_classes, refs.locate) as opener,
-    ):
-        if reason := _mismatch(rule, opener.open(VERSION) if rule.has_other_base else source):
+    spec = rule.call_for(version)
+    with open_source(reading, base, rule.file, rule.drop_unknown, rule.keep_classes, "use") as source:
+        if reason := wrong_layout(store, rules, rule, version) if rule.has_other_base else _mismatch(rule, source):
             return HookOutcome("skipped", reason=reason)
-        baseline = rule.baseline and rule.baseline.replace("{model}", version.name)
-        request = replace(Request.of(rule), name=name, baseline=baseline, offers_alias=True, hook_tags=tags)
-        if rule.fits is not None:
-            request = request.fitting(read_fit(*refs.locate_example(rule.fits)))
-        done = run_request(widened_to_results(reading), source, request, opener)
+        fit = None if rule.fits is None else read_fit(*refs.locate_example(rule.fits))
+        done = run_transform(widened_to_results(reading), source, spec, refs.locate, fit)
     warnings = tuple(done.warnings)
     if done.version is None:
-        reason = f"it needs no change, so nothing was registered as {name}."
+        reason = f"it needs no change, so nothing was registered as {spec.name}."
         return HookOutcome("unchanged", reason=reason, warnings=warnings)
-    result = find_version(store, name, done.version)
+    result = find_version(store, str(done.name), done.version)
     if result is None:
         raise InputError(f"{done.ref} was deleted as soon as it was made.")
     assert done.status in ("created", "reused", "unchanged")

@@ -21,10 +21,9 @@ from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.engine.calls import Call
 from modelops.engine.family import is_called
 from modelops.jobs.plugins.recipes import Parameters, PathLike, Surroundings, known_in
-from modelops.jobs.request import Request
-from modelops.jobs.spec import JobSpec
+from modelops.jobs.spec import CallSpec, JobSpec
 from modelops.records.job_key import job_key
-from modelops.registry.client.hook_tags import OWN_PREFIX, rules_behind
+from modelops.registry.client.hook_tags import OWN_PREFIX, output_tags, rules_behind
 from modelops.registry.client.tags import LAYOUT
 from modelops.registry.client.versions import Version
 from registry_hooks.events import KINDS, Event, Kind
@@ -140,8 +139,6 @@ class Rule(JobSpec):
         refs = self.foresee(self.layout if self.base is None else None)
         if self._problems:
             return
-        with self.about("as"):
-            Request.of(self)
         if not self.has_other_base:
             if VERSION in refs:
                 raise InputError(f"{VERSION} is this rule's base already.", "name what it is to transform with `base`.")
@@ -198,8 +195,12 @@ class Rule(JobSpec):
     def has_other_base(self) -> bool:
         return self.base not in (None, VERSION)
 
-    def destination_for(self, name: str) -> str:
-        return self.destination.replace("{model}", name)
+    def call_for(self, version: Version) -> CallSpec:
+        """The job that this rule asks for on `version`."""
+        check_model_name(name := self.destination.replace("{model}", version.name))
+        baseline = self.baseline and self.baseline.replace("{model}", version.name)
+        own: dict[str, Any] = {"name": name, "baseline": baseline, "hook_tags": output_tags(version, self.name)}
+        return CallSpec.model_construct(**{key: getattr(self, key) for key in JobSpec.model_fields} | own)
 
     @cached_property
     def work_key(self) -> str:

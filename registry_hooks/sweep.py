@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from modelops.base.errors import ModelopsError, PermanentError
+from modelops.registry.client.failures import NotFoundError
 from modelops.registry.client.hook_tags import HookOutcome, outcomes
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, aliases, search_versions
 from registry_hooks.queue import JobQueue, QueuedJob, Task
 from registry_hooks.rules import Rule

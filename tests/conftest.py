@@ -13,7 +13,7 @@ from functools import cached_property
 import pytest
 
 from modelops.registry.client.store import Store, import_mlflow
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from modelops.storage.scratch import locked
 from tests.support import servers
 from tests.support.command_line import ok

@@ -32,14 +32,15 @@ from modelops.registry.runs import Run
 
 
 def destination_of(job: Transform) -> "_AsVersion | _AsOutput":
-    if job.request.output is not None:
-        return _AsOutput(job, job.request.output)
+    if job.spec.output is not None:
+        return _AsOutput(job, job.spec.output)
     if job.name is None:
         raise InputError(
             f"{job.source.label} is not in the registry, so the result needs a place.",
             "add --name NAME to register it, or --output PATH to write a file.",
         )
-    return _AsVersion(job, Registration(job.store, job.source, job.request, job.name, job.key(), job.derivation.others))
+    parents = job.derivation.others
+    return _AsVersion(job, Registration(job.store, job.source, job.spec, job.name, job.key(), parents, job.validation))
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class _AsOutput:
 
 
 def dry_run(job: Transform) -> Result:
-    outcome, validation = job.pack(job.apply()).outcome, job.request.validation
+    outcome, validation = job.pack(job.apply()).outcome, job.validation
     unmeasured = [finding.name for finding in outcome.findings if isinstance(finding, StreamCheck)]
     unmeasured += [validation.function.check_name] if validation.function else []
     unmeasured += [requirement.title for requirement in validation.requirements]
@@ -99,14 +100,14 @@ def dry_run(job: Transform) -> Result:
 
 def leave_unchanged(job: Transform) -> Result:
     """Evaluate the source and offer it the alias, as if it were the result."""
-    source, alias, validation, outcome = job.source, job.request.alias, job.request.validation, job.apply()
+    source, alias, validation, outcome = job.source, job.spec.alias, job.validation, job.apply()
     job.pack(outcome)  # refuses a --max-shard-size that means nothing here
     findings, digest = list(outcome.findings), source.origin.recorded_digest
     own = source.origin.version
     version = own if own and own.name == job.name else None
     if version is None:
         how = f"to register it as it is, use {command('import', source.label, '--name', job.name or 'NAME')}."
-        if alias is not None and not job.request.offers_alias:
+        if alias is not None and not job.spec.hook_tags:
             raise InputError(f"{source.label} needs no change, so there is no version to take the alias.", how)
         findings.append(warning(f"{source.label} needs no change, so nothing was registered; {how}"))
     if digest is None or alias is not None or validation.runs_the_network:
@@ -119,7 +120,7 @@ def leave_unchanged(job: Transform) -> Result:
     if version is None:
         return result
     result = replace(result, name=version.name, version=version.number, run_id=version.run_id)
-    return with_tags_and_alias(job.store, version, result, job.request, file=source.file)
+    return with_tags_and_alias(job.store, version, result, job.spec, validation, file=source.file)
 
 
 def _planned_ledger(job: Transform, outcome: Outcome) -> Ledger:

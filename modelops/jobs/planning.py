@@ -2,8 +2,8 @@
 
 import logging
 import posixpath
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,21 +13,22 @@ from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.findings import Note, failures_in
 from modelops.checkpoint.library import is_installed
 from modelops.checkpoint.tree import require_distinct_paths
+from modelops.engine.fitting import Fit
 from modelops.engine.ledger import sidecar_hashes
 from modelops.engine.plan import Planned, make_plan
 from modelops.engine.runner import Outcome
 from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.output_format import OutputFormat
-from modelops.jobs.check.behaviour import NoParent
+from modelops.jobs.check.behaviour import NoParent, Validation
 from modelops.jobs.check.load import load_findings
-from modelops.jobs.check.recorded_parent import recorded_parent
 from modelops.jobs.check.training_state import training_state_findings
+from modelops.jobs.comparands import open_baseline, recorded_parent
 from modelops.jobs.known_order import with_known_order
 from modelops.jobs.merged_adapters import refuse_second_merge
-from modelops.jobs.request import Request
 from modelops.jobs.source.layouts import require_told_apart
 from modelops.jobs.source.other_parents import Opener
 from modelops.jobs.source.source import Source
+from modelops.jobs.spec import CallSpec
 from modelops.jobs.write.derivation import Derivation, Derived
 from modelops.records.job_key import job_key
 from modelops.records.manifest import Manifest
@@ -42,7 +43,9 @@ class Transform:
     """A planned transform."""
 
     store: Store
-    request: Request
+    spec: CallSpec
+    validation: Validation
+    """The spec's, with the models that it compares with."""
     derivation: Derivation
     skipped: Sequence[Note]
     """A note for each optional step that has nothing to do. Those are not in the plan, the key or the record."""
@@ -53,7 +56,7 @@ class Transform:
 
     @property
     def name(self) -> str | None:
-        return self.request.name or (version.name if (version := self.source.origin.version) else None)
+        return self.spec.name or (version.name if (version := self.source.origin.version) else None)
 
     @cached_property
     def _settled(self) -> Derivation:
@@ -66,33 +69,33 @@ class Transform:
 
     @property
     def changes_nothing(self) -> bool:
-        request, source = self.request, self.source
+        spec, source = self.spec, self.source
         if self.derivation.plan or self.derivation.into or source.checkpoint.has_unknown:
             return False
-        is_repacked = source.container.is_changed_by(request.output_format, as_output=request.output is not None)
-        return not is_repacked and request.given.items() <= source.checkpoint.sidecars.items()
+        is_repacked = source.container.is_changed_by(spec.written_as, as_output=spec.output is not None)
+        return not is_repacked and spec.sidecars.items() <= source.checkpoint.sidecars.items()
 
     @property
     def writes_one_file(self) -> bool:
-        output = self.request.output
-        return output is not None and not output.is_folder(self.derivation.packed_like, self.request.output_format)
+        output = self.spec.output
+        return output is not None and not output.is_folder(self.derivation.packed_like, self.spec.written_as)
 
     def apply(self) -> Outcome:
         require_distinct_paths(self.source.checkpoint.tree, self.source.label)
         outcome = self._settled.apply()
         if not failures_in(outcome.findings):
-            self.request.validation.require_ready(outcome.result)
+            self.validation.require_ready(outcome.result)
         return outcome
 
     def pack(self, outcome: Outcome) -> Derived:
         """Choose the result's files, after the last checks that need no tensor data."""
-        request, wanted = self.request, self.request.output_format
+        spec, wanted = self.spec, self.spec.written_as
         if not failures_in(outcome.findings):
-            findings = [*self.skipped, *request.validation.structure(outcome.result), *training_state_findings(outcome)]
-            if request.output is not None and self.writes_one_file:
-                findings += request.output.neighbour_checks(self.source, outcome)
+            findings = [*self.skipped, *self.validation.structure(outcome.result), *training_state_findings(outcome)]
+            if spec.output is not None and self.writes_one_file:
+                findings += spec.output.neighbour_checks(self.source, outcome)
             outcome = self.derivation.with_findings(outcome, *findings)
-        if request.output is not None and wanted.format is None and request.output.names_a_file:
+        if spec.output is not None and wanted.format is None and spec.output.names_a_file:
             wanted = replace(wanted, format=TORCH.name)
         derived = self._settled.pack(outcome, wanted, as_one_file=self.writes_one_file)
         if derived.package is None or self.changes_nothing:
@@ -101,10 +104,10 @@ class Transform:
 
     def key(self) -> str:
         """The job key: a hash of everything that decides the result."""
-        source, request, derivation = self.source, self.request, self.derivation
+        source, spec, derivation = self.source, self.spec, self.derivation
         # A recorded digest covers the source's own sidecars. Any other identity is of the one file.
-        sidecars = {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **request.given}
-        plugins = request.own_steps.behind(planned.step.name for planned in derivation.plan)
+        sidecars = {**({} if source.origin.recorded_digest else source.checkpoint.sidecars), **spec.sidecars}
+        plugins = spec.plugins.behind(planned.step.name for planned in derivation.plan)
         hops = [planned.to for planned in derivation.plan if planned.to]
         parts = {
             "name": self.name,
@@ -115,7 +118,7 @@ class Transform:
             "plugins": [plugin.identity or self._digest() for plugin in plugins],
             "layouts": hops or (source.recorded_layout, source.told_layout),
             "sidecars": sidecar_hashes(sidecars),
-            "format": asdict(request.output_format),
+            "format": asdict(spec.written_as),
         }
         if libraries := self._libraries():
             parts["libraries"] = libraries
@@ -126,7 +129,7 @@ class Transform:
         if not any(planned.step.settle for planned in self.derivation.plan):
             return []
         stored = self.source.origin.stored
-        paths = [*(stored.manifest.sidecars if stored else self.source.checkpoint.sidecars), *self.request.given]
+        paths = [*(stored.manifest.sidecars if stored else self.source.checkpoint.sidecars), *self.spec.sidecars]
         has_config = any(posixpath.basename(path) == "config.json" for path in paths)
         return [name for name in ("transformers", "diffusers") if has_config and is_installed(name)]
 
@@ -139,50 +142,47 @@ class Transform:
         return Manifest.of(outcome.after).digest
 
 
-@contextmanager
-def planned(store: Store, source: Source, request: Request, opener: Opener) -> Iterator[Transform]:
-    """Plan a transform, and refuse one that could not end well. Its parents can be read until the block ends."""
-    source = source.knowing(request.own_steps.catalogue, request.layout)
-    with ExitStack() as stack:
-        job = Transform(store, request, *_derivation(source, request, opener))
-        log.info("planned: %s", ", ".join(each.step.name for each in job.derivation.plan) or "no step")
-        if not request.force:
-            refuse_second_merge(store, job.derivation, opener.locate)
-        if request.output is not None:
-            request.output.require_free(not job.writes_one_file, source, job.derivation.others)
-        if request.validation.compares and not request.dry_run and job.changes_nothing:
-            parent: Source | NoParent
-            if request.recipe.to or request.recipe.calls:
-                parent = NoParent(f"{source.label} needs none of the steps that were asked for.", skips_gates=True)
-            else:
-                parent = stack.enter_context(recorded_parent(store, source, opener.locate))
-            job = replace(job, request=replace(request, validation=replace(request.validation, parent=parent)))
-        yield job
+def planned(store: Store, source: Source, spec: CallSpec, opener: Opener, fit: Fit | None) -> Transform:
+    """Plan a transform, and refuse one that could not end well."""
+    source = source.knowing(spec.plugins.catalogue, spec.layout)
+    validation = replace(spec.validation, fit=fit, baseline=open_baseline(spec, source, opener))
+    job = Transform(store, spec, validation, *_derivation(source, spec, opener))
+    log.info("planned: %s", ", ".join(each.step.name for each in job.derivation.plan) or "no step")
+    if not spec.force:
+        refuse_second_merge(store, job.derivation, opener.locate)
+    if spec.output is not None:
+        spec.output.require_free(not job.writes_one_file, source, job.derivation.others)
+    if not (validation.compares and job.changes_nothing) or spec.dry_run:
+        return job
+    is_asked_for_steps = spec.whole_recipe.to or spec.whole_recipe.calls
+    idle = NoParent(f"{source.label} needs none of the steps that were asked for.", skips_gates=True)
+    parent = idle if is_asked_for_steps else recorded_parent(store, source, opener)
+    return replace(job, validation=replace(validation, parent=parent))
 
 
-def _derivation(source: Source, request: Request, opener: Opener) -> tuple[Derivation, list[Note]]:
-    steps = with_known_order(_steps(source, request), source)
-    whole = Derivation(request.own_steps.catalogue, source, steps, request.given, accept=request.accept)
+def _derivation(source: Source, spec: CallSpec, opener: Opener) -> tuple[Derivation, list[Note]]:
+    steps = with_known_order(_steps(source, spec), source)
+    whole = Derivation(spec.plugins.catalogue, source, steps, spec.sidecars, accept=spec.whole_recipe.accept)
     if not any(step.optional for step in whole.plan):
-        return whole.with_parents(opener, request.into), []
+        return whole.with_parents(opener, spec.into), []
     skipped = whole.with_parents(opener, None).settled().apply().skipped
     plan = tuple(replace(step, optional=False) for index, step in enumerate(whole.plan) if index not in skipped)
-    return replace(whole, plan=plan).with_parents(opener, request.into), list(skipped.values())
+    return replace(whole, plan=plan).with_parents(opener, spec.into), list(skipped.values())
 
 
-def _steps(source: Source, request: Request) -> tuple[Planned, ...]:
-    recipe, known = request.recipe, request.own_steps.catalogue
+def _steps(source: Source, spec: CallSpec) -> tuple[Planned, ...]:
+    recipe, known = spec.whole_recipe, spec.plugins.catalogue
     if source.recorded_layout == UNKNOWN.name and recipe.calls and recipe.to is None:
         # General steps need no layout, so a rerun need not fetch the file to see whether a plug-in knows it by now.
         with suppress(InputError):
-            return make_plan(known, source.label, UNKNOWN.name, None, recipe.calls, request.settings)
+            return make_plan(known, source.label, UNKNOWN.name, None, recipe.calls, spec.params)
     layout = source.layout
     if layout == UNKNOWN.name and (recipe.to or not recipe.calls):
         require_told_apart(known, source.checkpoint, source.label)
-    has_work = request.has_work_without_steps or source.container.is_changed_by(OutputFormat(), as_output=False)
-    if layout not in known.layouts and has_work and not (recipe.to or recipe.calls or request.settings):
+    has_work = spec.has_work_without_steps or source.container.is_changed_by(OutputFormat(), as_output=False)
+    if layout not in known.layouts and has_work and not (recipe.to or recipe.calls or spec.params):
         return ()
-    plan = make_plan(known, source.label, layout, recipe.to, recipe.calls, request.settings)
+    plan = make_plan(known, source.label, layout, recipe.to, recipe.calls, spec.params)
     if layout != UNKNOWN.name:
-        request.validation.require_possible(layout)
+        spec.validation.require_possible(layout)
     return plan

@@ -16,15 +16,15 @@ from modelops.engine.gates import BASELINE
 from modelops.formats.containers.container import Arrangement
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
-from modelops.jobs.check.behaviour import bundle_of
+from modelops.jobs.check.behaviour import Validation, bundle_of
 from modelops.jobs.check.succession import ABOUT_THE_ALIAS, Loading, succession_checks
 from modelops.jobs.check.verification import DamageError, require_listed, require_verified
 from modelops.jobs.promotion import How, move_alias
-from modelops.jobs.request import Request
 from modelops.jobs.results import Result, Status
 from modelops.jobs.revalidation import revalidate
 from modelops.jobs.source.resolve import resolve
 from modelops.jobs.source.source import Source, kept_classes
+from modelops.jobs.spec import CallSpec
 from modelops.records.job_key import job_key
 from modelops.records.lineage import Line, Record
 from modelops.records.written import Written
@@ -59,11 +59,12 @@ class Registration:
 
     store: Store
     source: Source
-    request: Request
+    spec: CallSpec
     name: str
     work: str
     """The job key, by which an earlier result is found."""
     other_parents: Sequence[Source] = ()
+    validation: Validation = field(default_factory=Validation)
     _passed_over: list[str] = field(default_factory=list)
     """Warnings about the earlier results that `reuse` had to pass over."""
 
@@ -73,7 +74,7 @@ class Registration:
 
     def reuse(self) -> Result | None:
         """Find an intact version that this job made earlier, and apply this request's gates and alias to it."""
-        found = () if self.request.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
+        found = () if self.spec.force else job_versions(self.store, self.name, self.work, self.source.origin.version)
         for version in found:
             log.info("found %s, which this job made earlier", version.ref)
             try:
@@ -91,10 +92,10 @@ class Registration:
         into: Source | None = None,
     ) -> Job:
         """The job that stores `result` in this `arrangement` of files."""
-        source, request, is_at_top = self.source, self.request, bool(arrangement.flavours)
+        source, spec, is_at_top = self.source, self.spec, bool(arrangement.flavours)
         paths = [*result.sidecars, *result.carried, *(source.container.stale if operation == "import" else ())]
         taken = [path for path in paths if is_at_top and is_ours(path)]
-        if taken := taken + [MLMODEL] * (arrangement.is_folder and MLMODEL in request.given):
+        if taken := taken + [MLMODEL] * (arrangement.is_folder and MLMODEL in spec.sidecars):
             raise InputError(
                 f"a version needs these names for its own files: {some(taken)}.", "rename them, or leave them out."
             )
@@ -104,13 +105,13 @@ class Registration:
         record = Record(
             operation=operation,
             name=self.name,
-            job=job_key(self.work, uuid.uuid4().hex) if request.force else self.work,
+            job=job_key(self.work, uuid.uuid4().hex) if spec.force else self.work,
             ancestors=source.ancestors(),
             parent_file=source.file,
             parent_identity=source.identity,
             steps=tuple(steps),
-            given_sidecars=tuple(request.given),
-            recipe=request.recipe.text,
+            given_sidecars=tuple(spec.sidecars),
+            recipe=spec.whole_recipe.text,
             layout=result.layout.name,
             file_sha256=source.container.sha256() if operation == "import" else None,
             provenance=provenance(),
@@ -118,35 +119,35 @@ class Registration:
             if operation == "import"
             else _still_named(kept_classes([source, *self.other_parents]), result),
             parent_kept_classes=kept,
-            output_format=request.output_format.format,
-            max_shard_bytes=request.output_format.max_shard_bytes,
+            output_format=spec.written_as.format,
+            max_shard_bytes=spec.written_as.max_shard_bytes,
             is_folder=arrangement.is_folder,
             parent_runs={item.id: item.run_id for item in self._parents if item and item.run_id},
             headline=self._headline(operation),
             lines=_lines(source, self.other_parents),
             into=into.origin.ref if into else None,
-            plugins=tuple(plugin.code for plugin in request.own_steps.behind(step["step"] for step in steps)),
+            plugins=tuple(plugin.code for plugin in spec.plugins.behind(step["step"] for step in steps)),
         )
         return Job(
             record,
             self.work,
             source.origin.version,
             source.label,
-            request.given,
+            spec.sidecars,
             "" if is_at_top else f"{DATA}/",
             [other.origin.version for other in self.other_parents],
-            tags={**request.tags, **request.hook_tags},
+            tags={**spec.tags, **spec.hook_tags},
         )
 
     def _headline(self, operation: str) -> str:
         """A headline for the version's description, which is used when no step supplies one."""
-        wanted, source = self.request.output_format, self.source
+        wanted, source = self.spec.written_as, self.source
         if operation == "import":
             return f"Imported {source.origin.label.rstrip('/').rpartition('/')[2]}"
         if wanted.max_shard_bytes is not None:
             return f"Resharded to {size_text(wanted.max_shard_bytes)}"
-        if wanted.format is None and self.request.given:
-            return f"Added {some(self.request.given)}"
+        if wanted.format is None and self.spec.sidecars:
+            return f"Added {some(self.spec.sidecars)}"
         return f"Repacked as {wanted.format}" if wanted.format else "Rewritten as one torch file"
 
     @contextmanager
@@ -155,7 +156,9 @@ class Registration:
 
         def commit(written: Written) -> Result:
             written = self._with_alias_checks(_with_loading_note(written, result, arrangement), result, arrangement)
-            version = draft.commit(replace(written, findings=accepting(written.findings, self.request.accept)))
+            version = draft.commit(
+                replace(written, findings=accepting(written.findings, self.spec.whole_recipe.accept))
+            )
             stack.close()  # the version stands, whatever becomes of its alias
             return self._finish(version, draft.run, draft.record, written)
 
@@ -164,12 +167,12 @@ class Registration:
             yield Draft(draft.folder, commit)
 
     def _with_alias_checks(self, written: Written, result: Checkpoint, arrangement: Arrangement) -> Written:
-        if self.request.alias is None or written.manifest is None:
+        if self.spec.alias is None or written.manifest is None:
             return written
         flavours = (PYFUNC,) if written.bundle else arrangement.flavours
         loading = Loading(flavours, written.format, written.is_program, layout=result.layout.name)
         non_finite = metrics_in(written.findings).get("non_finite")
-        checks = succession_checks(self.store, self.name, self.request.alias, loading, result, non_finite)
+        checks = succession_checks(self.store, self.name, self.spec.alias, loading, result, non_finite)
         return replace(written, findings=[*written.findings, *checks])
 
     def _finish(self, version: Version, own_run: Run, record: Record, written: Written) -> Result:
@@ -183,7 +186,7 @@ class Registration:
         )
         store = self.store if is_own else widened_to(self.store, version)
         try:
-            return with_tags_and_alias(store, version, result, self.request, is_just_written=is_own)
+            return with_tags_and_alias(store, version, result, self.spec, self.validation, is_just_written=is_own)
         except DamageError as damage:  # another writer won the race, and its version is damaged
             self._mark(version, damage)
             raise CheckError(
@@ -191,19 +194,19 @@ class Registration:
             ) from None
 
     def _reuse(self, version: Version) -> Result:
-        store, validation = widened_to(self.store, version), self.request.validation
+        store, validation = widened_to(self.store, version), self.validation
         run = Run.find(store, version.run_id)
         with closing(resolve(store, version)) as origin:
             folder = require_listed(origin)
             own = [check for check in folder.record.checks if check.id not in ABOUT_THE_ALIAS]
             heading = f"{version.ref} is this job's result, but was made with --accept"
-            require_passed(accepting(own, self.request.accept), heading, "no alias was moved.")
+            require_passed(accepting(own, self.spec.whole_recipe.accept), heading, "no alias was moved.")
             if validation.runs_the_network:
                 require_verified(store, version)
             result = self._result("reused", version, run, folder.record)
             child = Source.pick(origin, None, drop_unknown=True)
             result = revalidate(store, result, run, child, self.source, validation)
-        return with_tags_and_alias(store, version, result, self.request)
+        return with_tags_and_alias(store, version, result, self.spec, validation)
 
     def _mark(self, version: Version, damage: DamageError) -> None:
         reason = some(problem.rstrip(".") for problem in damage.problems)[:2000]
@@ -262,25 +265,34 @@ def with_tags_and_alias(
     store: Store,
     version: Version,
     result: Result,
-    request: Request,
+    spec: CallSpec,
+    validation: Validation,
     *,
     file: str | None = None,
     is_just_written: bool = False,
 ) -> Result:
     """Give a result that has passed its checks the request's tags, and then its alias."""
-    for key, value in request.tags.items():
+    for key, value in spec.tags.items():
         if version.tags.get(key) != value:
             tag_version(store, version, key, value)
-    if (alias := request.alias) is None:
+    if (alias := spec.alias) is None:
         return result
-    held_by = baseline.holder_of(version.name, alias) if (baseline := request.validation.baseline) else None
+    held_by = baseline.holder_of(version.name, alias) if (baseline := validation.baseline) else None
     if result.skipped_gates and held_by != version.number:
         return _left(result, f"'{alias}' did not move, since a gate was not run: {result.skipped_gates[0].detail}")
     log.info("moving the alias %s to %s", alias, version.ref)
-    has_beaten_holder = held_by is not None and request.validation.has_gate_on(BASELINE)
-    how: How = "offer" if request.offers_alias and not has_beaten_holder else "move"
+    has_beaten_holder = held_by is not None and validation.has_gate_on(BASELINE)
+    # A hook only offers the alias, since its jobs may end in any order.
+    how: How = "offer" if spec.hook_tags and not has_beaten_holder else "move"
     moved = move_alias(
-        store, version, alias, how, file=file, accept=request.accept, held_by=held_by, is_just_written=is_just_written
+        store,
+        version,
+        alias,
+        how,
+        file=file,
+        accept=spec.whole_recipe.accept,
+        held_by=held_by,
+        is_just_written=is_just_written,
     )
     checks = {check.name: check for check in (*result.checks, *moved.checks)}
     result = replace(result, checks=[*checks.values()], warnings=[*result.warnings, *moved.warnings])

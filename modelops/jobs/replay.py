@@ -1,6 +1,7 @@
 """Deriving a version again from its parents, to see whether that gives what is stored."""
 
 import glob
+from contextlib import closing
 from dataclasses import replace
 
 from modelops.base.errors import CheckError, InputError
@@ -14,7 +15,7 @@ from modelops.engine.plan import make_plan
 from modelops.formats.containers.family_files import named_for
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.integrity import is_intact_import
-from modelops.jobs.source.other_parents import Opener, opening_parents
+from modelops.jobs.source.other_parents import Opener
 from modelops.jobs.source.source import Source, open_source
 from modelops.jobs.write.derivation import Derivation
 from modelops.records.lineage import Record
@@ -54,7 +55,7 @@ def replay_problems(store: Store, folder: VersionFiles, known: Catalogue) -> tup
     try:
         with (
             open_source(*locate(record.parent.ref), record.parent_file, drop_unknown=True, keep_classes=kept) as parent,
-            opening_parents(store, True, kept_in_others, locate, "look") as opener,
+            closing(Opener(locate, True, kept_in_others, "look")) as opener,
         ):
             problems = _derive(parent, record, folder, known, opener)
             if problems and folder.manifest.files is None and (misread := parent.checkpoint.reading.corrections):

@@ -6,6 +6,8 @@ if it has one, is its key in a file.
 """
 
 import os
+import posixpath
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -13,7 +15,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import BeforeValidator, Field, ValidationInfo
 
 from modelops.base.errors import InputError
-from modelops.base.forms import Count, Flag, Form, Several, Text, checked_by, read_by, several
+from modelops.base.forms import Count, Flag, Form, Text, checked_by, read_by, several
 from modelops.base.refs import check_alias, check_model_name
 from modelops.base.yaml_text import parsed
 from modelops.checkpoint.checkpoint import UNKNOWN
@@ -29,13 +31,8 @@ from modelops.jobs.check.own_metrics import FUNCTION_FORM, Evaluator
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.own_steps import OwnSteps
 from modelops.jobs.plugins.recipes import PathLike, Recipe, RecipeSpec, Surroundings, around, known_in, read_recipe
-from modelops.jobs.plugins.working_folder import Anchor
-from modelops.jobs.write.output import local_output
-
-
-def names_a_function(evaluate: Any) -> bool:
-    """Whether the value of `--eval` is the user's own code, and not a manifest."""
-    return callable(evaluate) or FUNCTION_FORM.fullmatch(str(evaluate).strip()) is not None
+from modelops.jobs.source.sidecars import read_given
+from modelops.jobs.write.output import Output, local_output
 
 
 def _file_name(given: Any) -> PathLike:
@@ -53,12 +50,29 @@ def _plugins(given: Any, info: ValidationInfo) -> OwnSteps:
     return OwnSteps.load(item if isinstance(item, Step) else code(_file_name(item)) for item in several(given))
 
 
+def _sidecars(given: Any, _: ValidationInfo) -> dict[str, bytes]:
+    return read_given(map(_file_name, several(given)))
+
+
 def _evaluation(given: Any, info: ValidationInfo) -> Evaluator | Path | None:
-    if not names_a_function(given):
+    if not (callable(given) or FUNCTION_FORM.fullmatch(str(given).strip())):
         return Path(_path(given, info))
     return Evaluator.parse(given if callable(given) else around(info).code(given))
 
 
+def _tags(tags: dict[str, str], _: ValidationInfo) -> dict[str, str]:
+    """Refuse a tag before any work is done, as MLflow would afterwards."""
+    for key, value in tags.items():
+        if key.lower().startswith(("modelops.", "mlflow.")):
+            raise InputError(f"the tag '{key}' has a name that is reserved for modelops or MLflow.", "choose another.")
+        if not _TAG.fullmatch(key) or posixpath.normpath(key) != key:
+            raise InputError(f"'{key}' cannot be a tag's name.", "use up to 250 letters, digits, dots, _ and -.")
+        if len(value) > 5000 or re.search("[\0\ud800-\udfff]", value):
+            raise InputError(f"the value of the tag '{key}' is not text of at most 5,000 characters.")
+    return tags
+
+
+_TAG = re.compile(r"(?!\.\.|\.$|[/ ])[/\w.\- :]{1,250}(?<! )")
 _Ref: TypeAlias = Annotated[Text, BeforeValidator(lambda ref: as_text(ref) if isinstance(ref, os.PathLike) else ref)]
 _Size: TypeAlias = Annotated[
     int | None, read_by(lambda size, _: parse_size(parsed(size) if type(parsed(size)) is int else size))
@@ -99,6 +113,9 @@ class JobSpec(RecipeSpec, _OwnCode):
         with self.about("eval", "eval_part", "samples"):
             _ = self.validation
             self._check_baseline()
+        if not (self.written_as.fits_a_version or "output" in self._written):
+            problem = f"a version is stored as torch or safetensors, not as {self.output_format}."
+            self.complain("as", problem, "add --output PATH to write a file in that format.")
 
     def _check_baseline(self) -> None:
         is_gated = self.validation.has_gate_on(BASELINE)
@@ -109,7 +126,7 @@ class JobSpec(RecipeSpec, _OwnCode):
             hint = "add --eval, or a gate such as 'parameters<=baseline.parameters'."
             self.complain("baseline", "nothing would be measured on the baseline.", hint)
 
-    @property
+    @cached_property
     def whole_recipe(self) -> Recipe:
         """The recipe file's steps and gates, followed by those that were given beside it."""
         stored = self.recipe
@@ -124,7 +141,7 @@ class JobSpec(RecipeSpec, _OwnCode):
 
     @cached_property
     def validation(self) -> Validation:
-        """The checks that were asked for, apart from `fits`, which is read when the job runs."""
+        """The checks that were asked for, apart from the models to compare with, which the job opens."""
         manifest, function = (self.evaluate, None) if isinstance(self.evaluate, Path) else (None, self.evaluate)
         gates = self.whole_recipe.requirements
         return Validation(manifest, self.eval_part, self.drift, self.samples, gates, function)
@@ -159,25 +176,32 @@ class JobSpec(RecipeSpec, _OwnCode):
 
 
 class CallSpec(JobSpec):
+    """One job, apart from its source. An import has no steps."""
+
     to: str | None = None
     """It is checked against the source's layout, which allows a better hint."""
     layout: Text = None
     """The source's layout, where its keys fit several. In a rule, this key is a filter instead."""
     params: dict[str, Any] = Field(default_factory=dict)
-    sidecars: Several[Annotated[PathLike, read_by(_path)]] = ()
+    sidecars: Annotated[dict[str, bytes], read_by(_sidecars)] = Field(default_factory=dict)
     name: Annotated[Text, checked_by(check_model_name)] = None
-    output: Annotated[Path | None, read_by(lambda path, info: local_output(_path(path, info)))] = None
     overwrite: Flag = False
+    output: Annotated[
+        Output | None, read_by(lambda path, info: Output(local_output(path), info.data.get("overwrite", False)))
+    ] = None
     dry_run: Flag = False
     force: Flag = False
-    tags: dict[str, str] = Field(default_factory=dict)
+    tags: Annotated[dict[str, str], read_by(_tags, dict[str, str])] = Field(default_factory=dict)
+    """The user's tags, which the result gets whether or not it is new."""
+    hook_tags: dict[str, str] = Field(default_factory=dict)
+    """The tags that say which rules made a new version. Only a hook's job has any."""
 
     @classmethod
-    def of(cls, arguments: dict[str, Any], here: Anchor) -> "CallSpec":
+    def of(cls, arguments: dict[str, Any]) -> "CallSpec":
         """Validate those of a function's `arguments` that are fields. None stands for one that was left out."""
         fields = cls.model_fields.items()
         given = {each.alias or name: arguments[name] for name, each in fields if arguments.get(name) is not None}
-        return cls.read(given, "the job cannot run", Surroundings(here))
+        return cls.read(given, "the job cannot run", Surroundings())
 
     def check(self) -> None:
         super().check()
@@ -190,7 +214,7 @@ class CallSpec(JobSpec):
 
     @property
     def written_as(self) -> OutputFormat:
-        is_implied = self.output is not None and self.output.suffix.lower() == ".safetensors"
+        is_implied = self.output is not None and self.output.path.suffix.lower() == ".safetensors"
         return OutputFormat(self.output_format or ("safetensors" if is_implied else None), self.max_shard_size)
 
     @property

@@ -7,23 +7,19 @@ from dataclasses import replace
 
 from modelops.base.arguments import checked_arguments
 from modelops.base.errors import InputError
-from modelops.base.forms import several
 from modelops.base.progress import meanwhile
 from modelops.base.refs import VersionRef
-from modelops.checkpoint.acceptance import check_ids
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.engine.family import is_called
 from modelops.engine.ledger import sidecar_hashes
 from modelops.jobs.check.copies import write_import
-from modelops.jobs.plugins.own_steps import OwnSteps, PluginLike
-from modelops.jobs.plugins.recipes import Recipe
+from modelops.jobs.plugins.own_steps import PluginLike
 from modelops.jobs.register import Registration
-from modelops.jobs.request import Request
 from modelops.jobs.results import Result
 from modelops.jobs.source.resolve import RefLike
-from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
 from modelops.jobs.source.wrapping import check_task, wrapping_for
+from modelops.jobs.spec import CallSpec
 from modelops.records.job_key import job_key
 from modelops.registry.client.store import Store
 from modelops.registry.client.tags import LAYOUT, ORIGIN, WORK
@@ -77,17 +73,12 @@ def import_checkpoint(
         CheckError: The source is damaged, or the copy failed a check.
         StoreError: The registry or the storage failed.
     """
-    sidecars = several(sidecars)  # the items of an iterable cannot be checked until it is read
-    if not all(isinstance(path, str | os.PathLike) for path in sidecars):
-        raise InputError(f"import_checkpoint(): `sidecars` must be paths, not {sidecars!r:.80}.")
-    recipe, store = Recipe(accept=check_ids(accept)), Store.at(tracking_uri)
-    request = Request(recipe, given=read_given(sidecars), name=name, alias=alias, tags=tags or {}, force=force)
+    spec, store = CallSpec.of(locals()), Store.at(tracking_uri)
     if task is not None:
         check_task(task)
-    known = OwnSteps.load(plugins).catalogue
-    with open_source(store, source, file, drop_unknown, keep_classes, "import") as found:
-        opened = found.knowing(known, layout)
-        checkpoint = opened.checkpoint.with_sidecars(request.given)
+    with open_source(store, source, file, drop_unknown, spec.keep_classes, "import") as found:
+        opened = found.knowing(spec.plugins.catalogue, layout)
+        checkpoint = opened.checkpoint.with_sidecars(spec.sidecars)
         hashes, kept = sidecar_hashes(checkpoint.sidecars), checkpoint.reading.kept_classes
         container, wrapping = opened.container, wrapping_for(task, opened, checkpoint, name)
         etag = container.etag()
@@ -97,13 +88,13 @@ def import_checkpoint(
             require_registrable(store, name)
         kind = "import" if task is None else f"import for {task}"
         work = _earlier_work(store, origin) or job_key(kind, container.sha256(), hashes, name, *kept)
-        registration = Registration(store, opened, request, name, work)
+        registration = Registration(store, opened, spec, name, work)
         if reused := registration.reuse():
             return _with_layout(store, reused, checkpoint.layout.name, is_told=layout is not None)
         job = registration.job("import", checkpoint, wrapping.arrangement)
         job = replace(job, run_tags={ORIGIN: origin} if origin else {})
         with registration.draft(job, checkpoint, wrapping.arrangement) as draft:
-            return draft.commit(write_import(opened, request.given, draft.folder, wrapping))
+            return draft.commit(write_import(opened, spec.sidecars, draft.folder, wrapping))
 
 
 def _with_layout(store: Store, reused: Result, layout: str, *, is_told: bool) -> Result:

@@ -11,8 +11,9 @@ from modelops.checkpoint.acceptance import check_ids
 from modelops.checkpoint.findings import Check, checks_in, notes_in
 from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.earlier import earlier_files, holds_weights
+from modelops.formats.containers.output_format import OutputFormat, parse_size
 from modelops.jobs.fetch import fetch
-from modelops.jobs.request import output_format_of
+from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import Purpose, Source, open_source, purpose_to_show
 from modelops.jobs.write.output import local_output
@@ -66,8 +67,9 @@ def pull(
         CheckError: The stored files do not match what was recorded.
         StoreError: The registry or the storage failed.
     """
-    folder, wanted = local_output(output), output_format_of(output_format, max_shard_size)
-    accepted = check_ids(accept)
+    folder, accepted = local_output(output), check_ids(accept)
+    name = None if output_format is None else catalogue().writer(output_format).name
+    wanted = OutputFormat(name, None if max_shard_size is None else parse_size(max_shard_size))
     purpose: Purpose = "use" if wanted else purpose_to_show(ref)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True, purpose=purpose) as source:
         if not wanted:  # the names are known, so a refusal need not wait for the copy

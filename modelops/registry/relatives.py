@@ -8,8 +8,8 @@ from modelops.base.errors import InputError
 from modelops.base.refs import VersionRef, parse_ref
 from modelops.records.lineage import Ancestor
 from modelops.registry.client import tags
-from modelops.registry.client.failures import DeniedError
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import DeniedError, NotFoundError
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, get_version, made_from, other_parent_tag, tagged
 from modelops.registry.runs import Run, search_runs
 

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from modelops.records.job_key import job_key
 from modelops.registry.artifacts.locate import artifact_location
 from modelops.registry.client.experiments import WRITE_RIGHT
-from modelops.registry.client.failures import DeniedError
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import DeniedError, NotFoundError
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import paged
 from modelops.storage.transfer import upload_files
 

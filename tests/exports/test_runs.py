@@ -8,7 +8,8 @@ import pytest
 
 from modelops.operations.export_features import export_features
 from modelops.operations.export_poses import export_poses
-from modelops.storage.s3.location import S3Location, s3_client
+from modelops.storage.s3.client import s3_client
+from modelops.storage.s3.location import S3Location
 from tests.exports.trees import edit, manifest, run_tree, tree, with_flags
 from tests.support.command_line import fails, ok
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from modelops.registry.client.store import Store
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.support.command_line import ok
 
 _MAKE_A_VERSION = ("transform", "import", "copy")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.support import servers
 from tests.support.command_line import fails, ok
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from modelops.registry.runs import Run
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.support.command_line import fails, ok
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,7 @@
 """Commands, calls, recipes and rules are one description, so they agree on what is valid and on what is work."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,6 @@ import torch
 import modelops
 from modelops import InputError
 from modelops.jobs.plugins.recipes import read_recipe
-from modelops.jobs.plugins.working_folder import Anchor
-from modelops.jobs.request import Request
 from modelops.jobs.spec import CallSpec
 from registry_hooks.rules_file import read_rules
 
@@ -30,14 +29,15 @@ def rule(lines):
         ("fits: net@v1", {"fits": "net@v1"}),
     ],
 )
-def test_a_rule_and_a_call_make_the_same_request(line, arguments):
-    by_rule, by_call = Request.of(rule([line])), Request.of(CallSpec.of(arguments, Anchor(None)))
+def test_a_rule_and_a_call_make_the_same_job(line, arguments):
+    version = SimpleNamespace(name="net", tags={}, is_ours=False)
+    by_rule, by_call = rule([line]).call_for(version), CallSpec.of(arguments | {"name": "net"})
     assert by_rule.has_work_without_steps
-    assert vars(by_rule) | {"spec": None} == vars(by_call) | {"spec": None}
+    assert [name for name in CallSpec.model_fields if getattr(by_rule, name) != getattr(by_call, name)] == ["hook_tags"]
 
 
 def test_a_gate_or_an_alias_alone_is_no_work():
-    assert not CallSpec.of({"require": "wer<=1", "alias": "a"}, Anchor(None)).has_work_without_steps
+    assert not CallSpec.of({"require": "wer<=1", "alias": "a"}).has_work_without_steps
     with pytest.raises(InputError, match="does nothing"):
         rule(["require: wer<=1", "alias: a"])
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.support.command_line import cli
 from tests.support.servers import free_port
 

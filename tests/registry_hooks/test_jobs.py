@@ -11,8 +11,8 @@ import pytest
 from examples import make_features, make_poses
 from modelops.registry.client.hook_tags import HookOutcome, outcomes
 from modelops.registry.client.store import Store
-from modelops.registry.client.versions import Version
-from registry_hooks.jobs import attempt, find_version
+from modelops.registry.client.versions import Version, find_version
+from registry_hooks.jobs import attempt
 from registry_hooks.queue import Task
 from registry_hooks.rules_file import read_rules
 from tests.registry_hooks.support import MIGRATE, holder, register, write_rules

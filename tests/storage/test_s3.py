@@ -4,7 +4,8 @@ import pytest
 
 from modelops.base.errors import StoreError
 from modelops.base.limits import MIB
-from modelops.storage.s3.location import S3Location, s3_client
+from modelops.storage.s3.client import s3_client
+from modelops.storage.s3.location import S3Location
 from modelops.tensors.streams import read_chunks
 
 CONTENT = random.Random(0).randbytes(40 * MIB + 5)

@@ -7,7 +7,8 @@ import pytest
 
 from modelops.base.errors import MissingError, PermanentError
 from modelops.base.limits import MIB
-from modelops.storage.s3.location import S3Location, require_answer, s3_client
+from modelops.storage.s3.client import s3_client
+from modelops.storage.s3.location import S3Location, require_answer
 from tests.support import servers
 from tests.support.command_line import fails, ok
 

@@ -10,7 +10,8 @@ from botocore.response import StreamingBody
 
 from modelops.base.errors import MissingError, PermanentError, StoreError
 from modelops.base.limits import GIB, MIB
-from modelops.storage.s3.location import S3Location, _Upload, s3_client
+from modelops.storage.s3.client import s3_client
+from modelops.storage.s3.location import S3Location, _Upload
 from tests.support.web import web_server
 
 FILE = S3Location("s3://models/a.pt")

@@ -14,8 +14,8 @@ from modelops.formats.containers.mlmodel import FLAVOUR
 from modelops.jobs.source.resolve import Origin, resolve
 from modelops.jobs.source.source import Source
 from modelops.registry.artifacts.own_places import widened_to
-from modelops.registry.client.failures import DeniedError
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import DeniedError, NotFoundError
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, aliases, find_version
 from modelops.tensors.tensor import Tensor
 

@@ -1,7 +1,7 @@
 """Pinning and opening a job's other parents."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -24,30 +24,22 @@ class Opener:
     """Opens each ref once, so that an alias that moves in mid-job still means one version."""
 
     locate: Locate
-    drop_unknown: bool
-    keep_classes: tuple[str, ...]
-    purpose: Purpose
-    _stack: ExitStack
+    drop_unknown: bool = False
+    keep_classes: Sequence[str] = ()
+    purpose: Purpose = "parent"
+    stack: ExitStack = field(default_factory=ExitStack)
+    """Everything that stays open for as long as the job runs."""
     _opened: dict[str, Source] = field(default_factory=dict)
+
+    def close(self) -> None:
+        self.stack.close()
 
     def open(self, ref: str) -> Source:
         if ref not in self._opened:
             opening = open_source(*self.locate(ref), None, self.drop_unknown, self.keep_classes, self.purpose)
-            source = self._stack.enter_context(opening)
+            source = self.stack.enter_context(opening)
             self._opened[ref] = self._opened.setdefault(source.origin.ref, source)
         return self._opened[ref]
-
-
-@contextmanager
-def opening_parents(
-    store: Store,
-    drop_unknown: bool,
-    keep_classes: Sequence[str],
-    locate: Locate | None = None,
-    purpose: Purpose = "parent",
-) -> Iterator[Opener]:
-    with ExitStack() as stack:
-        yield Opener(locate or (lambda ref: (store, ref)), drop_unknown, tuple(keep_classes), purpose, stack)
 
 
 def bind_parents(plan: Sequence[Planned], opener: Opener) -> tuple[tuple[Planned, ...], list[Source]]:

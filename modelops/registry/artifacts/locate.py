@@ -4,7 +4,8 @@ import re
 
 from modelops.base.text import without_credentials
 from modelops.registry.artifacts.repository import RepositoryLocation
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import NotFoundError
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, download_uri
 from modelops.storage.locate import locate
 from modelops.storage.location import Location, safe_path

@@ -11,9 +11,9 @@ from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from modelops.registry.artifacts.locate import version_uri
-from modelops.registry.client.failures import DeniedError
+from modelops.registry.client.failures import DeniedError, NotFoundError
 from modelops.registry.client.servers import is_http
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 from modelops.storage.fence import Fence
 

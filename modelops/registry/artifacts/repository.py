@@ -9,7 +9,8 @@ from typing import Any, Self
 from modelops.base.errors import MissingError, ModelopsError, PermanentError
 from modelops.base.progress import track
 from modelops.base.text import without_credentials
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import NotFoundError
+from modelops.registry.client.store import Store
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import Location, OpenFile, safe_path
 from modelops.storage.scratch import scratch_folder

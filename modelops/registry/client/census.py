@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from modelops.registry.client.failures import DeniedError
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import DeniedError, NotFoundError
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import PROMPT_TAG, Version, paged, search_versions
 
 _KINDS = ("", f"tags.`{PROMPT_TAG}` = 'true'")

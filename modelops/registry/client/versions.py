@@ -12,8 +12,8 @@ from modelops.base.refs import VersionRef
 from modelops.base.text import some, suggest
 from modelops.records.job_key import job_key
 from modelops.registry.client import tags
-from modelops.registry.client.failures import DeniedError
-from modelops.registry.client.store import NotFoundError, Store, registry_of
+from modelops.registry.client.failures import DeniedError, NotFoundError
+from modelops.registry.client.store import Store, registry_of
 
 PROMPT_TAG = "mlflow.prompt.is_prompt"
 HIDDEN_HINT = (

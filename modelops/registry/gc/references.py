@@ -17,7 +17,8 @@ from urllib.parse import unquote, urlsplit
 from modelops.base.errors import PermanentError, StoreError
 from modelops.base.text import some
 from modelops.registry.client.census import Census
-from modelops.registry.client.store import NotFoundError, Store
+from modelops.registry.client.failures import NotFoundError
+from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, download_uri
 from modelops.storage.fence import authority
 

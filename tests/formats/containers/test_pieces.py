@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as distributed
 from safetensors.torch import save_file
 
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.support.checkpoints import saved
 from tests.support.command_line import fails, ok
 

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from modelops.tensors.data import Data
 from tests.formats.containers.models import (
     ARCHITECTURES,

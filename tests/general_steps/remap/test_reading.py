@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from modelops.base.limits import MIB
 from modelops.formats.blocks import Block
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from modelops.tensors import streams
 
 RULES = {

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from modelops.records.file_table import StoredFile
-from modelops.storage.s3.location import S3Location, s3_client
+from modelops.storage.s3.client import s3_client
+from modelops.storage.s3.location import S3Location
 from modelops.tensors.streams import MemorySource
 from tests.support.checkpoints import stored_file
 from tests.support.command_line import cli, fails, ok

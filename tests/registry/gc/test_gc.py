@@ -17,7 +17,7 @@ from modelops.registry.client.store import Store
 from modelops.registry.gc import holdings
 from modelops.registry.publish import drafts, export_runs
 from modelops.storage.local import LocalLocation
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.registry.gc.support import NOW, Stored, abandon, collect, files_in, reasons
 from tests.support.command_line import cli, fails, ok
 

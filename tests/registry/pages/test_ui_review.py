@@ -12,7 +12,7 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 
 from examples import make_stylegan
-from modelops.storage.s3.location import s3_client
+from modelops.storage.s3.client import s3_client
 from tests.conftest import Registry
 from tests.support import servers
 from tests.support.command_line import fails, ok
