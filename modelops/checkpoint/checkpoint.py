@@ -113,7 +113,7 @@ class Checkpoint:
     has_unknown: bool = field(default=False, repr=False)
     """Whether the tree still has placeholders for values that `--drop-unknown` left out. Steps never see those."""
     reading: Reading = field(default=Reading(), repr=False)
-    """What the reader kept, left out and corrected while reading the file."""
+    """What the reader kept and left out while reading the file."""
     carried: Mapping[str, Data] = field(default_factory=dict, repr=False)
     """A model folder's other files by path, such as its tokenizer. A step can drop them, or take another parent's."""
     configs: Mapping[str, str | None] = field(default_factory=dict, repr=False)

@@ -40,3 +40,12 @@ TRANSPOSED_LAYER = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 
 OTHER_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta", ".weight": ".in_proj_weight"}
 """Alternative key endings: old BERT files use them for layer norms, and torch's MultiheadAttention for its weight."""
+
+VOCABULARY_FILE = re.compile(
+    r"(tokenizer|tekken|(target_)?vocab)\.json|vocab\.txt|(source|target)\.spm"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model"
+)
+TOKENIZER_FILE = re.compile(
+    rf"{VOCABULARY_FILE.pattern}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json|merges\.txt"
+    r"|bpe\.codes|chat_template\.(jinja|json)|additional_chat_templates/.*"
+)

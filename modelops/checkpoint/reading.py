@@ -47,8 +47,6 @@ class Reading:
     kept_classes: tuple[str, ...] = ()
     """The exact names that the policy's patterns let through, sorted."""
     left_out: tuple[LeftOut, ...] = ()
-    corrections: tuple[str, ...] = ()
-    """The kinds of value in this file that release 1 read wrongly."""
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The metadata of a lone safetensors file, which a safetensors file that is made from it keeps."""
     numpy_core: str = NUMPY_1_CORE

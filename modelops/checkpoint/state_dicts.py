@@ -6,14 +6,6 @@ from typing import Any
 
 from modelops.base.errors import CheckError, listed
 from modelops.checkpoint.tree import like
-from modelops.tensors.tensor import Tensor
-
-
-def is_state_dict(value: object) -> bool:
-    """Whether `value` maps names to tensors. Modules may keep a few other values among them."""
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        return False
-    return 2 * sum(isinstance(item, Tensor) for item in value.values()) > len(value)
 
 
 def rename_keys(state: Mapping[str, Any], rename: Callable[[str], str | None]) -> dict[str, Any]:

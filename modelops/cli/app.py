@@ -49,8 +49,8 @@ _TAKES_STEP_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 def build_app(first_argument: str) -> typer.Typer:
     app = command_group("Checked, streamed transforms for PyTorch checkpoints, with lineage in the MLflow registry.")
     app.callback()(_before_any_command)
-    # Typer inspects every command that it is given, so most get only their own. `steps` reads the flags of `transform`.
-    is_alone = first_argument in _COMMANDS and first_argument != "steps"
+    # Typer inspects every command that it is given, so it gets only the one that is to run.
+    is_alone = first_argument in _COMMANDS
     for name in [first_argument] if is_alone else _COMMANDS:
         settings = _TAKES_STEP_FLAGS if name == "transform" else None
         app.command(name, cls=Command, epilog=EPILOG, context_settings=settings)(_COMMANDS[name])

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
+from modelops.cli.transform import transform
 
 if TYPE_CHECKING:
     from modelops.jobs.plugins.step_info import ParamInfo, StepInfo
 
 
 def steps(
-    context: typer.Context,
     name: Annotated[str | None, typer.Argument(metavar="[STEP]", help="Show this step's flags.")] = None,
     plugins: options.Plugins = None,
 ) -> Reply:
@@ -32,7 +32,7 @@ def steps(
         lines = [f"{step.name} (revision {step.revision})", "", step.description, ""]
         layouts = ", ".join("any layout" if pattern == "*" else pattern for pattern in step.accepts)
         lines += columns([("chosen by", _chosen_by(step)), ("works on", layouts)])
-        taken = _transform_flags(context)
+        taken = _transform_flags()
         lines += sections(("Flags", columns((_usage(step, param, taken), _help(param)) for param in step.params)))
     return Reply({"steps": found, "warnings": catalogue().problems}, "\n".join(lines))
 
@@ -41,10 +41,10 @@ def _chosen_by(step: StepInfo) -> str:
     return "--apply" if step.to is None else f"--to {step.to.partition(':')[2] or step.to}"
 
 
-def _transform_flags(context: typer.Context) -> set[str]:
+def _transform_flags() -> set[str]:
     """The command's own flags, which never reach a step."""
-    group: Any = context.find_root().command
-    own = {flag for option in group.commands["transform"].params for flag in option.opts}
+    (alone := typer.Typer(add_completion=False)).command()(transform)
+    own = {flag for option in typer.main.get_command(alone).params for flag in option.opts}
     return own | {"--json", "--debug", "--help"}
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def import_(
+    context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=options.REF_HELP)],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The registered model to add a version to.")],
     sidecars: options.Sidecars = None,
@@ -41,26 +42,12 @@ def import_(
     """Register a checkpoint or a model folder, with its bytes unchanged."""
     from modelops.operations.import_checkpoint import import_checkpoint
 
-    result = import_checkpoint(
-        source,
-        name,
-        sidecars=sidecars or (),
-        alias=alias,
-        tags=options.tags_in(tags),
-        file=file,
-        layout=layout,
-        task=task,
-        plugins=plugins or (),
-        force=force,
-        drop_unknown=drop_unknown,
-        keep_classes=keep_classes or (),
-        accept=accept or (),
-        tracking_uri=tracking_uri,
-    )
+    result = import_checkpoint(**options.arguments(context))
     return Reply(result, result_text(result, tracking_uri, verbose))
 
 
 def pull(
+    context: typer.Context,
     ref: options.Ref,
     output: Annotated[str, typer.Option("--output", metavar="DIR", help="The folder to write into.")],
     output_format: options.Format = None,
@@ -73,16 +60,7 @@ def pull(
     """Get a checkpoint and its sidecars, or a model folder, back as plain files."""
     from modelops.operations.pull import pull
 
-    pulled = pull(
-        ref,
-        output,
-        output_format=output_format,
-        max_shard_size=max_shard_size,
-        overwrite=overwrite,
-        accept=accept or (),
-        file=file,
-        tracking_uri=tracking_uri,
-    )
+    pulled = pull(**options.arguments(context))
     return Reply(pulled, "\n".join([f"pulled {pulled.source}", *(f"  {path}" for path in pulled.files)]))
 
 

@@ -11,6 +11,7 @@ from modelops.cli.replies import Reply, columns
 
 
 def copy(
+    context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A version, or a folder that copy wrote.")],
     to_uri: Annotated[str | None, typer.Option("--to-uri", metavar="URI", help="The MLflow store to copy to.")] = None,
     output: Annotated[str | None, typer.Option("--output", metavar="FOLDER", help="A new folder, instead.")] = None,
@@ -23,16 +24,7 @@ def copy(
     """Copy a version to another registry, with its history."""
     from modelops.operations.copy import copy
 
-    made = copy(
-        source,
-        to_uri=to_uri,
-        output=output,
-        name=name,
-        alias=alias,
-        expect=expect,
-        accept=accept or (),
-        tracking_uri=tracking_uri,
-    )
+    made = copy(**options.arguments(context))
     target = f"{made.ref} in {without_credentials(to_uri)}" if to_uri else made.output
     accepted = ", ".join(check.name for check in made.checks if check.outcome == "accepted")
     facts = {"fingerprint": made.fingerprint, "accepted": accepted, "alias": made.alias}

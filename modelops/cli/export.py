@@ -17,13 +17,14 @@ app = options.command_group("Export speech features or poses, as a run's artifac
 
 Model = Annotated[str | None, typer.Option("--model", metavar="REF", help="The registry version that this is for.")]
 Output = Annotated[str | None, typer.Option("--output", metavar="DIR", help="Write to this folder instead of a run.")]
-NoPreview = Annotated[bool, typer.Option("--no-preview", help="Skip the picture.")]
+Preview = Annotated[bool, typer.Option("--preview/--no-preview", help="Whether to draw the picture.")]
 File = Annotated[str | None, typer.Option("--file", metavar="NAME", help="Which of a folder's or a version's files.")]
 Force = Annotated[bool, typer.Option("--force", help="Make a new run even if one could be reused.")]
 
 
 @app.command(cls=options.Command, epilog=options.EPILOG)
 def features(
+    context: typer.Context,
     conf: Annotated[str, typer.Option("--conf", metavar="YAML", help="The recipe's config: a path, s3:// or runs:/.")],
     batchsize: Annotated[int, typer.Option("--batchsize", metavar="N", help="Utterances in each file.")],
     pad_frames: Annotated[
@@ -40,7 +41,7 @@ def features(
     model: Model = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
-    no_preview: NoPreview = False,
+    preview: Preview = True,
     file: File = None,
     force: Force = False,
     tracking_uri: options.TrackingUri = None,
@@ -48,26 +49,12 @@ def features(
     """Turn Kaldi archives into inputs_N.bin batches."""
     from modelops.operations.export_features import export_features
 
-    return _reply(
-        export_features(
-            conf,
-            batchsize=batchsize,
-            pad_frames=pad_frames,
-            remainder=remainder,
-            root=root,
-            model=model,
-            output=output,
-            overwrite=overwrite,
-            preview=not no_preview,
-            file=file,
-            force=force,
-            tracking_uri=tracking_uri,
-        )
-    )
+    return _reply(export_features(**options.arguments(context)))
 
 
 @app.command(cls=options.Command, epilog=options.EPILOG)
 def poses(
+    context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=options.REF_HELP)],
     reference: Annotated[
         str | None, typer.Option("--reference", metavar="REF", help="A second file with the references, by clip id.")
@@ -80,8 +67,8 @@ def poses(
     model: Model = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
-    no_preview: NoPreview = False,
-    no_metrics: Annotated[bool, typer.Option("--no-metrics", help="Skip the metrics.")] = False,
+    preview: Preview = True,
+    metrics: Annotated[bool, typer.Option("--metrics/--no-metrics", help="Whether to measure them.")] = True,
     file: File = None,
     force: Force = False,
     drop_unknown: options.DropUnknown = False,
@@ -91,25 +78,7 @@ def poses(
     """Cut poses into chunk_N.npz windows, and measure them."""
     from modelops.operations.export_poses import export_poses
 
-    return _reply(
-        export_poses(
-            source,
-            reference=reference,
-            chunk_frames=chunk_frames,
-            pck_threshold=pck_threshold,
-            coords=coords,
-            model=model,
-            output=output,
-            overwrite=overwrite,
-            preview=not no_preview,
-            metrics=not no_metrics,
-            file=file,
-            force=force,
-            drop_unknown=drop_unknown,
-            keep_classes=keep_classes or (),
-            tracking_uri=tracking_uri,
-        )
-    )
+    return _reply(export_poses(**options.arguments(context)))
 
 
 def _reply(result: Exported) -> Reply:

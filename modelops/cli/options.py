@@ -54,10 +54,15 @@ def two_files(given: list[str] | None) -> tuple[str | None, str | None]:
     return first, second
 
 
-def tags_in(given: list[str] | None) -> dict[str, str]:
-    """Parse the values of a `Tags` option."""
+def arguments(context: typer.Context) -> dict[str, Any]:
+    """The options that were given, for the operation whose arguments they are named after."""
+    given = {name: value for name, value in context.params.items() if value is not None and name != "verbose"}
+    return given | ({"tags": _tags_in(given["tags"])} if "tags" in given else {})
+
+
+def _tags_in(given: list[str]) -> dict[str, str]:
     tags: dict[str, str] = {}
-    for text in given or ():
+    for text in given:
         key, equals, value = text.partition("=")
         if not equals:
             raise InputError(f"--tag {text} has no value.", "write --tag KEY=VALUE.")

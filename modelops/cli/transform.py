@@ -79,10 +79,8 @@ def transform(
     """
     from modelops.operations.transform import transform
 
-    # Each option is named as the function's argument is.
-    given = {key: value for key, value in context.params.items() if value is not None}
-    arguments = {key: value for key, value in given.items() if key not in ("settings", "tags", "verbose")}
-    result = transform(**arguments, tags=options.tags_in(tags), params=step_settings(context.args, settings or ()))
+    arguments = options.arguments(context)
+    result = transform(params=step_settings(context.args, arguments.pop("settings", ())), **arguments)
     return Reply(result, result_text(result, tracking_uri, verbose))
 
 

@@ -1,7 +1,5 @@
 """Counting NaN and infinity where they break a model: in its weights and its optimizer's state."""
 
-from collections.abc import Iterator
-
 from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Finding, Metric, Note, warning
@@ -10,7 +8,6 @@ from modelops.checkpoint.training import is_optimizer, is_training_state
 from modelops.engine.ledger import Contents
 from modelops.tensors.data import Data
 from modelops.tensors.scanning import distinct
-from modelops.tensors.tensor import Tensor
 
 _OPTIMIZER_WORDS = frozenset({"optim", "optimizer", "optimizers", "optimiser", "optimisers"})
 
@@ -34,21 +31,11 @@ def non_finite_findings(contents: Contents) -> list[Finding]:
 
 def _vital_data(checkpoint: Checkpoint) -> set[Data]:
     """Return the data of the weights and optimizer state, or of every tensor if no weights can be identified."""
-    if not checkpoint.anatomy.networks:
-        return {tensor.data for tensor in checkpoint.tensors().values()}
-    return {tensor.data for tensor in _weights_and_optimizers(checkpoint)}
-
-
-def _weights_and_optimizers(checkpoint: Checkpoint) -> Iterator[Tensor]:
-    for place, state in checkpoint.anatomy.stored.items():
-        for key, inner, value in children(state, place):
-            if isinstance(value, Tensor) or not is_training_state(key, value):
-                yield from tensors_in(value, inner).values()
-    for place, average in checkpoint.anatomy.loose_averages.items():
-        yield from tensors_in(average, place).values()
+    anatomy = checkpoint.anatomy
+    vital = [anatomy.weights, [net.state for net in anatomy.networks.values()], list(anatomy.loose_averages.values())]
     for place, node in containers(checkpoint.tree):
-        for key, inner, value in children(node, place):
+        for key, _, value in children(node, place):
             is_entry = key in checkpoint.layout.weights and isinstance(value, list | tuple)
             is_named_so = is_training_state(key, value) and not _OPTIMIZER_WORDS.isdisjoint(words_in(key))
-            if is_entry or is_named_so or is_optimizer(value):
-                yield from tensors_in(value, inner).values()
+            vital += [value] if is_entry or is_named_so or is_optimizer(value) else []
+    return {tensor.data for tensor in tensors_in(vital, ()).values()}

@@ -13,7 +13,7 @@ from modelops.exports.export import Export
 from modelops.records.export_manifest import MANIFEST, ExportManifest
 from modelops.storage.atomic import turn_at
 from modelops.storage.local import LocalLocation, os_errors
-from modelops.storage.publish import staged_for
+from modelops.storage.publish import folder_in_the_way, staged_for
 from modelops.storage.scratch import sweep_scratch
 
 _OURS = re.compile(
@@ -28,7 +28,7 @@ def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) ->
 
     def standing() -> ExportManifest | None:
         """Return the existing export if it can be reused, or None to write one. Raises if something is in the way."""
-        found = _existing(target, path)
+        found = _existing(path)
         if found is None or overwrite:
             return None
         if force or found.key != export.key():
@@ -53,32 +53,19 @@ def write_folder(export: Export, path: Path, *, overwrite: bool, force: bool) ->
         return (manifest if is_new else standing() or manifest), is_new
 
 
-def _existing(target: Path, shown: Path) -> ExportManifest | None:
-    """Return the manifest of the export at `target`, or None if `target` is absent or empty.
-
-    Raises `InputError` if it holds anything else, or cannot be replaced.
-    """
-    if not os.path.lexists(target):
+def _existing(shown: Path) -> ExportManifest | None:
+    """The manifest of the export at `shown`, or None if nothing is there. Anything else is refused."""
+    if (target := folder_in_the_way(shown)) is None or not (names := os.listdir(target)):
         return None
-    if not target.is_dir():
-        raise InputError(f"{shown} is a file, where a folder is to be written.", "choose another output.")
-    names = os.listdir(target)
     hint = "--overwrite replaces only an export of modelops; choose another output, or clear this one yourself."
-    manifest = None
-    if names:
-        file = LocalLocation(target / MANIFEST)
-        if file.path.is_file():
-            with suppress(CheckError):
-                manifest = ExportManifest.from_json(file.read_bytes(MAX_STRUCTURE_BYTES), str(file))
-        if manifest is None:
-            raise InputError(f"{shown} already exists, and is not an export: it holds {some(sorted(names))}.", hint)
-        if others := [name for name in _entries(target) if not _OURS.fullmatch(name)]:
-            raise InputError(f"{shown} holds files that are no part of its export: {some(others)}.", hint)
-    if os.path.ismount(target) or target.samefile(os.curdir):
-        raise InputError(
-            f"{shown} is the working folder or a mount point, so it cannot be replaced as a whole.",
-            f"name a new folder inside it, such as {shown}/export.",
-        )
+    file, manifest = LocalLocation(target / MANIFEST), None
+    if file.path.is_file():
+        with suppress(CheckError):
+            manifest = ExportManifest.from_json(file.read_bytes(MAX_STRUCTURE_BYTES), str(file))
+    if manifest is None:
+        raise InputError(f"{shown} already exists, and is not an export: it holds {some(sorted(names))}.", hint)
+    if others := [name for name in _entries(target) if not _OURS.fullmatch(name)]:
+        raise InputError(f"{shown} holds files that are no part of its export: {some(others)}.", hint)
     return manifest
 
 

@@ -13,14 +13,14 @@ from modelops.base.text import decode_text
 from modelops.base.yaml_text import load_yaml, plain
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import parse_json
+from modelops.checkpoint.known_classes import VOCABULARY_FILE
 
 _SETTING = re.compile(
     r"id2label|label2id|labels|(label|class)_names|classes|class_to_idx|vocab(ulary)?|speakers|spk_(ids|map)", re.I
 )
 _FILE = re.compile(
-    r"(tokenizer|tokenizer_config|tekken|(\w+_)?vocab|added_tokens|spk_map|lang_map|speakers|speaker_ids)\.json"
-    r"|(vocab|tokens|labels|classes|dict(ionary)?([-_.].*)?)\.txt|.*\.(spm|tiktoken)"
-    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model",
+    rf"{VOCABULARY_FILE.pattern}|(tokenizer_config|\w+_vocab|added_tokens|spk_map|lang_map|speakers|speaker_ids)\.json"
+    r"|(tokens|labels|classes|dict(ionary)?([-_.].*)?)\.txt|.*\.(spm|tiktoken)",
     re.I,
 )
 

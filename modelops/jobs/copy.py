@@ -10,18 +10,19 @@ from modelops.base.errors import CheckError, InputError
 from modelops.base.text import command, some
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.findings import Check, require_passed
-from modelops.jobs.check.transit import copy_checked, require_sound
+from modelops.jobs.check.transit import copy_checked
 from modelops.jobs.check.verification import (
     EXPECTED,
     DamageError,
     Verification,
     fingerprint_problems,
     require_listed,
-    require_verified,
+    require_sound,
     verify_origin,
 )
 from modelops.jobs.promotion import move_alias
-from modelops.jobs.source.resolve import Origin
+from modelops.jobs.register import finished, marked_as_damaged
+from modelops.jobs.source.resolve import Origin, resolve
 from modelops.jobs.write.replacing import require_empty_folder
 from modelops.records.ancestry import Ancestry
 from modelops.records.job_key import job_key
@@ -31,9 +32,8 @@ from modelops.registry.artifacts.version_files import VersionFiles
 from modelops.registry.client import tags
 from modelops.registry.client.provenance import provenance
 from modelops.registry.client.store import Store
-from modelops.registry.client.versions import Version, job_versions, tag_version
-from modelops.registry.publish.attempts import chore, tidy_up
-from modelops.registry.publish.drafts import Job, draft_version, finish_run
+from modelops.registry.client.versions import Version, job_versions
+from modelops.registry.publish.drafts import Job, draft_version
 from modelops.registry.publish.evaluations import failed_gates
 from modelops.registry.runs import Run
 from modelops.storage.local import LocalLocation
@@ -131,11 +131,7 @@ class Original:
                 )
                 version = draft.commit_copy(shown, self.stored.sizes(), self.stored.fingerprint)
             is_new = version.run_id == draft.run.id
-        if version.is_ours:
-            with chore(version.ref, "finish its run", warnings):
-                if (run := Run.find(target, version.run_id)) is not None and run.status != "FINISHED":
-                    finish_run(version, run)
-            warnings += tidy_up(target, version, job.work, job.work, [job.parent])
+        warnings += finished(target, version, Run.find(target, version.run_id), job.work, [job.parent])
         result = self._result("created" if is_new else "reused", name, found)
         if alias and not is_new:
             _require_no_failed_gate(target, version)
@@ -162,11 +158,11 @@ class Original:
         found = [item for key in (self.stored.record.job, job.work) for item in job_versions(target, name, key, None)]
         for version in (item for item in found if item.tags.get(tags.MANIFEST) == self.stored.fingerprint):
             try:
-                require_verified(target, version)
+                with closing(resolve(target, version)) as earlier:
+                    require_sound(earlier)
                 return version
             except DamageError as damage:
-                tag_version(target, version, tags.DAMAGED, reason := some(damage.problems)[:2000])
-                warnings.append(f"{version.ref} is damaged, so it was tagged {tags.DAMAGED} and not reused: {reason}.")
+                warnings.append(marked_as_damaged(target, version, damage))
         return None
 
     def _job(self, target: Store, name: str) -> Job:

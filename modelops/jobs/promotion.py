@@ -1,6 +1,7 @@
 """The one way in which an alias moves: to a version whose files have just been written and checked, or verified."""
 
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -8,7 +9,8 @@ from modelops.base.errors import MissingError, ModelopsError
 from modelops.checkpoint.acceptance import accepting
 from modelops.checkpoint.findings import Check, require_passed
 from modelops.jobs.check.succession import stored_succession_checks
-from modelops.jobs.check.verification import DamageError, require_verified
+from modelops.jobs.check.verification import DamageError, require_sound
+from modelops.jobs.source.resolve import resolve
 from modelops.registry.aliases.history import Alias
 from modelops.registry.aliases.turns import alias_turn
 from modelops.registry.client.hook_tags import recency
@@ -90,7 +92,8 @@ def previous_holder(store: Store, model: str, name: str) -> Version:
 
 def _verify(store: Store, version: Version, how: How, file: str | None) -> list[str]:
     try:
-        return list(require_verified(store, version, file, "the alias was not moved."))
+        with closing(resolve(store, version)) as origin:
+            return list(require_sound(origin, file, "the alias was not moved.").warnings)
     except ModelopsError as error:
         # A rollback must still be able to reach a version that modelops did not make and cannot read.
         if how != "undo" or version.has_our_tags or isinstance(error, DamageError | MissingError):

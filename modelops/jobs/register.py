@@ -18,7 +18,7 @@ from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
 from modelops.jobs.check.behaviour import Validation, bundle_of
 from modelops.jobs.check.succession import ABOUT_THE_ALIAS, Loading, succession_checks
-from modelops.jobs.check.verification import DamageError, require_listed, require_verified
+from modelops.jobs.check.verification import DamageError, require_listed, require_sound
 from modelops.jobs.promotion import How, move_alias
 from modelops.jobs.results import Result, Status
 from modelops.jobs.revalidation import revalidate
@@ -80,7 +80,7 @@ class Registration:
             try:
                 return self._reuse(version)
             except DamageError as damage:
-                self._mark(version, damage)
+                self._passed_over.append(marked_as_damaged(self.store, version, damage))
         return None
 
     def job(
@@ -188,7 +188,7 @@ class Registration:
         try:
             return with_tags_and_alias(store, version, result, self.spec, self.validation, is_just_written=is_own)
         except DamageError as damage:  # another writer won the race, and its version is damaged
-            self._mark(version, damage)
+            marked_as_damaged(self.store, version, damage)
             raise CheckError(
                 damage.message, "the alias was not moved. Run it again to make the version anew."
             ) from None
@@ -202,24 +202,14 @@ class Registration:
             heading = f"{version.ref} is this job's result, but was made with --accept"
             require_passed(accepting(own, self.spec.whole_recipe.accept), heading, "no alias was moved.")
             if validation.runs_the_network:
-                require_verified(store, version)
+                require_sound(origin)
             result = self._result("reused", version, run, folder.record)
             child = Source.pick(origin, None, drop_unknown=True)
             result = revalidate(store, result, run, child, self.source, validation)
         return with_tags_and_alias(store, version, result, self.spec, validation)
 
-    def _mark(self, version: Version, damage: DamageError) -> None:
-        reason = some(problem.rstrip(".") for problem in damage.problems)[:2000]
-        tag_version(self.store, version, tags.DAMAGED, reason)
-        self._passed_over.append(f"{version.ref} is damaged, so it was tagged {tags.DAMAGED} and not reused: {reason}.")
-
     def _result(self, status: Status, version: Version, run: Run | None, record: Record) -> Result:
-        warnings = [*self._passed_over, *record.warnings]
-        if version.is_ours:
-            if run is not None and run.status != "FINISHED":
-                with chore(version.ref, "finish its run", warnings):
-                    finish_run(version, run)
-            warnings += tidy_up(self.store, version, self.work, version.tags[tags.JOB], self._parents)
+        chores = finished(self.store, version, run, self.work, self._parents)
         return Result(
             status=status,
             name=version.name,
@@ -228,13 +218,28 @@ class Registration:
             layout=record.layout,
             digest=record.digest,
             metrics=record.metrics,
-            warnings=warnings,
+            warnings=[*self._passed_over, *record.warnings, *chores],
             notes=record.notes,
             checks=record.checks,
             source=self.source.label,
             source_layout=record.parent.layout or record.layout,
             steps=record.steps,
         )
+
+
+def marked_as_damaged(store: Store, version: Version, damage: DamageError) -> str:
+    """Tag a version so that no job reuses it, and return a warning that says so."""
+    tag_version(store, version, tags.DAMAGED, reason := some(text.rstrip(".") for text in damage.problems)[:2000])
+    return f"{version.ref} is damaged, so it was tagged {tags.DAMAGED} and not reused: {reason}."
+
+
+def finished(store: Store, version: Version, run: Run | None, work: str, parents: list[Version | None]) -> list[str]:
+    """Do what follows a commit, which the version's own process may not have lived to do. Returns warnings."""
+    warnings: list[str] = []
+    if version.is_ours and run is not None and run.status != "FINISHED":
+        with chore(version.ref, "finish its run", warnings):
+            finish_run(version, run)
+    return warnings + (tidy_up(store, version, work, version.tags[tags.JOB], parents) if version.is_ours else [])
 
 
 def _with_loading_note(written: Written, result: Checkpoint, arrangement: Arrangement) -> Written:

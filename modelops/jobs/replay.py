@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import replace
 
 from modelops.base.errors import CheckError, InputError
-from modelops.base.text import some
 from modelops.checkpoint.acceptance import ACCEPTABLE
 from modelops.checkpoint.findings import failures_in
 from modelops.engine.calls import Call
@@ -58,8 +57,6 @@ def replay_problems(store: Store, folder: VersionFiles, known: Catalogue) -> tup
             closing(Opener(locate, True, kept_in_others, "look")) as opener,
         ):
             problems = _derive(parent, record, folder, known, opener)
-            if problems and folder.manifest.files is None and (misread := parent.checkpoint.reading.corrections):
-                problems.insert(0, f"release 1 made this version, and misread {some(misread)} in {parent.label}")
     except (InputError, CheckError) as error:
         problems = [error.message]
     return (problems + warnings if problems else []), warnings

@@ -10,7 +10,7 @@ from modelops.base.limits import MIB
 from modelops.records.file_table import StoredFile
 from modelops.storage.location import Location, OpenFile
 from modelops.storage.scratch import is_scratch
-from modelops.storage.transfer import copy_file, copy_in_spans
+from modelops.storage.transfer import copy_in_spans, sha256_of
 
 _LARGE_BYTES = 16 * MIB
 
@@ -66,7 +66,7 @@ class Files:
     def sha256(self, path: str) -> str:
         if (key := self._prefix + path) not in self._hashes:
             with self._briefly(path) as file:
-                self._hashes[key] = copy_file(file, None, "Hashing")
+                self._hashes[key] = sha256_of(file)
         return self._hashes[key]
 
     def identity(self, path: str) -> str:
@@ -75,12 +75,7 @@ class Files:
             named = file.identity
         return named or f"sha256:{self.sha256(path)}"
 
-    def copy(self, path: str, target: Location) -> StoredFile:
-        return self.copy_in_spans(path, target, ())[0]
-
-    def copy_in_spans(
-        self, path: str, target: Location, spans: Sequence[tuple[int, int]]
-    ) -> tuple[StoredFile, list[str]]:
+    def copy(self, path: str, target: Location, spans: Sequence[tuple[int, int]] = ()) -> tuple[StoredFile, list[str]]:
         with self._briefly(path) as file, target.create(file.size) as sink:
             return copy_in_spans(file, sink, spans)
 

@@ -18,7 +18,7 @@ from modelops.base.text import suggest, without_credentials
 from modelops.checkpoint.library import EXTRA, is_installed, quiet
 from modelops.storage.local import LocalFile, os_error
 from modelops.storage.location import Location, OpenFile, safe_path
-from modelops.storage.transfer import copy_file
+from modelops.storage.transfer import sha256_of
 
 _LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`."
 _LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
@@ -108,7 +108,7 @@ def _is_blob(path: Path, blob_id: str) -> bool:
         return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
 
     with closing(LocalFile(path)) as file:
-        pointer = _LFS_POINTER.format(copy_file(file, None, "Checking"), file.size).encode()
+        pointer = _LFS_POINTER.format(sha256_of(file, "Checking"), file.size).encode()
     (of_pointer := blob(len(pointer))).update(pointer)
     if of_pointer.hexdigest() == blob_id:
         return True

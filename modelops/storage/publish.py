@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelops.base.errors import InputError
 from modelops.storage.atomic import move_into_place, turn_at, turn_in
 from modelops.storage.local import os_errors, sync_disk, sync_folder
 from modelops.storage.scratch import scratch_folder
@@ -93,6 +94,22 @@ def staged_for(target: Path, *, inside: bool = False) -> Iterator[Staged]:
         with os_errors("write", target):
             (path := scratch / "new").mkdir()
         yield Staged(path, target)
+
+
+def folder_in_the_way(path: Path) -> Path | None:
+    """The folder at `path`, or None if there is nothing. Anything that a new folder cannot replace is refused."""
+    target = Path(os.path.realpath(path))
+    with os_errors("write", path):
+        if not target.exists():
+            return None
+        if not target.is_dir():
+            raise InputError(f"{path} is a file, where a folder is to be written.", "choose another output.")
+        if Path.cwd().is_relative_to(target) or target.is_mount():
+            raise InputError(
+                f"{path} holds the working folder, or is a mount point, so it is not replaced as a whole.",
+                "name a new folder.",
+            )
+    return target
 
 
 def was_interrupted(folder: Path) -> bool:

@@ -20,10 +20,7 @@ from modelops.tensors.streams import ByteSource, Sink, ahead, read_chunks
 _SMALL_BYTES = 8 * MIB
 
 
-def copy_file(file: ByteSource, sink: Sink | None, label: str) -> str:
-    """Pass a file's bytes to `sink`, and return their SHA-256."""
-    if sink is not None:
-        return copy_in_spans(file, sink, (), label)[0].sha256
+def sha256_of(file: ByteSource, label: str = "Hashing") -> str:
     sha256 = hashlib.sha256()
     with track(label, file.size) as advance, closing(ahead(read_chunks(file))) as chunks:
         for chunk in chunks:

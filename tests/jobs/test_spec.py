@@ -30,7 +30,7 @@ def rule(lines):
     ],
 )
 def test_a_rule_and_a_call_make_the_same_job(line, arguments):
-    version = SimpleNamespace(name="net", tags={}, is_ours=False)
+    version = SimpleNamespace(name="net", tags={}, is_ours=False, created=1)
     by_rule, by_call = rule([line]).call_for(version), CallSpec.of(arguments | {"name": "net"})
     assert by_rule.has_work_without_steps
     assert [name for name in CallSpec.model_fields if getattr(by_rule, name) != getattr(by_call, name)] == ["hook_tags"]

@@ -76,7 +76,7 @@ def ancestors(registry, ref):
 def test_copy_has_the_same_bytes_is_read_once_and_is_made_once(dev, prod, number, monkeypatch):
     original = contents(stored_file(dev, number, ""))
     with monkeypatch.context() as patch:
-        patch.delattr(transit, "verify_origin")
+        patch.delattr(transit, "require_sound")
         made = modelops.copy(f"net@v{number}", to_uri=prod.uri)
     assert (made.status, made.ref) == ("created", "net@v1")
     assert contents(stored_file(prod, 1, "")) == original

@@ -121,7 +121,7 @@ def test_a_default_experiment_that_can_only_be_read_is_passed_over_as_is_a_names
 def test_a_write_that_would_be_refused_is_refused_before_any_work(team, source, reader, jasper_v1, monkeypatch):
     with team.logged_in(source.owner):
         team.client.create_registered_model(hidden := fresh("hidden"))
-    monkeypatch.setattr("modelops.jobs.promotion.require_verified", lambda *args: pytest.fail("it was verified"))
+    monkeypatch.setattr("modelops.jobs.promotion.require_sound", lambda *args: pytest.fail("it was verified"))
 
     assert f"EDIT on the model {source.name}; or choose another name" in refusal("transform", "--model", source.ref)
     assert f"EDIT on the model {source.name}" in refusal("promote", source.ref, "--alias", "champion")

@@ -192,14 +192,14 @@ def test_retry_runs_a_failed_job_by_the_rules_of_now(store, jasper_v1):
 def test_a_passing_fault_is_retried_and_a_lasting_one_by_the_next_sweep(store, jasper_v1, monkeypatch):
     write_rules(MIGRATE)
     register(store.client, "jasper", jasper_v1)
-    faults, run_request = [StoreError("the storage is away.")] * 5, jobs.run_request
+    faults, run_transform = [StoreError("the storage is away.")] * 5, jobs.run_transform
 
     def unreliable(*args):
         if faults:
             raise faults.pop()
-        return run_request(*args)
+        return run_transform(*args)
 
-    monkeypatch.setattr(jobs, "run_request", unreliable)
+    monkeypatch.setattr(jobs, "run_transform", unreliable)
     monkeypatch.setattr(worker, "PAUSES", (0.01, 0.02))
 
     [job] = reconcile(code=4)["jobs"]

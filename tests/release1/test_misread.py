@@ -51,7 +51,7 @@ def test_result_of_a_scrambled_array_is_made_anew_once_and_its_replay_says_why()
     assert np.array_equal(found["stats"], expected["stats"])
     assert ok("verify", "permuted@v3", "--replay")["ok"]
     replay = cli("verify", "permuted@v2", "--replay", "--json")
-    assert replay.code == 3 and "misread a NumPy array with permuted axes" in replay.stdout
+    assert replay.code == 3 and "is read otherwise by this modelops" in replay.stdout
 
 
 def test_result_with_an_emptied_module_is_not_reused():

@@ -23,7 +23,7 @@ from modelops.records.export_manifest import PREVIEW, Account, ExportInput
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import OpenFile
 from modelops.storage.scratch import scratch_folder
-from modelops.storage.transfer import copy_file
+from modelops.storage.transfer import copy_in_spans, sha256_of
 from modelops.tensors.dtypes import Array
 from modelops.tensors.streams import ByteSource
 
@@ -62,7 +62,7 @@ class PoseFile:
     uri: str
 
     def as_input(self, role: str) -> ExportInput:
-        identity = self.file.identity or f"sha256:{copy_file(self.file, None, 'Hashing')}"
+        identity = self.file.identity or f"sha256:{sha256_of(self.file)}"
         return ExportInput(role, self.name, self.uri, identity)
 
 
@@ -219,6 +219,6 @@ def _on_disk(file: OpenFile) -> Iterator[ByteSource]:
     with scratch_folder() as folder:
         path = folder / "poses"
         with os_errors("download", file.name), path.open("wb") as copy:
-            copy_file(file, copy, "Downloading")
+            copy_in_spans(file, copy, (), "Downloading")
         with closing(LocalFile(path, file.name)) as local:
             yield local

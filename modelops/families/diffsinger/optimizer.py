@@ -1,95 +1,67 @@
 """Finding a table's optimizer moments without the model. An optimizer knows its parameters only by position."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from modelops.base.errors import InputError
 from modelops.base.text import counted
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.tree import holds_tensor, leaves, path_of
+from modelops.checkpoint.network import Network
+from modelops.checkpoint.places import name_of, tensors_in
+from modelops.checkpoint.slots import Slot
+from modelops.checkpoint.training import Optimizer, optimizers_in
+from modelops.checkpoint.tree import holds_tensor
 from modelops.families.diffsinger.tables import main_weights
 from modelops.tensors.scanning import distinct
 from modelops.tensors.tensor import Tensor
 
 ENTRY = "optimizer_states"
-_BUFFERS = ("betas", "spec_min", "spec_max", "_float_tensor")
-
-
-@dataclass(frozen=True)
-class _Slot:
-    moments: Mapping[str, Tensor]
-    """The parameter's optimizer moments, by path. A frozen parameter has none."""
-
-    def takes(self, parameter: Tensor) -> bool:
-        return all(moment.shape == parameter.shape for moment in self.moments.values())
+_BUFFER = re.compile(r"(^|\.)(betas|spec_min|spec_max|_float_tensor|posterior_[^.]*|[^.]*alphas_cumprod[^.]*)$")
 
 
 def moments_of(checkpoint: Checkpoint, tables: Sequence[Tensor]) -> dict[str, Tensor]:
     """Return the optimizer's moments for `tables`, by path. Raises `InputError` unless it is certain which they are."""
-    for key, entry in checkpoint.tree.items():
-        if key != ENTRY and isinstance(entry, Mapping) and "param_groups" in entry and holds_tensor(entry):
-            raise _uncertain(f"'{key}' holds an optimizer that DiffSinger did not write")
-    saved = checkpoint.get(ENTRY)
-    if not holds_tensor(saved):
+    for other in checkpoint.anatomy.optimizers:
+        if other.place[0] != ENTRY and holds_tensor(other.saved):
+            raise _uncertain(f"'{name_of(other.place)}' holds an optimizer that DiffSinger did not write")
+    if not holds_tensor(saved := checkpoint.get(ENTRY)):
         return {}
-    if not isinstance(saved, list | tuple) or len(saved) != 1:
-        raise _uncertain(f"{ENTRY} is not a list of one optimizer")
-    optimizers, parameters = _optimizers(saved[0]), _parameters(main_weights(checkpoint))
-    if (count := sum(map(len, optimizers))) != len(parameters):
+    *muon, adamw = _optimizers(saved)
+    weights, first = Network((), main_weights(checkpoint)), muon[0].slots if muon else []
+    parameters = [weights.tensors[key] for key in weights.trainable if not _BUFFER.search(key)]
+    if (count := len(first) + len(adamw.slots)) != len(parameters):
         raise _uncertain(f"the optimizer has {counted(count, 'parameter')}, but the weights have {len(parameters)}")
-    muon, adamw = optimizers if len(optimizers) == 2 else ([], optimizers[0])
     found: dict[str, Tensor] = {}
     for table in distinct(tables):
-        slots = _possible_slots(parameters, table, muon, adamw)
+        slots = _possible_slots(parameters, table, first, adamw.slots)
         if len(slots) != 1:
             raise _uncertain("several slots fit it" if slots else "the optimizer's shapes do not fit the weights")
-        found |= adamw[slots.pop()].moments
+        slot = adamw.slots[slots.pop()]
+        found |= tensors_in(slot.state, (*adamw.place, "state", slot.id))
+    return {path: tensor for path, tensor in found.items() if tensor.numel > 1}  # a single value is a step count
+
+
+def _optimizers(saved: Any) -> list[Optimizer]:
+    """A plain optimizer, or Muon and then AdamW."""
+    if not isinstance(saved, list | tuple) or len(saved) != 1:
+        raise _uncertain(f"{ENTRY} is not a list of one optimizer")
+    is_chain = isinstance(saved[0], Mapping) and "optimizers" in saved[0]
+    found = list(optimizers_in(saved[0], (ENTRY, 0)) if is_chain else optimizers_in(saved, (ENTRY,)))
+    listed = [slot.state for optimizer in found for slot in optimizer.slots]
+    if len(found) != 1 + is_chain or len(tensors_in(listed, ())) != len(tensors_in(saved, ())):
+        raise _uncertain(f"{ENTRY} is not a torch optimizer's state, or Muon's followed by AdamW's")
+    if (most := max(len(optimizer.groups) for optimizer in found)) > 1:
+        raise _uncertain(f"the optimizer has {most} parameter groups, whose order is not recorded")
     return found
 
 
-def _parameters(state: Mapping[Any, Any]) -> list[Tensor]:
-    """Return the tensors that `model.parameters()` gave the optimizer: no buffers, and each tied tensor only once."""
-    seen, parameters = set(), []
-    for key, tensor in state.items():
-        if isinstance(tensor, Tensor) and tensor.data not in seen:
-            seen.add(tensor.data)
-            name = str(key).rpartition(".")[2]
-            if not (name in _BUFFERS or "alphas_cumprod" in name or name.startswith("posterior_")):
-                parameters.append(tensor)
-    return parameters
-
-
-def _optimizers(saved: Any) -> list[list[_Slot]]:
-    """The slots of a plain optimizer, or those of Muon and then of AdamW."""
-    if not (isinstance(saved, Mapping) and "optimizers" in saved):
-        return [_slots(saved, ENTRY, 0)]
-    chain = saved["optimizers"]
-    if not isinstance(chain, list | tuple) or len(chain) != 2 or holds_tensor(saved.get("state")):
-        raise _uncertain("the chained optimizer is not Muon followed by AdamW")
-    return [_slots(item, ENTRY, 0, "optimizers", index) for index, item in enumerate(chain)]
-
-
-def _slots(optimizer: Any, *keys: object) -> list[_Slot]:
-    try:
-        groups, state = optimizer["param_groups"], dict(optimizer["state"])
-        if len(groups) != 1:
-            raise _uncertain(f"the optimizer has {len(groups)} parameter groups, whose order is not recorded")
-        numbers = list(groups[0]["params"])
-        if len(set(numbers)) != len(numbers) or not state.keys() <= set(numbers):
-            raise ValueError
-    except (KeyError, TypeError, ValueError, IndexError):
-        raise _uncertain(f"{path_of(*keys)} is not a torch optimizer's state") from None
-    slots = []
-    for number in numbers:
-        held = leaves(state.get(number), path_of(*keys, "state", number))
-        # A single value is a step count.
-        slots.append(_Slot({path: leaf for path, leaf in held if isinstance(leaf, Tensor) and leaf.numel > 1}))
-    return slots
+def _takes(slot: Slot, parameter: Tensor) -> bool:
+    return all(item.shape == parameter.shape for item in tensors_in(slot.state, ()).values() if item.numel > 1)
 
 
 def _possible_slots(
-    parameters: Sequence[Tensor], table: Tensor, muon: Sequence[_Slot], adamw: Sequence[_Slot]
+    parameters: Sequence[Tensor], table: Tensor, muon: Sequence[Slot], adamw: Sequence[Slot]
 ) -> set[int]:
     """Return every AdamW slot that the table could have.
 
@@ -101,9 +73,9 @@ def _possible_slots(
         may_be_muon = len(parameter.shape) >= 2 and not is_table
         following: dict[int, set[int]] = {}
         for used, slots in deals.items():
-            if may_be_muon and used < len(muon) and muon[used].takes(parameter):
+            if may_be_muon and used < len(muon) and _takes(muon[used], parameter):
                 following.setdefault(used + 1, set()).update(slots)
-            if (slot := dealt - used) < len(adamw) and adamw[slot].takes(parameter):
+            if (slot := dealt - used) < len(adamw) and _takes(adamw[slot], parameter):
                 following.setdefault(used, set()).update({slot} if is_table else slots)
         deals = following
     return deals.get(len(muon), set())

@@ -47,7 +47,7 @@ class Owners:
 
 def read_owners(configs: Sequence[Config], count: int) -> Owners:
     """Read the record for a table of `count` rows. It is empty if no config has one."""
-    found = {config.file: _read(config, count) for config in configs if OWNERS in config.settings}
+    found = {config.file: recorded_rows(config, OWNERS, count) for config in configs if OWNERS in config.settings}
     first = next(iter(found.values()), Owners())
     if any(other != first for other in found.values()):
         raise InputError(
@@ -57,13 +57,14 @@ def read_owners(configs: Sequence[Config], count: int) -> Owners:
     return first
 
 
-def _read(config: Config, count: int) -> Owners:
-    record: Any = config.settings[OWNERS]
+def recorded_rows(config: Config, key: str, count: int) -> Owners:
+    """Read the rows that spk-embed has recorded under `key`, for a table of `count` rows."""
+    record: Any = config.settings[key]
     try:
         rows = {int(speaker): [int(row) for row in own] for speaker, own in record["rows"].items()}
         owners = Owners(rows, frozenset(map(int, record.get("filled", ()))), as_row(record.get("global_step")))
     except (TypeError, KeyError, ValueError, AttributeError, OverflowError):
-        raise InputError(f"{config.file}: `{OWNERS}` is not as spk-embed wrote it.", RIGHT_FILES) from None
+        raise InputError(f"{config.file}: `{key}` is not as spk-embed wrote it.", RIGHT_FILES) from None
     if outside := [row for row in (*rows, *owners.all_rows) if not 0 <= row < count]:
-        raise InputError(f"{config.file}: `{OWNERS}` names row {outside[0]}, but the table has {count}.", RIGHT_FILES)
+        raise InputError(f"{config.file}: `{key}` names row {outside[0]}, but the table has {count}.", RIGHT_FILES)
     return owners

@@ -6,12 +6,12 @@ s is the position of each of the speaker's data sets.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from modelops.base.errors import InputError
 from modelops.base.text import counted, some
 from modelops.families.diffsinger.configs import Config
-from modelops.families.diffsinger.owners import OWNERS, Owners
+from modelops.families.diffsinger.owners import OWNERS, Owners, recorded_rows
 from modelops.families.diffsinger.sidecars import MAP, RIGHT_FILES, as_row
 
 RECORD = "modelops_shifted_rows"
@@ -50,7 +50,7 @@ def read_shifting(
     found = []
     for config in configs:
         if RECORD in config.settings:
-            found.append(Shifting(_recorded(config, step), config.file, is_recorded=True))
+            found.append(Shifting(_recorded(config, count, step), config.file, is_recorded=True))
         elif (rows := implied_rows(config, configs, count)) is not None:
             _require_trained_since(config, rows, owners, step)
             _require_same_start(config, rows, _telling(blank, rows, owners))
@@ -129,15 +129,9 @@ def _count_targets(config: Config) -> int | None:
     return len(section["targets"]) if enabled else 0
 
 
-def _recorded(config: Config, step: object) -> Shifted:
-    record: Any = config.settings[RECORD]
-    try:
-        rows = {int(speaker): [int(row) for row in own] for speaker, own in record["rows"].items()}
-        if any(row < 0 for speaker, own in rows.items() for row in (speaker, *own)):
-            raise ValueError
-    except (TypeError, KeyError, ValueError, AttributeError, OverflowError):
-        raise InputError(f"{config.file}: `{RECORD}` is not as spk-embed wrote it.", _AS_SAVED) from None
-    then, now = as_row(record.get("global_step")), as_row(step)
+def _recorded(config: Config, count: int, step: object) -> Shifted:
+    record = recorded_rows(config, RECORD, count)
+    then, now = record.step, as_row(step)
     if None not in (then, now) and then != now:
         retire = "remove that key" if OWNERS in config.settings else f"rename that key to {OWNERS}"
         raise InputError(
@@ -146,7 +140,7 @@ def _recorded(config: Config, step: object) -> Shifted:
             f"if it was trained on data binarized with this config, {retire}. "
             f"If not, set the key's global_step to {now}.",
         )
-    return rows
+    return record.rows
 
 
 def _require_trained_since(config: Config, rows: Shifted, owners: Owners, step: object) -> None:

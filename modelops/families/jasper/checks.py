@@ -8,6 +8,7 @@ from modelops.base.errors import CheckError, InputError
 from modelops.base.text import counted, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, Metric, Note, warning
+from modelops.checkpoint.training import Optimizer, is_optimizer
 from modelops.families.jasper.architecture import Architecture, read_architecture
 from modelops.families.jasper.config import SUFFIXES, config_files, read_config
 from modelops.families.jasper.keys import is_parameter, v2_name, weight_dicts
@@ -24,9 +25,7 @@ def check_v1(checkpoint: Checkpoint) -> Iterator[Finding]:
     Its structure is checked only when it is converted.
     """
     state = _as_in_v2(checkpoint)
-    yield Metric(
-        "parameters", sum(item.numel for key, item in state.items() if is_parameter(key) and isinstance(item, Tensor))
-    )
+    yield Metric("parameters", sum(tensor.numel for tensor in _parameters(state)))
     if not config_files(checkpoint.sidecars) and published_config(state) is not None:
         yield Note(PUBLISHED_ASSUMED)
 
@@ -113,26 +112,18 @@ def _optimizer_findings(optimizer: Any, parameters: list[Tensor]) -> Iterator[Fi
 
     It knows them only by position, so a slot matches if its moments have the shape of the parameter at that position.
     """
-    try:
-        ids = [number for group in optimizer["param_groups"] for number in group["params"]]
-        slots, positions = dict(optimizer["state"]), {number: position for position, number in enumerate(ids)}
-    except (KeyError, TypeError, ValueError, IndexError):
+    if not (isinstance(optimizer, dict) and is_optimizer(optimizer) and isinstance(slots := optimizer["state"], dict)):
         yield warning("The 'optimizer' entry is not a torch optimizer's state, so v2 cannot resume from it.")
         return
-
-    def fits(number: Any, slot: Any) -> bool:
-        if len(ids) != len(parameters) or number not in positions or not isinstance(slot, Mapping):
-            return False
-        # Novograd's second moment and Adam's step are scalars.
-        shapes = {value.shape for value in slot.values() if isinstance(value, Tensor)} - {()}
-        return shapes <= {parameters[positions[number]].shape}
-
-    strays = [number for number, slot in slots.items() if not fits(number, slot)]
+    listed = Optimizer((), (), optimizer).slots
+    pairs = zip(listed, parameters, strict=True) if len(listed) == len(parameters) else ()
+    fitting = [slot.id for slot, parameter in pairs if slot.fits(parameter.shape)]
+    strays = [number for number in slots if number not in fitting]
     yield Metric("optimizer.slots", len(slots))
     yield Metric("optimizer.slots_matched", len(slots) - len(strays))
-    if len(ids) != len(parameters):
+    if len(listed) != len(parameters):
         yield warning(
-            f"The optimizer has {len(ids)} parameters and the network {len(parameters)}, so v2 cannot resume from it."
+            f"The optimizer has {len(listed)} parameters and the network {len(parameters)}, so v2 cannot resume."
         )
     elif strays:
         yield warning(f"The optimizer's slots {some(strays)} do not fit their parameters, so v2 cannot resume from it.")

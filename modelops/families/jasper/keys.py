@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.state_dicts import is_state_dict
+from modelops.checkpoint.weights import is_state
 
 WEIGHTS = ("state_dict", "ema_state_dict")
 RENAMES = {"jasper_encoder.encoder.": "encoder.layers.", "jasper_decoder.decoder_layers.": "decoder.layers."}
@@ -33,10 +33,8 @@ def v2_name(key: str) -> str | None:
 
 def weight_dicts(checkpoint: Checkpoint) -> dict[str | None, Mapping[str, Any]]:
     """Like `Checkpoint.state_dicts`, but usable before the layout is known."""
-    named: dict[str | None, Any] = {
-        name: checkpoint.get(name) for name in WEIGHTS if is_state_dict(checkpoint.get(name))
-    }
-    return named or ({None: checkpoint.tree} if is_state_dict(checkpoint.tree) else {})
+    named: dict[str | None, Any] = {name: checkpoint.get(name) for name in WEIGHTS if is_state(checkpoint.get(name))}
+    return named or ({None: checkpoint.tree} if is_state(checkpoint.tree) else {})
 
 
 def is_v1(checkpoint: Checkpoint) -> bool:

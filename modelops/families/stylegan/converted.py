@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from modelops.base.errors import CannotRunError, InputError, listed
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.state_dicts import is_state_dict
+from modelops.checkpoint.weights import is_state
 from modelops.families.stylegan.settings import AnySettings, DiscriminatorSettings, GeneratorSettings, problems_in
 from modelops.families.stylegan.shapes import misfits, shapes
 from modelops.families.stylegan.snapshot_file import NETWORKS
@@ -103,7 +103,7 @@ def assemble(parts: list[Part], others: Mapping[Any, Any]) -> dict[Any, Any]:
 def is_converted(checkpoint: Checkpoint) -> bool:
     arguments = checkpoint.get("init_kwargs")
     return isinstance(arguments, Mapping) and any(
-        isinstance(arguments.get(name), Mapping) and is_state_dict(checkpoint.get(name)) for name in NETWORKS
+        isinstance(arguments.get(name), Mapping) and is_state(checkpoint.get(name)) for name in NETWORKS
     )
 
 
@@ -112,7 +112,7 @@ def parts_of(checkpoint: Checkpoint) -> dict[str, Part]:
     if checkpoint.get("format", FORMAT) != FORMAT:
         raise InputError(f"this StyleGAN file has format {checkpoint.get('format')!r:.20}.", "upgrade modelops.")
     names = dict.fromkeys((*NETWORKS, *checkpoint.get("init_kwargs")))
-    return {name: stored_part(checkpoint, name) for name in names if is_state_dict(checkpoint.get(name))}
+    return {name: stored_part(checkpoint, name) for name in names if is_state(checkpoint.get(name))}
 
 
 def stored_part(checkpoint: Checkpoint, name: str) -> Part:
@@ -127,7 +127,7 @@ def stored_part(checkpoint: Checkpoint, name: str) -> Part:
         name,
         stored("kinds", str, _USUAL_KINDS.get(name, "unknown")),
         stored("init_kwargs", Mapping, {}),
-        checkpoint.get(name) if is_state_dict(checkpoint.get(name)) else {},
+        checkpoint.get(name) if is_state(checkpoint.get(name)) else {},
         tuple(stored("init_args", tuple | list, ())),
         stored(ATTRIBUTES, Mapping, {}),
     )

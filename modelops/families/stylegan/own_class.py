@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -39,8 +39,7 @@ def build_as(part: Part, network_class: Callable[..., Any]) -> torch.nn.Module:
     for key in LATE_BUFFERS:
         if key in state and not hasattr(network, key):
             network.register_buffer(key, state[key].clone())
-    problems = [*_set_attributes(network, _for_torch(attributes)), *_key_problems(state, network.state_dict())]
-    if problems := problems or _load(network, state):
+    if problems := [*_set_attributes(network, _for_torch(attributes)), *_load(network, state)]:
         raise CannotRunError(listed(misfit, problems))
     for text in lost_attributes(part):
         warnings.warn(text, stacklevel=_CALLER)
@@ -109,21 +108,6 @@ def _refilled(current: dict[Any, Any], entries: Mapping[Any, Any]) -> dict[Any, 
     refilled.clear()
     refilled.update(entries)
     return refilled
-
-
-def _key_problems(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
-    for key in wanted:
-        if key not in stored:
-            yield f"the class has {key}, which the checkpoint lacks"
-    for key, value in stored.items():
-        if key not in wanted:
-            yield f"the checkpoint has {key}, which the class lacks"
-        elif _has_shape(value) and _has_shape(own := wanted[key]) and value.shape != own.shape:
-            yield f"{key} has shape {list(value.shape)} in the checkpoint, and {list(own.shape)} in the class"
-
-
-def _has_shape(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
 
 def _load(network: torch.nn.Module, state: Mapping[str, Any]) -> list[str]:

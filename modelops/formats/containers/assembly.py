@@ -15,7 +15,6 @@ def assembled(tree: Any, parts: Collection[Checkpoint]) -> Checkpoint:
     reading = Reading(
         tuple(sorted({name for each in readings for name in each.kept_classes})),
         tuple(item for each in readings for item in each.left_out),
-        tuple(sorted({kind for each in readings for kind in each.corrections})),
         {key: text for each in readings for key, text in each.metadata.items()},
         next((each.numpy_core for each in readings if each.numpy_core != NUMPY_1_CORE), NUMPY_1_CORE),
     )

@@ -154,7 +154,7 @@ class Container(Arrangement, ABC):
     def copy_to(self, folder: Location, changed: Mapping[str, bytes]) -> FileTable:
         """Copy the files as they are, apart from those whose new contents `changed` has."""
         own = {name: path for name, path in self.own_files.items() if name not in changed}
-        table = {name: self.files.copy(path, folder.child(name)) for name, path in own.items()}
+        table = {name: self.files.copy(path, folder.child(name))[0] for name, path in own.items()}
         return with_small_files(table, changed, folder)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from modelops.base import limits
 from modelops.base.errors import InputError
 from modelops.checkpoint.config import parse_json
+from modelops.checkpoint.known_classes import TOKENIZER_FILE
 from modelops.checkpoint.training import is_training_file
 from modelops.formats.containers.folders.networks import ADAPTER, SHARD, Naming, rank
 from modelops.formats.containers.folders.recognising import listed_parts
@@ -20,11 +21,6 @@ from modelops.storage.publish import was_interrupted
 _LISTS = ("model_index.json", "modules.json")
 _MLFLOW_FOLDERS = ("model", "data", "components/*", "peft")
 _TEMPLATES = "additional_chat_templates"
-_TOKENIZER = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|tekken|normalizer|vocab|target_vocab)\.json"
-    r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|(source|target)\.spm"
-    r"|bpe\.codes|chat_template\.(json|jinja)"
-)
 _SETTINGS = re.compile(
     r"((generation|(video_|audio_)?(pre)?processor|audio_tokenizer|quanti[sz](e|ation)|scheduler|router|sentence_\w+)_)?"
     r"config\.json|config_sentence_transformers\.json|model_index\.json|modules\.json|trainer_state\.json"
@@ -81,7 +77,7 @@ def _role(name: str) -> str | None:
         return "adapter"
     if holds_weights(name):
         return "weights"
-    if _TOKENIZER.fullmatch(name):
+    if TOKENIZER_FILE.fullmatch(name):
         return "tokenizer"
     return "settings" if _SETTINGS.fullmatch(name) or is_training_file(name) else None
 

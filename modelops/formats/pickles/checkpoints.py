@@ -44,8 +44,6 @@ class ParsedFile:
             if any(isinstance(item, Tensor) for item in contents_of(reader.cyclic)):
                 raise tensors_in_a_cycle(self.source)
             tree = sorter.sort(tree)
-        if sorter.has_settings:
-            reader.corrections.add("a Module that is a setting")
         for setting in () if policy.is_import else sorter.unkept:
             for name in setting.classes:
                 reader.unknowns.drop(name, setting.path)

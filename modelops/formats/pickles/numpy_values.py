@@ -41,8 +41,6 @@ def _is_plain(reader: Interpreter, call: Object) -> bool:
     code, _, _ = arguments(call, 1, 2, state=True)
     if not _WITHOUT_OBJECTS.fullmatch(code):
         return False
-    if code.startswith("V"):
-        reader.corrections.add("a NumPy type with fields or metadata")
     subarray, _, fields = sequence(call.state)[2:5]
     if subarray is None and fields is None:
         return True
@@ -58,7 +56,6 @@ def _number_type(reader: Interpreter, call: Object) -> np.dtype[Any] | None:
     if order not in ("<", ">", "|", "="):
         raise ValueError(f"a NumPy dtype has the byte order {order!r}")
     if subarray or names or fields or any(metadata):
-        reader.corrections.add("a NumPy type with fields or metadata")
         return None
     return np.dtype(f"{order}{code}")
 
@@ -107,7 +104,6 @@ def _from_buffer(reader: Interpreter, call: Object) -> Any:
         return (_array if order == "C" else _fortran_array)(reader, content, dtype, shape)
     if order != "K" or sorted(sequence(axes)) != list(range(len(shape))):
         raise ValueError("an array has an unknown order of axes")
-    reader.corrections.add("a NumPy array with permuted axes")
     return _array(reader, content, dtype, shape, axes)
 
 

@@ -80,8 +80,6 @@ class Interpreter:
         self.views = Views(source)
         self.vocabulary = vocabulary
         self.unknowns = Unknowns(ClassPolicy(drop_unknown, keep))
-        self.corrections: set[str] = set()
-        """The kinds of value met so far that release 1 read wrongly."""
         self.cyclic: list[Object] = []
         """The objects that are referred to from within themselves."""
         self.has_modules = False
@@ -134,8 +132,8 @@ class Interpreter:
             raise tensors_in_a_cycle(self.source)
 
     def with_account(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Return `checkpoint` with the record of what was kept, left out and corrected while it was read."""
-        reading = Reading(tuple(sorted(self.unknowns.kept)), self.unknowns.left_out(), tuple(sorted(self.corrections)))
+        """Return `checkpoint` with the record of what was kept and left out while it was read."""
+        reading = Reading(tuple(sorted(self.unknowns.kept)), self.unknowns.left_out())
         return replace(checkpoint, has_unknown=self.has_unknown, reading=reading).with_findings(*self.findings)
 
     def value(self, node: Any, key: object = None) -> Any:

@@ -32,7 +32,6 @@ class ModuleSorter:
     as_weights: dict[str, None] = field(default_factory=dict)
     """The classes of the Modules that were read as state dicts."""
     unkept: list[UnkeptSetting] = field(default_factory=list)
-    has_settings: bool = False
     _has_weights: bool = False
     _has_weights_elsewhere: bool = False
     """Whether there are weights outside the Modules whose paths mark them as settings."""
@@ -61,7 +60,6 @@ class ModuleSorter:
         return replace_along(state, self._replacement, trail)
 
     def _setting(self, trail: Trail, module: Module) -> Any:
-        self.has_settings = True
         modules = [item for item in contents_of(module) if isinstance(item, Module)]
         keeps = self.unknowns.policy.keeps
         missing = dict.fromkeys(item.class_name for item in modules if not (item.record and keeps(item.class_name)))

@@ -87,8 +87,6 @@ def _bytes(reader: Interpreter, call: Object) -> bytes | bytearray:
     given, _ = arguments(call, 0, 2)
     if len(call.args) == 2:  # as Python 2 wrote a bytearray
         content = _encoded(reader, call)
-        if not content.isascii():
-            reader.corrections.add("a bytearray written as text")
     elif type(given) is list:
         content = bytes(reader.value(given))
     else:
@@ -115,8 +113,6 @@ def _reconstructed(reader: Interpreter, call: Object) -> Any:
     if not (is_known or reader.unknowns.keep(str(kind))):
         return reader.leave_unread(call, str(kind))
     if is_known and (str(base), type(content)) in (("builtins.object", NoneType), ("builtins.dict", Pairs)):
-        if content:
-            reader.corrections.add("a dict subclass under protocol 0 or 1")
         # The call is edited in place, because the object's own state may refer to this node.
         call.maker, call.args, call.via_new = kind, (), True
         call.pairs = dict(enumerate([*(content or ()), *call.pairs.values()]))

@@ -40,7 +40,6 @@ def _device_tensor(reader: Interpreter, call: Object) -> Any:
         return values
     if not isinstance(values, Tensor) or not isinstance(device, str):
         raise TypeError(f"{call.maker} is given something other than plain values and a device")
-    reader.corrections.add("a tensor saved from XLA")
     if (values.dtype.name, dtype.name) == ("float32", "bfloat16"):  # widened, since NumPy has no bfloat16
         values = values.map_elements(lambda block: block, dtype)
     if values.dtype != dtype:

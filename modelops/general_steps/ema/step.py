@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field
 
 from modelops.base.errors import InputError, NothingToDoError
 from modelops.base.text import counted, some
@@ -23,11 +22,6 @@ class UseEma(Params):
     ema_entry: str | None = Field(None, description="The path of the EMA weights, if their name does not say so.")
     keep_original: bool = Field(False, description="Keep the plain weights under 'raw_state_dict'.")
     plain_entry: str | None = Field(None, description="The path of the weights to replace, if several could be meant.")
-
-    @model_serializer(mode="wrap")
-    def _without_unset_plain_entry(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        """Leave out `plain_entry` when it is unset, so that jobs are recorded as they were before it was added."""
-        return {name: value for name, value in serialize(self).items() if (name, value) != ("plain_entry", None)}
 
 
 def _effects(checkpoint: Checkpoint, params: UseEma) -> Effects:

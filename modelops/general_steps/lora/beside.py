@@ -12,16 +12,12 @@ import numpy as np
 from modelops.base import limits
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import Config, parse_json
+from modelops.checkpoint.known_classes import TOKENIZER_FILE, VOCABULARY_FILE
 from modelops.checkpoint.network import Network
 from modelops.formats.containers.folders.folder import may_be_weights
 from modelops.tensors.data import Data
 from modelops.tensors.tensor import Tensor
 
-_VOCABULARY = re.compile(r"(tokenizer|vocab)\.json|vocab\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model")
-_TOKENIZER = re.compile(
-    rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens)\.json|merges\.txt"
-    r"|chat_template\.(jinja|json)|additional_chat_templates/.*"
-)
 _SETTINGS = re.compile(r"(generation|(video_)?(pre)?processor)_config\.json")
 _MODULES = "modules.json"
 _SENTENCES = re.compile(r"(modules|sentence_\w+_config|config_sentence_transformers|\d+_\w+/config)\.json")
@@ -54,7 +50,7 @@ class Beside:
         folders = _tokenizer_folders(self.base, self.folder)
         # A tokenizer that was given with --with wins. It is at the top of the folder already.
         if _has_vocabulary(given := self.base.sidecars):
-            tokenizer = {name: _as_data(given[name]) for name in filter(_TOKENIZER.fullmatch, given)}
+            tokenizer = {name: _as_data(given[name]) for name in filter(TOKENIZER_FILE.fullmatch, given)}
             folders = list(filter(None, folders))
         found |= {posixpath.join(folder, name): data for folder in folders for name, data in tokenizer.items()}
         return {path: data for path, data in found.items() if self.base.configs and path not in self.base.sidecars}
@@ -113,7 +109,7 @@ class Beside:
 
 
 def _has_vocabulary(paths: Iterable[str]) -> bool:
-    return any(_VOCABULARY.fullmatch(posixpath.basename(path)) for path in paths)
+    return any(VOCABULARY_FILE.fullmatch(posixpath.basename(path)) for path in paths)
 
 
 def _is_same(one: Network, other: Network) -> bool:
@@ -128,12 +124,14 @@ def _inside(checkpoint: Checkpoint, folder: str) -> dict[str, Data]:
 
 def _tokenizer_folders(checkpoint: Checkpoint, usual: str) -> list[str]:
     """Where the tokenizer is. A pipeline keeps it apart from the weights, and an MLflow model may have it twice."""
-    found = {posixpath.dirname(path) for path in checkpoint.carried if _VOCABULARY.fullmatch(posixpath.basename(path))}
+    found = {
+        posixpath.dirname(path) for path in checkpoint.carried if VOCABULARY_FILE.fullmatch(posixpath.basename(path))
+    }
     return sorted(found if len(found) == 1 else found & {usual, "components/tokenizer"}) or [usual]
 
 
 def _tokenizer(checkpoint: Checkpoint, folder: str) -> dict[str, Data]:
-    return {name: data for name, data in _inside(checkpoint, folder).items() if _TOKENIZER.fullmatch(name)}
+    return {name: data for name, data in _inside(checkpoint, folder).items() if TOKENIZER_FILE.fullmatch(name)}
 
 
 def _as_data(content: bytes) -> Data:

@@ -1,7 +1,7 @@
 """What a job is asked to measure, and running a family's network to measure it."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from modelops.checkpoint.checkpoint import UNKNOWN, Checkpoint, Runtime
 from modelops.checkpoint.findings import Check, Finding, Metric, Note, failures_in, metrics_in, warning
 from modelops.engine.fitting import Fit
 from modelops.engine.gates import BASELINE, DRIFT, PARENT, Requirement, role_of
-from modelops.engine.ledger import Contents
 from modelops.engine.plan import make_plan
 from modelops.engine.runner import apply_plan
 from modelops.formats.pickles.write import Pickler
@@ -22,9 +21,9 @@ from modelops.jobs.check.own_metrics import Evaluator, data_label, not_measured
 from modelops.jobs.check.token_drift import USE_EVAL, has_transformers, outputs_on_tokens
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.source import Source
-from modelops.storage.local import os_errors
+from modelops.storage.local import LocalLocation
+from modelops.storage.transfer import sha256_of
 from modelops.tensors.dtypes import Array
-from modelops.tensors.tensor import Tensor
 
 DEFAULT_SAMPLES = 4
 _OWN_FUNCTION = "leave --eval out, or give it a function of your own as FILE.py:FUNCTION."
@@ -106,8 +105,10 @@ class Validation:
     @property
     def label(self) -> str:
         """What the figures depend on, besides the model. Those with the same label can be compared."""
-        data = self.evaluate and data_label(self.evaluate, _sha256(self.evaluate))
-        measured_by = data or (self.function.label if self.function else "drift" * self.drift)
+        measured_by = self.function.label if self.function else "drift" * self.drift
+        if self.evaluate is not None:
+            with closing(LocalLocation(self.evaluate).open()) as file:
+                measured_by = data_label(self.evaluate, sha256_of(file))
         return f"{measured_by}, part {self.part}" if self.part else measured_by
 
     def describe(self) -> str:
@@ -143,11 +144,6 @@ class Validation:
         """The recorded metrics, without an earlier baseline's and those comparisons that are about to be made again."""
         stale = (BASELINE,) + (PARENT,) * bool(self.evaluate or self.function) + (DRIFT,) * self.drift
         return {name: value for name, value in recorded.items() if not name.startswith(stale)}
-
-
-def _sha256(file: Path) -> str:
-    with os_errors("read", file), file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def runnable(checkpoint: Checkpoint) -> tuple[Checkpoint, Runtime]:
@@ -294,24 +290,8 @@ def _differences(before: Array, after: Array) -> Iterator[Finding]:
 def _same_network(parent: Checkpoint, child: Checkpoint, part: str | None) -> bool:
     """Whether hashes prove that the parent and the child run the same weights with the same settings."""
     runtime = child.layout.runtime
-    if runtime is not None and runtime.in_use is not None and parent.layout.runtime is runtime:
-        (before, old_settings), (after, new_settings) = runtime.in_use(parent, part), runtime.in_use(child, part)
-        same_outline = old_settings == new_settings and before.keys() == after.keys()
-        return same_outline and all(tensor.equals(before[key]) for key, tensor in after.items())
-    old, new = (_weights_in_use(checkpoint, part) for checkpoint in (parent, child))
-    if not new or old.keys() != new.keys() or parent.sidecars != child.sidecars:
+    if runtime is None or runtime.in_use is None or parent.layout.runtime is not runtime:
         return False
-    old_values, new_values = Contents.of(parent).values, Contents.of(child).values
-    same_values = all(old_values.get(path) == sha256 for path, sha256 in new_values.items())
-    return same_values and all(tensor.equals(old[key]) for key, tensor in new.items())
-
-
-def _weights_in_use(checkpoint: Checkpoint, part: str | None) -> dict[tuple[object, str], Tensor]:
-    # Only the family knows which entry a part's name means, so with a part given, all of them count.
-    states = list(checkpoint.state_dicts().items())
-    return {
-        (entry, key): tensor
-        for entry, state in (states if part else states[:1])
-        for key, tensor in state.items()
-        if isinstance(tensor, Tensor)
-    }
+    (before, old_settings), (after, new_settings) = runtime.in_use(parent, part), runtime.in_use(child, part)
+    same_outline = old_settings == new_settings and before.keys() == after.keys()
+    return same_outline and all(tensor.equals(before[key]) for key, tensor in after.items())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from modelops.base.errors import CheckError, InputError
 from modelops.engine.ledger import Contents
-from modelops.jobs.check.verification import DamageError, Verification, passed_checks, verify_origin
+from modelops.jobs.check.verification import DamageError, Verification, passed_checks, require_sound
 from modelops.jobs.source.resolve import Origin
 from modelops.jobs.source.source import Source
 from modelops.records.file_table import StoredFile
@@ -24,7 +24,7 @@ def copy_checked(origin: Origin, stored: VersionFiles, folder: Location) -> Veri
     table, arrived, span_hashes = stored.manifest.files or {}, {}, []
     for path in stored.sizes():
         spans = table[path].tensor_spans if path in table else ()
-        arrived[path], hashes = stored.files.copy_in_spans(path, folder.child(path), spans)
+        arrived[path], hashes = stored.files.copy(path, folder.child(path), spans)
         span_hashes += hashes
     if arrived.pop(MANIFEST).sha256 != stored.fingerprint:
         raise DamageError(origin.label, [f"file {MANIFEST} changed while it was being read"], RESTORE)
@@ -33,12 +33,6 @@ def copy_checked(origin: Origin, stored: VersionFiles, folder: Location) -> Veri
             return Verification(ref=origin.label, ok=True, problems=(), checks=passed_checks(stored))
     with closing(replace(origin, root=folder, pinned=origin.label)) as copy:
         return require_sound(copy)
-
-
-def require_sound(origin: Origin) -> Verification:
-    if not (found := verify_origin(origin, None)).ok:
-        raise DamageError(origin.label, found.problems, RESTORE)
-    return found
 
 
 def _has_recorded_contents(

@@ -5,7 +5,7 @@ Missing or changed files count as damage. If the storage fails or cannot be reac
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,12 +20,10 @@ from modelops.jobs.check.integrity import (
     is_intact_import,
     manifest_as_recorded,
 )
-from modelops.jobs.source.resolve import Origin, resolve
+from modelops.jobs.source.resolve import Origin
 from modelops.jobs.source.source import Source
 from modelops.records.file_table import size_problems
-from modelops.registry.artifacts.version_files import VersionFiles
-from modelops.registry.client.store import Store
-from modelops.registry.client.versions import Version
+from modelops.registry.artifacts.version_files import RESTORE, VersionFiles
 from modelops.storage.local import LocalLocation
 
 EXPECTED = "the fingerprint is the expected one"
@@ -102,13 +100,11 @@ def fingerprint_problems(found: str | None, expected: str | None) -> list[str]:
     return [f"its fingerprint is {found}, not '{expected}'" if found else "it has no manifest, and so no fingerprint"]
 
 
-def require_verified(store: Store, version: Version, file: str | None = None, hint: str | None = None) -> Sequence[str]:
-    """Raises `DamageError` unless every stored byte is as recorded. Returns warnings."""
-    with closing(resolve(store, version)) as origin:
-        found = verify_origin(origin, file)
-    if not found.ok:
-        raise DamageError(version.ref, found.problems, hint)
-    return found.warnings
+def require_sound(origin: Origin, file: str | None = None, hint: str | None = RESTORE) -> Verification:
+    """Raises `DamageError` unless every stored byte is as recorded."""
+    if not (found := verify_origin(origin, file)).ok:
+        raise DamageError(origin.label, found.problems, hint)
+    return found
 
 
 def require_listed(origin: Origin) -> VersionFiles:

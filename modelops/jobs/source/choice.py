@@ -1,7 +1,6 @@
 """Which of an origin's files are the model: a folder as a whole, or one checkpoint."""
 
 import posixpath
-from typing import NamedTuple
 
 from modelops.formats.containers.container import Container, Decoder
 from modelops.formats.containers.finding import model_folder, one_file, stands_for_a_folder, whole_checkpoints
@@ -9,16 +8,10 @@ from modelops.formats.containers.pieces import pieces_among, refuse_folder_of_pi
 from modelops.jobs.source.resolve import Origin
 
 
-class Choice(NamedTuple):
-    """The files that were chosen as the model. Each field means the same as in `Source`."""
-
-    container: Container
-    file: str | None
-    prefix: str
-
-
-def choose(origin: Origin, file: str | None, decoder: Decoder, needs_whole_model: bool) -> Choice:
-    """Choose what `file` names, or else the origin's only model.
+def choose(
+    origin: Origin, file: str | None, decoder: Decoder, needs_whole_model: bool
+) -> tuple[Container, str | None, str]:
+    """Choose what `file` names, or else the origin's only model, as a `Source`'s container, file and prefix.
 
     A piece of a model, such as a shard, is chosen only if `file` names it and `needs_whole_model` is false.
     """
@@ -27,20 +20,20 @@ def choose(origin: Origin, file: str | None, decoder: Decoder, needs_whole_model
         entry = origin.pick(file, [ours.flavour.checkpoint], [ours.flavour.checkpoint], "checkpoint")
         if needs_whole_model and (refusal := pieces_among(files).get(entry)):
             raise refusal
-        return Choice(one_file(files, entry, decoder, ours.flavour.sidecars), entry, "")
+        return one_file(files, entry, decoder, ours.flavour.sidecars), entry, ""
     files, prefix = (ours.content, ours.prefix) if ours else (files.without_scratch(), "")
     is_open_choice = files.is_folder and file is None
     if is_open_choice:
         recorded = ours.flavour.checkpoint.removeprefix(prefix) if ours else None
         if model := model_folder(files, recorded, decoder, is_stored=bool(origin.stored) and not needs_whole_model):
-            return Choice(model, None, prefix)
+            return model, None, prefix
         refuse_folder_of_pieces(files.paths, origin.label)
     pieces = pieces_among(files) if needs_whole_model or is_open_choice else {}
     entry = origin.pick(file, files.paths, whole_checkpoints(files, pieces, is_open_choice), "checkpoint")
     if files.is_folder and stands_for_a_folder(entry):
         folder, name = posixpath.split(entry)
         if model := model_folder(files.within(folder), name, decoder):
-            return Choice(model, entry, prefix + entry.removesuffix(name))
+            return model, entry, prefix + entry.removesuffix(name)
     if entry in pieces:
         raise pieces[entry]
-    return Choice(one_file(files, entry, decoder), entry if files.is_folder else None, prefix)
+    return one_file(files, entry, decoder), entry if files.is_folder else None, prefix

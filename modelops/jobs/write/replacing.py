@@ -14,6 +14,7 @@ from modelops.jobs.source.source import Source
 from modelops.storage.atomic import refuse_existing
 from modelops.storage.files import Files
 from modelops.storage.local import LocalLocation, os_errors
+from modelops.storage.publish import folder_in_the_way
 
 # MLflow's usual roots, and the folder that it gives each run and logged model below any root.
 _IN_A_STORE = re.compile(r"(?:^|.*?/)(mlruns|mlartifacts|(m-)?[0-9a-f]{32}/artifacts|mlflow\.db)(?=/|$)")
@@ -50,7 +51,7 @@ def refuse_losing_a_program(source: Source, paths: Sequence[Path]) -> None:
 
 def require_replaceable_folder(path: Path, overwrite: bool, source: Source, others: Sequence[Source]) -> None:
     """Refuse to put a model in the place of anything but an empty folder or, with `overwrite`, one model."""
-    if (target := _folder_in_the_way(path)) is None:
+    if (target := folder_in_the_way(path)) is None:
         return
     is_in_place = source.origin.version is None and is_at(source, path)
     for parent in others if is_in_place else [source, *others]:
@@ -66,26 +67,10 @@ def require_replaceable_folder(path: Path, overwrite: bool, source: Source, othe
 
 def require_empty_folder(path: Path) -> None:
     """Refuse to put a folder in the place of anything but an empty one."""
-    if (target := _folder_in_the_way(path)) is not None:
+    if (target := folder_in_the_way(path)) is not None:
         with os_errors("write", path):
             if names := os.listdir(target):
                 raise InputError(f"{path} already exists, and holds {_outline(names)}.", "name a new or empty folder.")
-
-
-def _folder_in_the_way(path: Path) -> Path | None:
-    """The folder at `path`, or None if there is nothing. Anything that a new folder cannot replace is refused."""
-    target = Path(os.path.realpath(path))
-    with os_errors("write", path):
-        if not target.exists():
-            return None
-        if not target.is_dir():
-            raise InputError(f"{path} is a file, where a folder is to be written.", _ELSEWHERE)
-        if Path.cwd().is_relative_to(target) or target.is_mount():
-            raise InputError(
-                f"{path} holds the working folder, or is a mount point, so it is not replaced as a whole.",
-                "name a new folder.",
-            )
-    return target
 
 
 def is_at(source: Source, folder: Path) -> bool:

@@ -115,9 +115,9 @@ def with_a_fixed_attribute(network):
         (
             with_other_layers,
             [
-                "the class has head.weight",
-                "the checkpoint has body.1.running_var",
-                "body.0.weight has shape [5, 4] in the checkpoint, and [6, 4] in the class",
+                'Missing key(s) in state_dict: "head.weight"',
+                '"body.1.running_var"',
+                "size mismatch for body.0.weight",
             ],
         ),
         (with_tied_tensors, ["body.0.bias does not keep its stored values"]),

@@ -5,8 +5,6 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from modelops.engine.plan import Planned
-from modelops.general_steps import use_ema
 from tests.general_steps.trained import apply, offered, refusal, weights
 from tests.support.checkpoints import assert_same
 
@@ -149,8 +147,3 @@ def test_hints_lead_to_an_average_under_another_name_and_offer_no_flag_that_was_
 def test_an_average_of_another_type_is_pointed_out():
     half = {key: tensor.half() for key, tensor in RAW.items()}
     assert "0.weight is now float32" in apply({"model": half, "ema": AVERAGE}, "use-ema")[1]["warnings"][0]
-
-
-def test_plain_entry_is_in_the_job_key_only_when_it_is_used():
-    assert Planned(use_ema, use_ema.params()).as_json()["params"] == {"ema_entry": None, "keep_original": False}
-    assert Planned(use_ema, use_ema.params(plain_entry="a")).as_json()["params"]["plain_entry"] == "a"

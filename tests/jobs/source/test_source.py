@@ -87,7 +87,7 @@ def test_s3_object_is_known_by_its_etag_until_it_is_replaced(store, bucket, jasp
 
     with monkeypatch.context() as patch:
         patch.setattr(Data, "chunks", lambda self: pytest.fail("a tensor was read"))
-        patch.setattr("modelops.storage.files.copy_file", lambda *args: pytest.fail("the file was hashed"))
+        patch.setattr("modelops.storage.files.sha256_of", lambda *args: pytest.fail("the file was hashed"))
         assert [ok(*command)["status"] for command in commands] == ["reused"] * 3
 
     torch.save({**torch.load(jasper_v1), "epoch": 13}, jasper_v1)
