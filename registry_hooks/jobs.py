@@ -3,22 +3,23 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from modelops.base.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError
+from modelops.base.refs import VersionRef, parse_ref
 from modelops.base.text import without_credentials
 from modelops.jobs.source.other_parents import read_fit
 from modelops.jobs.source.resolve import resolve
 from modelops.jobs.source.source import Source, open_source
 from modelops.jobs.transform import run_transform
-from modelops.registry.artifacts.own_places import fenced_to_source, widened_to_results
+from modelops.registry.artifacts.own_places import artifact_roots, fenced_to_source, widened_to_results
 from modelops.registry.client.failures import NotFoundError
 from modelops.registry.client.hook_tags import HookOutcome, outcomes, record_outcome
 from modelops.registry.client.store import Store
-from modelops.registry.client.versions import Version, aliases, children_of, find_version
+from modelops.registry.client.versions import Version, aliases, children_of, find_version, get_version
 from modelops.registry.publish.attempts import refresh_pages
 from registry_hooks.exports import ExportAction, run_export
 from registry_hooks.queue import Task
-from registry_hooks.refs import Refs
 from registry_hooks.rules import VERSION, Rule, Rules
 
 _MAX_REASON = 1500
@@ -108,14 +109,16 @@ def _export(store: Store, rules: Rules, rule: Rule, export: ExportAction, versio
 
 
 def _transform(store: Store, rules: Rules, rule: Rule, version: Version) -> HookOutcome:
-    refs = Refs(store, rules, rule, version)
-    reading, base = refs.locate(rule.base or VERSION)
+    locate = partial(_locate, store, rules, rule, version)
+    reading, base = locate(rule.base or VERSION)
     spec = rule.call_for(version)
     with open_source(reading, base, rule.file, rule.drop_unknown, rule.keep_classes, "use") as source:
         if reason := wrong_layout(store, rules, rule, version) if rule.has_other_base else _mismatch(rule, source):
             return HookOutcome("skipped", reason=reason)
-        fit = None if rule.fits is None else read_fit(*refs.locate_example(rule.fits))
-        done = run_transform(widened_to_results(reading), source, spec, refs.locate, fit)
+        fit = None
+        if rule.fits is not None:  # none of it ends up in a result, so the rule may name any local file
+            fit = read_fit(store, path) if (path := rule.path(rule.fits)) else read_fit(*locate(rule.fits))
+        done = run_transform(widened_to_results(reading), source, spec, locate, fit)
     warnings = tuple(done.warnings)
     if done.version is None:
         reason = f"it needs no change, so nothing was registered as {spec.name}."
@@ -125,6 +128,18 @@ def _transform(store: Store, rules: Rules, rule: Rule, version: Version) -> Hook
         raise InputError(f"{done.ref} was deleted as soon as it was made.")
     assert done.status in ("created", "reused", "unchanged")
     return HookOutcome(done.status, result.ref, done.run_id, done.alias_left, result_id=result.id, warnings=warnings)
+
+
+def _locate(store: Store, rules: Rules, rule: Rule, trigger: Version, ref: str) -> tuple[Store, str | Version]:
+    """Resolve a rule's ref, and return it with the fenced store to read it through.
+
+    Each version gets a fence of its own, since whoever registered it chose where it points.
+    """
+    parsed = trigger if ref == VERSION else parse_ref(ref)
+    if isinstance(parsed, Version | VersionRef):
+        version = parsed if isinstance(parsed, Version) else get_version(store, parsed)
+        return fenced_to_source(store, version, rules.allow_sources), version
+    return store.within([*rules.allow_sources, *artifact_roots(store)]), rule.path(ref) or ref
 
 
 def _deleted_result(store: Store, rule: Rule, version: Version) -> HookOutcome | None:

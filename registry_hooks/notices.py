@@ -13,7 +13,7 @@ import requests
 from modelops.base.errors import StoreError
 from modelops.registry.client.hook_tags import HookOutcome
 from modelops.registry.client.store import Store
-from modelops.registry.pages.addresses import version_address
+from modelops.registry.pages.markdown import version_address
 from registry_hooks.limits import NOTICE_SECONDS
 from registry_hooks.queue import JobQueue, Task
 

@@ -14,7 +14,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo
 
 from modelops.base.errors import InputError
 from modelops.base.forms import Text, checked_by, read_by
-from modelops.base.refs import check_alias, check_model_name
+from modelops.base.refs import FileRef, check_alias, check_model_name, parse_ref
 from modelops.base.text import suggest
 from modelops.base.yaml_text import YamlMap, parsed
 from modelops.checkpoint.checkpoint import UNKNOWN
@@ -161,8 +161,10 @@ class Rule(JobSpec):
         """The alias or tag that `event` is about. None for any."""
         return self.trigger[1]
 
-    def path(self, given: str) -> str:
-        return str(self._folder / os.path.expanduser(given))
+    def path(self, ref: str) -> str | None:
+        """The local path that a ref of this rule names, or None if it names something else."""
+        is_path = ref != VERSION and isinstance(parse_ref(ref), FileRef) and "://" not in ref
+        return str(self._folder / os.path.expanduser(ref)) if is_path else None
 
     def is_woken_by(self, event: Event) -> bool:
         """Whether the event can trigger this rule.

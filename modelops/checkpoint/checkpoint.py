@@ -197,7 +197,7 @@ class Checkpoint:
         """Return the checkpoint without the placeholders for values that `--drop-unknown` left out."""
         if not self.has_unknown:
             return self
-        tree = trees.replace_values(self.tree, lambda value: trees.REMOVE if isinstance(value, Dropped) else value)
+        tree = trees.replace_along(self.tree, lambda _, item: trees.REMOVE if isinstance(item, Dropped) else item)
         return replace(self, tree=tree, has_unknown=False)
 
     def map_tensors(self, function: Callable[[str, Tensor], Tensor]) -> Checkpoint:

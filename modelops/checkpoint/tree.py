@@ -112,17 +112,10 @@ def map_tensors(tree: Any, function: Callable[[str, Tensor], Any], path: str = "
     return list(mapped.values()) if isinstance(tree, list) else tuple(mapped.values())
 
 
-def replace_values(tree: Any, function: Callable[[Any], Any]) -> Any:
-    """A copy with `function(value)` for everything that is not a container, even within objects.
+def replace_along(tree: Any, function: Callable[[Trail, Any], Any], start: Trail = ()) -> Any:
+    """A copy with `function(trail, value)` for everything that is not a container, even within objects.
 
     Where it gives `REMOVE`, a dict or set loses the entry, and a list or tuple holds None to keep its numbering.
-    """
-    return replace_along(tree, lambda trail, value: function(value))
-
-
-def replace_along(tree: Any, function: Callable[[Trail, Any], Any], start: Trail = ()) -> Any:
-    """Like `replace_values`, but calls `function(trail, value)`.
-
     A shared object is visited only once, where it first appears.
     """
     copies: dict[int, Object] = {}

@@ -42,8 +42,7 @@ def result_text(result: Result, tracking_uri: str | None, verbose: bool) -> str:
 
 def _link(result: Result, tracking_uri: str | None) -> str | None:
     from modelops.registry.client.store import Store
-    from modelops.registry.pages.addresses import version_address
-    from modelops.registry.pages.markdown import version_url
+    from modelops.registry.pages.markdown import version_address, version_url
 
     if result.name is None or result.version is None:
         return None

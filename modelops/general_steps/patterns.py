@@ -50,16 +50,6 @@ def matches_nothing(flag: str, pattern: str, keys: Iterable[str]) -> InputError:
     return InputError(f"{flag} '{pattern}' matches no key.", f"the keys are {some(dict.fromkeys(keys), 4)}.")
 
 
-def apply_rules(flag: str, rules: Iterable[Rule], keys: list[str]) -> tuple[list[str], list[InputError]]:
-    """Apply each rule to the result of the one before. Returns the new names, and an error for each unmatched rule."""
-    names, problems = keys, []
-    for pattern, replacement in rules:
-        if not any(map(pattern.search, names)):
-            problems.append(matches_nothing(flag, pattern.pattern, names))
-        names = [pattern.sub(replacement, name) for name in names]
-    return names, problems
-
-
 def require_matches(heading: str, problems: Sequence[InputError], *, has_any: bool) -> None:
     """Raise the `problems`, if any. Without `has_any` the error is a `NoMatchError`, which skips an optional step."""
     try:

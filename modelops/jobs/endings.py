@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from modelops.base.errors import InputError
 from modelops.base.text import command
@@ -21,7 +21,7 @@ from modelops.engine.left_out import with_left_out
 from modelops.engine.runner import Outcome, measure
 from modelops.jobs.check.integrity import check_source
 from modelops.jobs.planning import Transform
-from modelops.jobs.register import Draft, Registration, with_tags_and_alias
+from modelops.jobs.register import Draft, with_tags_and_alias
 from modelops.jobs.results import Result, Status
 from modelops.jobs.revalidation import revalidate
 from modelops.jobs.write.derivation import Derived
@@ -31,59 +31,29 @@ from modelops.records.written import Written
 from modelops.registry.runs import Run
 
 
-def destination_of(job: Transform) -> "_AsVersion | _AsOutput":
-    if job.spec.output is not None:
-        return _AsOutput(job, job.spec.output)
-    if job.name is None:
-        raise InputError(
-            f"{job.source.label} is not in the registry, so the result needs a place.",
-            "add --name NAME to register it, or --output PATH to write a file.",
+def as_version(job: Transform, derived: Derived) -> AbstractContextManager[Draft]:
+    result, arrangement = derived.outcome.result, derived.package or job.source.container
+    description = job.registration.job("transform", result, arrangement, job.steps, job.derivation.into)
+    description = replace(description, planned_ledger=_planned_ledger(job, derived.outcome))
+    return job.registration.draft(description, result, arrangement)
+
+
+@contextmanager
+def as_output(job: Transform, output: Output, derived: Derived) -> Iterator[Draft]:
+    def commit(written: Written) -> Result:
+        _require_passed(job, written.findings)
+        assert written.manifest is not None and written.ledger is not None
+        findings = [*written.findings, *publish(written)]
+        return replace(
+            _result(job, "unchanged" if job.changes_nothing else "written", derived.outcome, findings),
+            digest=written.manifest.digest,
+            ledger=written.ledger.overview,
+            output=output.path,
+            asked_for=written.evaluated,
         )
-    parents = job.derivation.others
-    return _AsVersion(job, Registration(job.store, job.source, job.spec, job.name, job.key(), parents, job.validation))
 
-
-@dataclass(frozen=True)
-class _AsVersion:
-    job: Transform
-    registration: Registration
-
-    def reuse(self) -> Result | None:
-        return self.registration.reuse()
-
-    def draft(self, derived: Derived) -> AbstractContextManager[Draft]:
-        job, result, arrangement = self.job, derived.outcome.result, derived.package or self.job.source.container
-        description = self.registration.job("transform", result, arrangement, job.steps, job.derivation.into)
-        description = replace(description, planned_ledger=_planned_ledger(job, derived.outcome))
-        return self.registration.draft(description, result, arrangement)
-
-
-@dataclass(frozen=True)
-class _AsOutput:
-    job: Transform
-    output: Output
-
-    def reuse(self) -> None:
-        """An output is always written anew."""
-
-    @contextmanager
-    def draft(self, derived: Derived) -> Iterator[Draft]:
-        job, output = self.job, self.output
-
-        def commit(written: Written) -> Result:
-            _require_passed(job, written.findings)
-            assert written.manifest is not None and written.ledger is not None
-            findings = [*written.findings, *publish(written)]
-            return replace(
-                _result(job, "unchanged" if job.changes_nothing else "written", derived.outcome, findings),
-                digest=written.manifest.digest,
-                ledger=written.ledger.overview,
-                output=output.path,
-                asked_for=written.evaluated,
-            )
-
-        with (output.staging_file if job.writes_one_file else output.staging_folder)(derived) as (folder, publish):
-            yield Draft(folder, commit)
+    with (output.staging_file if job.writes_one_file else output.staging_folder)(derived) as (folder, publish):
+        yield Draft(folder, commit)
 
 
 def dry_run(job: Transform) -> Result:

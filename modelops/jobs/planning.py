@@ -25,6 +25,7 @@ from modelops.jobs.check.training_state import training_state_findings
 from modelops.jobs.comparands import open_baseline, recorded_parent
 from modelops.jobs.known_order import with_known_order
 from modelops.jobs.merged_adapters import refuse_second_merge
+from modelops.jobs.register import Registration
 from modelops.jobs.source.layouts import require_told_apart
 from modelops.jobs.source.other_parents import Opener
 from modelops.jobs.source.source import Source
@@ -102,7 +103,17 @@ class Transform:
             return derived
         return derived.with_findings(*load_findings(derived.outcome.result, self.derivation.packed_like.checkpoint))
 
-    def key(self) -> str:
+    @cached_property
+    def registration(self) -> Registration:
+        if self.name is None:
+            raise InputError(
+                f"{self.source.label} is not in the registry, so the result needs a place.",
+                "add --name NAME to register it, or --output PATH to write a file.",
+            )
+        others = self.derivation.others
+        return Registration(self.store, self.source, self.spec, self.name, self._key(), others, self.validation)
+
+    def _key(self) -> str:
         """The job key: a hash of everything that decides the result."""
         source, spec, derivation = self.source, self.spec, self.derivation
         # A recorded digest covers the source's own sidecars. Any other identity is of the one file.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from modelops.engine.fitting import Fit
 from modelops.jobs.check.result import check_result
-from modelops.jobs.endings import destination_of, dry_run, leave_unchanged
+from modelops.jobs.endings import as_output, as_version, dry_run, leave_unchanged
 from modelops.jobs.planning import Transform, planned
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.results import Result
@@ -27,12 +27,13 @@ def run_transform(store: Store, source: Source, spec: CallSpec, locate: Locate, 
 
 
 def _make(job: Transform) -> Result:
-    destination = destination_of(job)
-    if reused := destination.reuse():
+    output = job.spec.output
+    if output is None and (reused := job.registration.reuse()):
         return reused
     outcome = job.apply()
     derived = job.pack(outcome)
-    with destination.draft(derived) as draft:  # which is cleaned up on any failure
+    # A draft is cleaned up on any failure.
+    with as_version(job, derived) if output is None else as_output(job, output, derived) as draft:
         table, seen = derived.write(draft.folder)
         written = check_result(derived, draft.folder, table, seen, job.validation)
         return draft.commit(written)

@@ -75,7 +75,7 @@ class FeatureExporter:
 
     @property
     def settings(self) -> dict[str, Any]:
-        numbers = {key: value for key, value in asdict(self._recipe.config).items() if isinstance(value, int)}
+        numbers = {key: value for key, value in self._recipe.config if isinstance(value, int)}
         # With only full batches, the export is the one that `drop` gives, and is found under the same key.
         return asdict(self._batching) | {"remainder": self._batching.remainder or "drop"} | numbers
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 from modelops.base.errors import InputError, listed
 from modelops.base.progress import track
@@ -63,23 +63,12 @@ class Corpus:
                 with _audio_of(utterance) as file:
                     waveform = self.reader.read(file, utterance.offset, utterance.seconds)
                 heard = transcribe([waveform])[0].lower().split()
-                word_edits += edit_distance(reference.split(), heard)
-                character_edits += edit_distance(reference, " ".join(heard))
+                word_edits += Levenshtein.distance(reference.split(), heard)
+                character_edits += Levenshtein.distance(reference, " ".join(heard))
                 advance(1)
         yield from map(warning, self.warnings)
         yield Metric("wer", word_edits / sum(len(reference.split()) for reference in self.references))
         yield Metric("cer", character_edits / sum(map(len, self.references)))
-
-
-def edit_distance(one: Sequence[str], other: Sequence[str]) -> int:
-    """The fewest insertions, deletions and substitutions that turn one sequence into the other."""
-    items, steps = np.array(list(other), dtype=object), np.arange(len(other) + 1)
-    row = steps
-    for done, item in enumerate(one, 1):
-        without_insertions = np.concatenate([[done], np.minimum(row[1:] + 1, row[:-1] + (items != item))])
-        # Each insertion costs one, so the best cell to the left is a running minimum once that slope is removed.
-        row = np.minimum.accumulate(without_insertions - steps) + steps
-    return int(row[-1])
 
 
 @contextmanager

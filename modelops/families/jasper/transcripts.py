@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from typing import Any, cast
 
 _ABBREVIATIONS = {
     "capt": "captain",
@@ -25,26 +26,16 @@ _ABBREVIATIONS = {
     "st": "saint",
 }
 _SIGNS = {"&": "and", "+": "plus", "%": "percent"}
-_CURRENCIES = {"$": ("dollar", "cent"), "€": ("euro", "cent"), "£": ("pound", "penny")}
+_CENTS, _PENCE = ("cent", "cents"), ("penny", "pence")
+_CURRENCIES = {
+    "$": (("dollar", "dollars"), _CENTS),
+    "€": (("euro", "euros"), _CENTS),
+    "£": (("pound", "pounds"), _PENCE),
+}
 # Letters that Unicode does not decompose, and the apostrophes that editors type.
 _ASCII = {"ß": "ss", "æ": "ae", "œ": "oe", "ø": "o", "đ": "d", "ð": "d", "þ": "th", "ł": "l"} | dict.fromkeys(
     "\u2018\u2019\u02bc", "'"
 )
-_SMALL = (
-    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
-    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"),
-)
-_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
-_SCALES = ((10**12, "trillion"), (10**9, "billion"), (10**6, "million"), (1000, "thousand"), (100, "hundred"))
-_ORDINALS = {
-    "one": "first",
-    "two": "second",
-    "three": "third",
-    "five": "fifth",
-    "eight": "eighth",
-    "nine": "ninth",
-    "twelve": "twelfth",
-}
 _ABBREVIATION = re.compile(rf"\b({'|'.join(_ABBREVIATIONS)})\.")
 _NUMBER = re.compile(
     r"(?P<currency>[$€£])?(?P<whole>[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)"
@@ -74,42 +65,25 @@ def _ascii(char: str) -> str:
 def _spoken(found: re.Match[str]) -> str:
     digits, fraction = found["whole"].replace(",", ""), found["fraction"] or ""
     if len(digits) > 15:
-        return _one_by_one(digits + fraction)
+        return _words(digits + fraction, group=1)
     number = int(digits)
-    words = f"{_cardinal(number)} point {_one_by_one(fraction)}" if fraction else _cardinal(number)
+    words = f"{_words(number)} point {_words(fraction, group=1)}" if fraction else _words(number)
     if found["currency"]:
         unit, hundredth = _CURRENCIES[found["currency"]]
         if len(fraction) not in (0, 2):
-            return f"{words} {unit}s"
+            return f"{words} {unit[1]}"
         cents = int(fraction or 0)
         amounts = [(number, unit)] * (number > 0 or not cents) + [(cents, hundredth)] * (cents > 0)
-        return " ".join(f"{_cardinal(count)} {name if count == 1 else _plural(name)}" for count, name in amounts)
+        return " ".join(f"{_words(count)} {names[count != 1]}" for count, names in amounts)
     if found["ordinal"]:
-        head, _, last = words.rpartition(" ")
-        return f"{head} {_ORDINALS.get(last) or re.sub('y$', 'ie', last) + 'th'}"
-    is_year = not fraction and found["whole"] == digits and 1000 < number < 3000 and not 2000 <= number < 2010
-    return _year(number) if is_year else words
+        return _words(f"{number}th")
+    if fraction or found["whole"] != digits or not 1000 < number < 3000 or 2000 <= number < 2010:
+        return words
+    return _words(number, group=2, zero="oh") if number % 100 else f"{_words(number // 100)} hundred"
 
 
-def _plural(name: str) -> str:
-    return "pence" if name == "penny" else f"{name}s"
+def _words(number: int | str, **style: Any) -> str:
+    import inflect  # which takes seconds, and most transcripts have no digits
 
-
-def _one_by_one(digits: str) -> str:
-    return " ".join(_SMALL[int(digit)] for digit in digits)
-
-
-def _year(number: int) -> str:
-    century, rest = divmod(number, 100)
-    return f"{_cardinal(century)} {'hundred' if not rest else 'oh ' * (rest < 10) + _cardinal(rest)}"
-
-
-def _cardinal(number: int) -> str:
-    if number < 20:
-        return _SMALL[number]
-    if number < 100:
-        head, rest = _TENS[number // 10 - 2], number % 10
-    else:
-        size, name = next(scale for scale in _SCALES if number >= scale[0])
-        head, rest = f"{_cardinal(number // size)} {name}", number % size
-    return f"{head} {_cardinal(rest)}" if rest else head
+    spelled = inflect.engine().number_to_words(cast(Any, number), andword="", **style)
+    return " ".join(re.findall("[a-z]+", str(spelled)))

@@ -1,5 +1,6 @@
 """StyleGAN's three layouts."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,6 @@ from modelops.checkpoint.checkpoint import Checkpoint, Layout
 from modelops.checkpoint.findings import Check, Finding, Metric, Note, warning
 from modelops.families.stylegan.converted import Part, is_converted, parts_of
 from modelops.families.stylegan.extracted import lost_attributes
-from modelops.families.stylegan.plain import as_json
 from modelops.families.stylegan.runtime import RUNTIME
 from modelops.families.stylegan.shapes import parameter_count
 from modelops.families.stylegan.snapshot_file import NETWORKS, is_snapshot
@@ -50,7 +50,8 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     parts = list(parts_of(as_pytorch(checkpoint)).values())
     main = parts[0].init_kwargs if parts else {}
     sizes = {name: main[name] for name in ("img_resolution", "img_channels", "z_dim", "w_dim", "c_dim") if name in main}
-    return {**as_json(sizes), "networks": {str(part.name): _facts(part) for part in parts}}
+    facts = {**sizes, "networks": {str(part.name): _facts(part) for part in parts}}
+    return dict(json.loads(json.dumps(facts, default=repr, skipkeys=True), parse_constant=str))
 
 
 def _facts(part: Part) -> dict[str, Any]:
@@ -58,8 +59,8 @@ def _facts(part: Part) -> dict[str, Any]:
         "kind": part.kind,
         "runs": part.is_stylegan2 and not part.problems(),
         "values": sum(tensor.numel for tensor in part.state.values() if isinstance(tensor, Tensor)),
-        "init_kwargs": as_json(part.init_kwargs),
-        **({"attributes": as_json(part.attributes)} if part.attributes else {}),
+        "init_kwargs": part.init_kwargs,
+        **({"attributes": part.attributes} if part.attributes else {}),
     }
 
 

@@ -1,7 +1,5 @@
 """Settings as values that `torch.load(weights_only=True)` accepts."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -46,12 +44,3 @@ def literal(value: Any, described: set[str]) -> Any:
         return plain(tensor.numpy().tolist(), described)
 
     return map_tensors(plain(value, described), listed)
-
-
-def as_json(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
-    is_finite = isinstance(value, float) and math.isfinite(value)
-    return value if is_finite or isinstance(value, str | int | None) else repr(value)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from modelops.engine import fitting
 from modelops.families.stylegan.settings import (
     USUAL_TAPS,
     AnySettings,
@@ -43,15 +44,8 @@ def low_pass(taps: Sequence[float]) -> Array:
 
 def misfits(found: Mapping[str, Any], wanted: Mapping[str, Shape]) -> list[str]:
     """Why `found` would not load strictly into a network that has the `wanted` tensors."""
-    problems = [f"{key} is missing" for key in wanted if key not in found]
-    for key, tensor in found.items():
-        if key not in wanted:
-            problems.append(f"{key} has no place in the network")
-        elif not isinstance(tensor, Tensor) or tensor.dtype.name not in FLOATS:
-            problems.append(f"{key} is not a floating-point tensor")
-        elif tensor.shape != wanted[key]:
-            problems.append(f"{key} has shape {list(tensor.shape)}, not {list(wanted[key])}")
-    return problems
+    odd = [key for key, item in found.items() if isinstance(item, Tensor) and item.dtype.name not in FLOATS]
+    return fitting.misfits(fitting.shapes_of(found), wanted) + [f"{key} is not a floating-point tensor" for key in odd]
 
 
 def parameter_count(state: Mapping[str, Tensor]) -> int:

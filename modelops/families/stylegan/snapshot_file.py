@@ -17,7 +17,7 @@ from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.reading import Reading
-from modelops.checkpoint.tree import holds_tensor, replace_values
+from modelops.checkpoint.tree import holds_tensor, replace_along
 from modelops.families.stylegan.plain import literal, plain
 from modelops.formats.pickles.modules import Module
 
@@ -54,7 +54,7 @@ def snapshot_checkpoint(top: Any, file: str) -> Checkpoint:
         if isinstance(entry, Module):
             records[name] = list(_records(entry, "", described))
             left_out += [f"{name}.{key}" for key, value in _public(entry).items() if not _is_setting(value)]
-        as_weights = replace_values(entry, lambda value: value.state_dict() if isinstance(value, Module) else value)
+        as_weights = replace_along(entry, lambda _, item: item.state_dict() if isinstance(item, Module) else item)
         tree[name] = (literal if name == "training_set_kwargs" else plain)(as_weights, described)
     checkpoint = Checkpoint({**tree, RECORDS: records})
     if left_out:

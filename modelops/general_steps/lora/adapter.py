@@ -14,7 +14,7 @@ from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import parse_json
 from modelops.engine.parent_parameters import Parent
 from modelops.general_steps.lora.settings import Settings, parse_settings
-from modelops.general_steps.patterns import Rule, apply_rules
+from modelops.general_steps.patterns import Rule, matches_nothing
 from modelops.tensors.dtypes import FLOATS
 from modelops.tensors.tensor import Tensor
 
@@ -159,7 +159,11 @@ def _choose_config(checkpoint: Checkpoint, ref: str) -> tuple[str, str | None]:
 
 
 def _renamed(keys: list[str], rules: Sequence[Rule]) -> dict[str, str]:
-    names, problems = apply_rules("--adapter-rule", rules, keys)
+    names, problems = keys, []
+    for pattern, replacement in rules:
+        if not any(map(pattern.search, names)):
+            problems.append(matches_nothing("--adapter-rule", pattern.pattern, names))
+        names = [pattern.sub(replacement, name) for name in names]
     raise_all("the rules do not fit the adapter", problems)
     return dict(zip(keys, names, strict=True))
 

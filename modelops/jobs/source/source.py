@@ -82,10 +82,6 @@ class Source:
         return self.origin.label
 
     @property
-    def drop_unknown(self) -> bool:
-        return self.container.decoder.policy.drop_unknown
-
-    @property
     def is_part(self) -> bool:
         """Whether `--file` picked this checkpoint out of a larger version, whose recorded digest covers the whole."""
         return (

@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
+from modelops.base.text import without_credentials
+from modelops.registry.client.servers import is_http
+from modelops.registry.client.store import Store
+
 # Backslashes are unreliable in the UI, so anything that could start markup becomes a numeric entity.
 _MARKUP = re.compile(
     r"""[&<>\[\]\\`*|~$!#{}=^]"""
@@ -95,3 +99,9 @@ def _workspace() -> str | None:
 def block(lines: str) -> str:
     """A code block. It is indented rather than fenced, so that nothing in `lines` can end it."""
     return "\n".join(f"    {line}" for line in lines.splitlines())
+
+
+def version_address(store: Store, name: str, number: int) -> str | None:
+    """The whole address of the version's page. Only a server has one."""
+    server = without_credentials(store.registry_uri).rstrip("/")
+    return f"{server}/{version_url(name, number)}" if is_http(server) else None

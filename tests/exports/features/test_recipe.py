@@ -69,7 +69,8 @@ def test_table_that_is_not_utf8_text_is_refused_with_its_line(raw, cause):
 
 def test_settings_may_be_quoted_or_in_another_case():
     typed = make_features.CONFIG.replace("right_ctx: 2", "Right_Ctx: '2'").replace("frame: 2", "frame: 2.0")
-    assert parse_config(f"{typed}mel: 'False'".encode(), "a") == parse_config(make_features.CONFIG.encode(), "a")
+    found, clean = (dict(parse_config(text.encode(), "a")) for text in (f"{typed}mel: 'False'", make_features.CONFIG))
+    assert found == clean | {"mel": "False"}
 
 
 def test_every_problem_of_a_config_is_reported_at_once(features):
@@ -77,7 +78,7 @@ def test_every_problem_of_a_config_is_reported_at_once(features):
     edit(CONF, "right_ctx: 2", "right_ctx: true")
     edit(CONF, "n_downsample: 2", "n_downsample: 0")
     message = fails(2, *features, "--output", "out")
-    for part in ("waveform is unsupported", "left_ctx is missing", "line 5: right_ctx", "line 7: n_downsample"):
+    for part in ("waveform is unsupported", "no `left_ctx`", "line 5: `right_ctx`", "line 7: `n_downsample`"):
         assert part in message
 
 
@@ -94,7 +95,7 @@ def test_every_problem_of_a_config_is_reported_at_once(features):
         (SCP, "data/dev/fbank.ark:8", "touch ran |[0:1]", "never runs a command"),
         (CONF, "data/units", "touch ran |", "never runs a command"),
         (LABELS, "utt0001", "utt0000 z\nutt0001", "line 2: utterance utt0000 has another label"),
-        (CONF, "right_ctx: 2", "right_ctx: -1", "from 0 to 1,000"),
+        (CONF, "right_ctx: 2", "right_ctx: -1", "greater than or equal to 0"),
     ],
 )
 def test_a_bad_line_is_named(features, path, old, new, cause):

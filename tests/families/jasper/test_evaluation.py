@@ -3,7 +3,6 @@
 import json
 import string
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelops.base.errors import InputError
-from modelops.families.jasper.evaluation import edit_distance
 from modelops.families.jasper.manifests import parse_manifest
 from modelops.families.jasper.transcripts import normalise
 from tests.families.jasper.samples import REFERENCES, TONES, damaged, manifest, seeded
@@ -173,15 +171,3 @@ def test_the_networks_own_alphabet_is_left_alone():
 @given(st.text(string.printable + "£€é") | st.integers(0, 10**40).map(str))
 def test_any_english_text_comes_out_in_the_labels(text):
     assert set(normalise(text, ENGLISH)) <= ENGLISH
-
-
-@seeded
-@given(st.text("abc", max_size=8), st.text("abc", max_size=8))
-def test_edit_distance_agrees_with_its_definition(one, other):
-    @cache
-    def defined(a, b):
-        if not a or not b:
-            return len(a) + len(b)
-        return min(defined(a[1:], b) + 1, defined(a, b[1:]) + 1, defined(a[1:], b[1:]) + (a[0] != b[0]))
-
-    assert edit_distance(one, other) == defined(one, other)

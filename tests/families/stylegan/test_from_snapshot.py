@@ -60,7 +60,7 @@ def with_odd_layer(generator):
     ("edit", "reason"),
     [
         (with_option, "the option attention is unknown"),
-        (with_tensor, "synthesis.gate has no place"),
+        (with_tensor, "unexpected: synthesis.gate"),
         (with_module, "extra module mapping.dropout"),
         (with_odd_layer, "differ in activation"),
     ],

@@ -93,10 +93,10 @@ def test_all_reasons_are_listed_at_once():
     for reason in (
         "G, Gs: the option fmap_decay=0.5 changes the network",
         "G, Gs: the option novelty is unknown",
-        "G: its variables do not fit its options: extra has no place",
+        "G: its variables do not fit its options: 1 unexpected: extra",
         "D: its pickle version is 3",
         "D: the option use_pagan=True changes the network",
-        "D: its variables do not fit its options: Output/bias is missing",
+        "D: its variables do not fit its options: 1 missing: Output/bias",
     ):
         assert reason in message
 
@@ -112,7 +112,7 @@ def test_all_reasons_are_listed_at_once():
         ({"resolution": 1 << 40}, "less than or equal to 8192"),
         ({"nonlinearity": "gelu"}, "nonlinearity is 'gelu'"),
         ({"resample_kernel": [1, -1]}, "add up to zero"),
-        ({"latent_size": 7}, "mapping/Dense0/weight has shape [6, 6], not [7, 6]"),
+        ({"latent_size": 7}, "mapping/Dense0/weight is [6, 6], not [7, 6]"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(options, reason):

@@ -114,7 +114,7 @@ def test_an_edit_that_breaks_a_network_fails_its_check():
     del broken["D"]["b4.out.bias"]
     torch.save(broken, "broken.pt")
     message = fails(3, "transform", "--model", "broken.pt", "--apply", "force-fp16", "--dry-run")
-    assert "D: b4.out.bias is missing" in message
+    assert "D: 1 missing: b4.out.bias" in message
     torch.save(broken | {"format": 2}, "later.pt")
     assert "upgrade" in fails(2, "transform", "--model", "later.pt", "--apply", "force-fp16", "--dry-run")
 
