@@ -51,6 +51,8 @@ class Reading:
     """The metadata of a lone safetensors file, which a safetensors file that is made from it keeps."""
     numpy_core: str = NUMPY_1_CORE
     """The name that the file uses for NumPy's core package. An allow-list for `torch.load` must use the same."""
+    lost_tensors: tuple[str, ...] = ()
+    """The networks' attributes that hold tensors but are no parameters or buffers. The tree has no place for them."""
 
 
 def class_patterns(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -36,16 +36,7 @@ def _arrange(checkpoint: Checkpoint) -> Checkpoint:
                 tensors[name] = tensor
                 written.add(path_of(*place, key))
     warnings = map(warning, _warnings(checkpoint, chosen, tensors, written))
-    return checkpoint.with_tree(tensors).with_findings(
-        *warnings, *_lost_networks(checkpoint, chosen, tensors), *_stranded(checkpoint)
-    )
-
-
-def _stranded(checkpoint: Checkpoint) -> Iterator[Check]:
-    optimizers = (optimizer for optimizer in checkpoint.anatomy.optimizers if optimizer.is_in_training_mode)
-    if problems := [f"'{name_of(each.place)}' is schedule-free, and was saved in training mode" for each in optimizers]:
-        hint = "Keep torch's format, or save the checkpoint again after calling optimizer.eval()."
-        yield Check.of("the weights are those to evaluate", problems, id="training-mode", hint=hint)
+    return checkpoint.with_tree(tensors).with_findings(*warnings, *_lost_networks(checkpoint, chosen, tensors))
 
 
 def _lost_networks(

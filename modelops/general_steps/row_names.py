@@ -28,7 +28,14 @@ _FILE = re.compile(
 def differing_row_names(ours: Checkpoint, theirs: Checkpoint) -> list[str]:
     """List the files and settings in which both checkpoints name their rows, and name them differently."""
     first, second = dict(_row_names(ours)), dict(_row_names(theirs))
-    return [name for name in first if None not in (first[name], second.get(name)) and first[name] != second[name]]
+    found = [name for name in first if None not in (first[name], second.get(name)) and first[name] != second[name]]
+    # Tokenizers that have no file in common cannot be shown to be the same.
+    own, other = (set(filter(_is_vocabulary, side)) for side in (first, second))
+    return found + (sorted(own) if other and own.isdisjoint(other) else [])
+
+
+def _is_vocabulary(path: str) -> bool:
+    return VOCABULARY_FILE.fullmatch(posixpath.basename(path)) is not None
 
 
 def _row_names(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:

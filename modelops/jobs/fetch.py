@@ -12,6 +12,7 @@ from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import Validation
 from modelops.jobs.check.copies import copy_verified
+from modelops.jobs.check.losses import with_losses_checked
 from modelops.jobs.check.result import check_result
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.source import Source
@@ -47,7 +48,8 @@ def _converted(source: Source, wanted: OutputFormat, accept: Collection[str]) ->
     outcome = apply_plan(catalogue(), source.label, replace(checkpoint, layout=UNKNOWN), (), source.usable.sidecars)
     outcome = replace(outcome, result=replace(outcome.result, layout=checkpoint.layout))
     derivation = Derivation(catalogue(), source, (), {}, accept=accept)
-    return derivation.pack(derivation.with_findings(outcome), wanted, as_one_file=not wanted.fits_a_version)
+    derived = derivation.pack(derivation.with_findings(outcome), wanted, as_one_file=not wanted.fits_a_version)
+    return with_losses_checked(derived)
 
 
 def _write(derived: Derived, folder: LocalLocation) -> tuple[list[str], Sequence[Finding]]:

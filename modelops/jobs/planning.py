@@ -21,6 +21,7 @@ from modelops.formats.containers.container import TORCH
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.jobs.check.behaviour import NoParent, Validation
 from modelops.jobs.check.load import load_findings
+from modelops.jobs.check.losses import with_losses_checked
 from modelops.jobs.check.training_state import training_state_findings
 from modelops.jobs.comparands import open_baseline, recorded_parent
 from modelops.jobs.known_order import with_known_order
@@ -98,7 +99,7 @@ class Transform:
             outcome = self.derivation.with_findings(outcome, *findings)
         if spec.output is not None and wanted.format is None and spec.output.names_a_file:
             wanted = replace(wanted, format=TORCH.name)
-        derived = self._settled.pack(outcome, wanted, as_one_file=self.writes_one_file)
+        derived = with_losses_checked(self._settled.pack(outcome, wanted, as_one_file=self.writes_one_file))
         if derived.package is None or self.changes_nothing:
             return derived
         return derived.with_findings(*load_findings(derived.outcome.result, self.derivation.packed_like.checkpoint))

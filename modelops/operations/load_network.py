@@ -11,6 +11,7 @@ from modelops.checkpoint.findings import notes_in
 from modelops.engine.ledger import Contents
 from modelops.jobs.check.behaviour import runnable
 from modelops.jobs.check.integrity import require_intact, source_problems
+from modelops.jobs.check.losses import lost_tensors_check
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.source.source import open_source
@@ -48,6 +49,9 @@ def load_network(
         raise InputError(f"network_class takes a class, not an instance of {type(network_class).__name__}.")
     given = read_given(sidecars)
     with open_source(Store.at(tracking_uri), ref, file, drop_unknown=True) as source:
+        hint = "to go without, convert it with `modelops transform --accept values`, and load the result."
+        if (lost := lost_tensors_check(source.checkpoint)).outcome == "failed":
+            raise CannotRunError(f"{source.label} cannot be loaded whole: {lost.detail}", hint)
         checkpoint, runtime = runnable(source.usable.with_sidecars(given))
         if network_class is None:
             network = runtime.load_network(checkpoint, part)

@@ -178,6 +178,19 @@ def test_parents_must_name_their_rows_alike(file, own, alike, unlike):
     ok(*command, "alike")
 
 
+def test_tokenizers_that_share_no_file_are_not_taken_to_be_alike():
+    for folder, (file, text) in {
+        "own": ("vocab.txt", "a\nb\n"),
+        "other": ("tokenizer.json", tokenizer("b", "a")),
+    }.items():
+        Path(folder).mkdir()
+        save_file({"fc.weight": torch.rand(2)}, f"{folder}/model.safetensors")
+        Path(folder, "config.json").write_text('{"model_type": "toy"}')
+        Path(folder, file).write_text(text)
+    said = fails(3, "transform", "--model", "own", "--output", "out", "--apply", "average", "--other", "other")
+    assert "vocab.txt differs" in said and "--accept parents" in said
+
+
 def test_labels_inside_the_checkpoint_count_too():
     states = [
         {"state_dict": network(n), "meta": {"CLASSES": names}} for n, names in enumerate([["a", "b"], ["b", "a"]])

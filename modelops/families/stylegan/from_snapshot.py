@@ -7,10 +7,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from modelops.base.errors import InputError
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.findings import Check
 from modelops.families.stylegan.converted import ATTRIBUTES, STYLEGAN3_GENERATOR, Part, assemble
 from modelops.families.stylegan.ignored import ignored_notes
-from modelops.families.stylegan.snapshot_file import RECORDS, SnapshotReading
+from modelops.families.stylegan.snapshot_file import RECORDS
 from modelops.families.stylegan.snapshot_settings import NotStyleGan2Error, Pickled, ignored_options, read_settings
 
 MOVED_ATTRIBUTES = "snapshot_attributes"
@@ -36,10 +35,6 @@ def from_snapshot(checkpoint: Checkpoint) -> Checkpoint:
             raise InputError(f"modelops needs one of the entry names {ATTRIBUTES} and {MOVED_ATTRIBUTES} for itself.")
         others[MOVED_ATTRIBUTES] = others.pop(ATTRIBUTES)
         checkpoint = checkpoint.with_warning(f"The snapshot's own entry {ATTRIBUTES} is now {MOVED_ATTRIBUTES}.")
-    if isinstance(checkpoint.reading, SnapshotReading):
-        lost = [f"{name} would be lost" for name in checkpoint.reading.lost_tensors]
-        hint = "Make each a buffer with register_buffer, and pickle the snapshot again."
-        checkpoint = checkpoint.with_findings(Check.of("the networks keep every tensor", lost, id="values", hint=hint))
     return checkpoint.with_tree(assemble(parts, others)).with_findings(*ignored_notes(ignored))
 
 

@@ -8,7 +8,7 @@ from modelops.base.errors import InputError, UnsupportedError
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.file_formats import Reader
 from modelops.checkpoint.inert import Global, Object
-from modelops.families.stylegan.snapshot_file import NETWORKS, SnapshotReading, lost_tensors, snapshot_checkpoint
+from modelops.families.stylegan.snapshot_file import NETWORKS, lost_tensors, snapshot_checkpoint
 from modelops.families.stylegan.tensorflow.file import read_network, tf_checkpoint
 from modelops.formats.pickles.modules import Module, is_module_state, module_record
 from modelops.formats.pickles.parse import Mentions, Pairs, parse
@@ -50,7 +50,7 @@ def _read(source: ByteSource, drop_unknown: bool) -> Checkpoint | None:
     reader = Interpreter(source, _vocabulary(names), mentions, drop_unknown=drop_unknown)
     checkpoint = reader.with_account(arrange(top := reader.tree(graph), source.name))
     if arrange is snapshot_checkpoint and (lost := lost_tensors(top)):
-        return replace(checkpoint, reading=SnapshotReading(**vars(checkpoint.reading), lost_tensors=lost))
+        return replace(checkpoint, reading=replace(checkpoint.reading, lost_tensors=lost))
     return checkpoint
 
 

@@ -8,7 +8,6 @@ An imported version's digest is that of this tree, so a change to it gives the s
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ import numpy as np
 from modelops.base.errors import InputError
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
-from modelops.checkpoint.reading import Reading
 from modelops.checkpoint.tree import holds_tensor, replace_along
 from modelops.families.stylegan.plain import literal, plain
 from modelops.formats.pickles.modules import Module
@@ -24,12 +22,6 @@ from modelops.formats.pickles.modules import Module
 NETWORKS = ("G_ema", "G", "D", "E")
 RECORDS = "modules"
 _RESERVED = (RECORDS, "init_kwargs", "init_args", "kinds", "format")
-
-
-@dataclass(frozen=True)
-class SnapshotReading(Reading):
-    lost_tensors: tuple[str, ...] = ()
-    """The networks' attributes that hold tensors but are no parameters or buffers. The tree has no place for them."""
 
 
 def lost_tensors(top: Mapping[Any, Any]) -> tuple[str, ...]:

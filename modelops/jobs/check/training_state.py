@@ -6,11 +6,12 @@ from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding
 from modelops.checkpoint.network import Copy, Network
-from modelops.checkpoint.places import name_of, tensors_in
 from modelops.checkpoint.tree import path_of
 from modelops.engine.fitting import shapes_of
 from modelops.engine.runner import Outcome
 from modelops.general_steps.following.audit import left_behind
+from modelops.general_steps.following.positional import holders_in
+from modelops.jobs.check.shuffles import shuffle_checks
 from modelops.tensors.tensor import Tensor
 
 _SETTINGS = {
@@ -33,14 +34,13 @@ def training_state_findings(outcome: Outcome) -> list[Finding]:
         name, id = ("the averages fit the weights", "ema") if holder.is_average else ("the optimizer lines up", None)
         findings.append(Check.of(name, [f"'{holder.name}' would be misaligned: {problem}"], id=id, hint=hint))
     source = outcome.before.checkpoint
-    if source.anatomy.followers or source.anatomy.optimizers:
+    if source.anatomy.followers:
         result = outcome.traced
         if stale := [problem for pair in source.anatomy.followers for problem in _stale(pair, source, result)]:
             hint = "Change the copy in the same way, as remap and rename-keys can, or remove it with drop-keys."
             findings.append(Check.of("the averages fit the weights", stale, id="ema", hint=hint))
-        if stranded := list(_stranded(source, result)):
-            hint = "Keep the optimizer, or save the checkpoint again after calling optimizer.eval()."
-            findings.append(Check.of("the weights are those to evaluate", stranded, id="training-mode", hint=hint))
+    if source.anatomy.followers or holders_in(source):
+        findings += [check for stage in outcome.stages for check in shuffle_checks(stage, outcome.result)]
     return findings
 
 
@@ -78,18 +78,3 @@ def _moves(tensor: Tensor) -> set[tuple[str, str, str]]:
 def _from(tensor: Tensor, keys: Mapping[str, str]) -> str | None:
     """The key of the tensor's main origin, if that is among these paths."""
     return keys.get(tensor.origins[0]) if tensor.origins else None
-
-
-def _stranded(source: Checkpoint, result: Checkpoint) -> Iterator[str]:
-    """Name each schedule-free optimizer that is gone without a trace, while the weights that it trained are there."""
-    if not (optimizers := [optimizer for optimizer in source.anatomy.optimizers if optimizer.is_in_training_mode]):
-        return
-    used = {origin for tensor in result.tensors().values() for origin in tensor.origins}
-    weights = {tensor.origins[0] for tensor in result.anatomy.weights.values() if tensor.origins}
-    trained = {path_of(*place, key) for place, network in source.anatomy.leaders.items() for key in network.trainable}
-    for optimizer in optimizers:
-        if weights & trained and used.isdisjoint(tensors_in(optimizer.saved, optimizer.place)):
-            yield (
-                f"the schedule-free optimizer in '{name_of(optimizer.place)}' was saved in training mode, "
-                "so the weights to evaluate can only be worked out from its state"
-            )

@@ -106,6 +106,22 @@ def test_attributes_are_kept_whatever_their_keys_and_the_others_are_named():
     assert reply["warnings"][0].endswith("left out: E.latent_avg.")
 
 
+def test_a_tensor_attribute_is_lost_by_no_other_way_either(store):
+    encoder = built(Encoder, 4)
+    encoder.latent_avg = torch.ones(2)
+    file = save({"E": persistent(encoder)})
+    ok("import", file, "--name", "gan")
+    ok("pull", "gan@v1", "--output", "same")
+    for job in (
+        ("pull", "gan@v1", "--as", "torch", "--output", "pulled"),
+        ("transform", "--model", "gan@v1", "--apply", "cast", "--dtype", "float16"),
+    ):
+        assert "E.latent_avg would be lost" in fails(3, *job)
+        ok(*job, "--accept", "values")
+    with pytest.raises(modelops.CannotRunError, match=r"E\.latent_avg would be lost"):
+        modelops.load_network("gan@v1", network_class=Encoder)
+
+
 @pytest.mark.parametrize(
     ("name", "digest"),
     [

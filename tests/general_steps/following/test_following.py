@@ -272,6 +272,73 @@ def test_an_own_step_cannot_leave_an_average_behind(model, reason):
     assert_same(apply(*job, "--accept", "ema")[0]["ema"], job[0]["ema"])
 
 
+def flipping(expression):
+    """The new model of an own step that computes the first layer's weight by `expression`."""
+    return f'{{**old, "a.weight": old["a.weight"].map(lambda values: {expression})}}'
+
+
+@pytest.mark.parametrize("later", [(), ("--apply", "cast", "--dtype", "float16")])
+@pytest.mark.parametrize("expression", ["values[::-1]", "values.T"])
+def test_an_own_step_cannot_shuffle_a_weight_and_leave_its_moments(expression, later):
+    job = own(stepped("ab"), flipping(expression))
+    said = refusal(3, *job, *later)
+    assert "the elements of model/a.weight have moved, but not in 'optimizer'" in said and "--accept" not in said
+    assert list(apply(*job, *later, *STRIP)[0]) == ["model"]
+
+
+def test_an_own_step_may_compute_new_values_under_an_optimizer():
+    tree = stepped("ab")
+    found, reply = apply(*own(tree, flipping("values * 2")))
+    assert torch.equal(found["model"]["a.weight"], tree["model"]["a.weight"] * 2)
+    assert {check["name"]: check["outcome"] for check in reply["checks"]}[
+        "the moments lie as the weights do"
+    ] == "passed"
+
+
+def test_an_own_step_may_shuffle_the_moments_and_the_average_with_the_weights():
+    tree = stepped("ab")
+    tree["ema"] = {key: item + 1 for key, item in tree["model"].items()}
+    everything = "checkpoint.map_tensors(lambda _, it: it.map(lambda values: values[::-1]) if it.shape else it)"
+    Path("own.py").write_text(OWN.partition("    old =")[0] + f"    return {everything}")
+    found, _ = apply(tree, "own", "--plugin", "own.py")
+    assert all(torch.equal(found[entry]["a.weight"], tree[entry]["a.weight"].flip(0)) for entry in ("model", "ema"))
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_an_own_step_cannot_shuffle_a_weight_and_leave_its_average(as_list):
+    model = stepped("ab")["model"]
+    average = {key: item + 1 for key, item in model.items()}
+    job = own(
+        {"model": model, "ema": {"shadow_params": [*average.values()]} if as_list else average}, flipping("values.T")
+    )
+    assert "--accept ema" in refusal(3, *job)
+    assert torch.equal(apply(*job, "--accept", "ema")[0]["model"]["a.weight"], model["a.weight"].T)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        ("transform", "--model", "run", *STRIP, "--output", "out"),
+        ("transform", "--model", "run", "--output", "out.safetensors"),
+        ("pull", "run", "--as", "torch", "--output", "kept"),
+    ],
+)
+def test_a_schedule_free_optimizer_in_a_trainers_file_counts_too(job):
+    Path("run").mkdir()
+    Path("run/config.json").write_text('{"model_type": "toy"}')
+    save_file(weights(1), "run/model.safetensors")
+    state = {number: {"z": value} for number, value in enumerate(weights(0).values())}
+    for is_training in (True, False):
+        torch.save(
+            {"state": state, "param_groups": [{"params": [0, 1], "train_mode": is_training}]}, "run/optimizer.pt"
+        )
+        if is_training and "kept" not in job:
+            assert "'optimizer.pt' was saved in training mode" in fails(3, *job)
+        else:
+            ok(*job, "--overwrite")
+    assert Path("kept/optimizer.pt").exists() == ("kept" in job)
+
+
 @pytest.mark.parametrize("flags", [("strip-training-state",), ("drop-keys", "--entry", "optimizer")])
 def test_a_schedule_free_optimizer_stays_while_it_is_in_training_mode(flags):
     state = {number: {"z": value} for number, value in enumerate(weights(0).values())}
