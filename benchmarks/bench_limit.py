@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.bench_registry import clear
-from benchmarks.bench_remap import RECIPE
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, time_process, without_load_check
 from benchmarks.jasper_file import write_full_jasper
-from benchmarks.llama_files import LAYERS, write_adapter, write_llama
+from benchmarks.llama_files import LAYERS, RECIPE, write_adapter, write_llama
+from benchmarks.stores import clear
 from modelops.registry.artifacts.locate import version_uri
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import versions_of

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, time_process
 from benchmarks.jasper_file import write_full_jasper
-from modelops.registry.artifacts.locate import artifact_location, version_uri
+from benchmarks.stores import clear
 from modelops.registry.client.store import Store
-from modelops.registry.client.versions import versions_of
 from modelops.storage.s3.client import s3_client
 from tests.support import servers
 
@@ -57,13 +56,6 @@ def _copy_row(store: Store, target: Store) -> Row:
         Contender([*MODELOPS, "transform", "--model", "jasper@v1", "--to", "v2"], env, partial(clear, store)),
     )
     return ratio_row("copy of that version, against the transform", copied, transformed, 1, transformed.peak_mib)
-
-
-def clear(store: Store, name: str = "jasper", kept: int = 1) -> None:
-    for version in versions_of(store, name)[kept:]:
-        artifact_location(store, version_uri(store, version)).remove()
-        with store.client("delete a version") as client:
-            client.delete_model_version(name, str(version.number))
 
 
 def race(

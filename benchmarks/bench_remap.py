@@ -6,20 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import MODELOPS, Contender, Row, interleave, ratio_row, without_load_check
-from benchmarks.llama_files import LAYERS, write_llama
+from benchmarks.llama_files import LAYERS, RECIPE, write_llama
 
-RECIPE = """
-steps:
-  - step: remap
-    with:
-      rules:
-        - from: {<m*>.q_proj.weight: q c, <m*>.k_proj.weight: k c, <m*>.v_proj.weight: v c}
-          to: {<m*>.qkv_proj.weight: (q+k+v) c}
-        - from: {<m*>.gate_proj.weight: g c, <m*>.up_proj.weight: u c}
-          to: {<m*>.gate_up_proj.weight: (g+u) c}
-        - from: {<m*>.down_proj.weight: o i}
-          to: {<m*>.down_proj.weight: i o}
-"""
 SCRIPT = """
 import json, os, shutil, sys
 from pathlib import Path

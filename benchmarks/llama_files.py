@@ -24,6 +24,19 @@ _LINEAR = {
 }
 LAYERS = {1: 12, 10: 143}
 """By the multiple of the size that they give."""
+RECIPE = """
+steps:
+  - step: remap
+    with:
+      rules:
+        - from: {<m*>.q_proj.weight: q c, <m*>.k_proj.weight: k c, <m*>.v_proj.weight: v c}
+          to: {<m*>.qkv_proj.weight: (q+k+v) c}
+        - from: {<m*>.gate_proj.weight: g c, <m*>.up_proj.weight: u c}
+          to: {<m*>.gate_up_proj.weight: (g+u) c}
+        - from: {<m*>.down_proj.weight: o i}
+          to: {<m*>.down_proj.weight: i o}
+"""
+"""Fuses the attention's and the gates' projections, and transposes one more."""
 
 
 def _shards(layers: int) -> list[dict[str, tuple[int, ...]]]:

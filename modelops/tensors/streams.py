@@ -121,7 +121,7 @@ class Cursor:
         return taken
 
 
-def ahead(items: Iterable[T], depth: int = 4) -> Generator[T, None, None]:
+def ahead(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     """Yield `items`, producing them on a background thread up to `depth` items in advance."""
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
     stopped = threading.Event()

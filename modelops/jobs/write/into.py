@@ -41,6 +41,8 @@ def filled(target: Checkpoint, label: str, result: Checkpoint) -> Checkpoint:
         InputError: The weights fit in more than one way.
     """
     fillings = _choose(result.anatomy.main, target.anatomy.main, label)
+    places = {filling.place for filling in fillings}
+    averages = [pair.ema for pair in target.anatomy.followers if pair.plain.place in places - {pair.ema.place}]
     for filling in fillings:
         target = _with_state(target, filling)
     stale = [path for path in target.carried if is_training_file(path)]
@@ -54,6 +56,9 @@ def filled(target: Checkpoint, label: str, result: Checkpoint) -> Checkpoint:
         findings.append(Note(f"These tied weights are left out, as they are in {label}: {some(omitted)}."))
     if stale:
         findings.append(warning(f"The training state of {label} is not that of these weights: left out {some(stale)}."))
+    if problems := [f"{ema.name} would still be that of {label}" for ema in averages]:
+        hint = "A loader that prefers it would serve the old model. Remove it from that model first, with drop-keys."
+        findings.append(Check.of("the averages fit the weights", problems, id="ema", hint=hint))
     new = {id(item.data) for filling in fillings for item in filling.state.values() if isinstance(item, Tensor)}
     if others := [path.partition("/")[0] for path, item in target.tensors().items() if id(item.data) not in new]:
         findings.append(warning(f"These are still as they were in {label}: {some(dict.fromkeys(others))}."))

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as distributed
 import transformers as hf
 
 from tests.formats.containers.models import assert_loads_as, assert_same_weights, contents, said, save, save_as_bin
-from tests.formats.containers.test_flavours import register_folder, save_pipeline
+from tests.formats.containers.test_flavours import register_folder, save_pipeline, save_pyfunc
 from tests.formats.torch.test_patching import BATCH, network
 from tests.support.command_line import fails, ok
 
@@ -107,3 +107,18 @@ def test_counters_do_not_count_and_ties_are_those_that_average_knows():
     assert_loads_as("out", tuned)
     assert not Path("out/optimizer_0").exists()
     ok("transform", "--model", "model", "--apply", "average", "--other", "run.ckpt", "--output", "mean")
+
+
+@pytest.mark.filterwarnings("ignore:.*type hints")
+def test_the_targets_own_average_is_not_left_to_stand_for_the_new_weights():
+    def filled(value):
+        return {"fc.weight": torch.full((2, 2), value), "fc.bias": torch.full((2,), value)}
+
+    torch.save({"state_dict": filled(1.0), "ema_state_dict": filled(2.0)}, "old.pt")
+    torch.save(filled(3.0), "new.pt")
+    save_pyfunc({"weights": "old.pt"})
+    job = ("transform", "--model", "new.pt", "--into", "model", "--output", "out")
+    assert "ema_state_dict would still be that of model" in fails(3, *job)
+    ok(*job, "--accept", "ema")
+    found = torch.load("out/artifacts/old.pt")
+    assert [found[entry]["fc.bias"].tolist() for entry in ("state_dict", "ema_state_dict")] == [[3, 3], [2, 2]]
