@@ -1,13 +1,17 @@
 """Finding the optimizers and listed averages that a job's steps have left behind, even steps that ignore them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.network import Network
 from modelops.checkpoint.places import Place
+from modelops.checkpoint.slots import Slot
 from modelops.checkpoint.tree import path_of
+from modelops.checkpoint.weights import is_array
 from modelops.engine.runner import Stage
 from modelops.general_steps.following.change import Change
 from modelops.general_steps.following.positional import Holder, Verdict, holders_in
@@ -36,6 +40,7 @@ def left_behind(stages: Sequence[Stage], result: Checkpoint) -> list[LeftBehind]
             is_by_hand = old.name not in verdicts
             if is_by_hand and _is_rearranged(old, new):
                 problem = _misfit(stage, old, new, was_behind=old.name in earlier)
+                problem = problem or _orphaned(stage, old, new, seating)
             elif old.name in earlier:
                 _, problem, is_by_hand = earlier[old.name]
             else:
@@ -72,6 +77,21 @@ def _misfit(stage: Stage, old: Holder, new: Holder, *, was_behind: bool) -> Cann
     if was_behind or Seating(stage.before.anatomy, {}).fits(old.groups):
         return CannotFollowError(f"after {stage.step}, its slots do not fit the parameters")
     return None
+
+
+def _orphaned(stage: Stage, old: Holder, new: Holder, seating: Seating) -> CannotFollowError | None:
+    """Whether a step has kept the slot of a weight that it dropped, which may fit another of the same shape."""
+    with suppress(CannotFollowError):
+        if seating.changes and (plan := seating.plan(old.groups)):
+            gone = set(chain(*old.groups)).difference(*(seat.slots for seat in chain(*plan.groups)))
+            if _origins(gone) & _origins(chain(*new.groups)):
+                return CannotFollowError(f"after {stage.step}, it has the slot of a weight that is gone")
+    return None
+
+
+def _origins(slots: Iterable[Slot]) -> set[str]:
+    arrays = (item for slot in slots for item in slot.state.values() if is_array(item))
+    return {origin for array in arrays for origin in array.origins}
 
 
 def _ignored(stage: Stage, holder: Holder, seating: Seating) -> CannotFollowError | None:

@@ -272,6 +272,22 @@ def test_an_own_step_cannot_leave_an_average_behind(model, reason):
     assert_same(apply(*job, "--accept", "ema")[0]["ema"], job[0]["ema"])
 
 
+@pytest.mark.parametrize(
+    ("slots", "reason"), [((2, 3), None), ((0, 2), "slots do not fit"), ((0, 1), "slot of a weight that is gone")]
+)
+def test_an_own_step_that_sees_to_the_optimizer_itself_must_keep_the_right_slots(slots, reason):
+    optimizer = (
+        f'{{"state": dict(enumerate(checkpoint.get("optimizer")["state"][slot] for slot in {slots})), '
+        '"param_groups": [{**checkpoint.get("optimizer")["param_groups"][0], "params": [0, 1]}]}'
+    )
+    model = '{key: old[key] for key in ("b.weight", "b.bias")}'
+    job = own(stepped("ab"), f'{model}, "optimizer": {optimizer}')
+    if reason is None:
+        assert moments(apply(*job)[0]) == [3, 4]
+    else:
+        assert reason in refusal(3, *job)
+
+
 def flipping(expression):
     """The new model of an own step that computes the first layer's weight by `expression`."""
     return f'{{**old, "a.weight": old["a.weight"].map(lambda values: {expression})}}'
