@@ -1,9 +1,8 @@
 """Writing an export to a local folder atomically, so that it is never lost or seen half written."""
 
-import hashlib
 import os
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from modelops.base.errors import CheckError, InputError
@@ -12,6 +11,7 @@ from modelops.base.text import some
 from modelops.exports.export import Export
 from modelops.records.export_manifest import MANIFEST, ExportManifest
 from modelops.storage.atomic import turn_at
+from modelops.storage.files import Files
 from modelops.storage.local import LocalLocation, os_errors
 from modelops.storage.publish import folder_in_the_way, staged_for
 from modelops.storage.scratch import sweep_scratch
@@ -64,20 +64,13 @@ def _existing(shown: Path) -> ExportManifest | None:
             manifest = ExportManifest.from_json(file.read_bytes(MAX_STRUCTURE_BYTES), str(file))
     if manifest is None:
         raise InputError(f"{shown} already exists, and is not an export: it holds {some(sorted(names))}.", hint)
-    if others := [name for name in _entries(target) if not _OURS.fullmatch(name)]:
+    entries = sorted(path.relative_to(target).as_posix() for path in target.rglob("*"))
+    if others := [name for name in entries if not _OURS.fullmatch(name)]:
         raise InputError(f"{shown} holds files that are no part of its export: {some(others)}.", hint)
     return manifest
 
 
-def _entries(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-
-
 def _changed_files(target: Path, manifest: ExportManifest) -> list[str]:
-    found = {}
-    for name in _entries(target):
-        path = target / name
-        if name != MANIFEST and path.name != ".DS_Store" and path.is_file():
-            with path.open("rb") as file:
-                found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    with closing(Files(LocalLocation(target))) as files:
+        found = {path: files.sha256(path) for path in files.paths if path != MANIFEST and ".DS_Store" not in path}
     return [name for name in {**manifest.files, **found} if manifest.files.get(name) != found.get(name)]

@@ -150,7 +150,5 @@ def _unstreamed(leaf: Any, turned: set[tuple[int, ...]]) -> Iterator[tuple[bytes
 
 
 def _outcome(name: str, found: Iterable[tuple[str, set[int]]], detail: str) -> Check:
-    check = Check.of(name, [f"row {row} is in {place}" for place, rows in found for row in sorted(rows)], detail)
-    if check.outcome == "failed":
-        return Check(name, "failed", f"{check.detail}; remove that first, with drop-keys if it is in the checkpoint")
-    return check
+    problems = [f"row {row} is in {place}" for place, rows in found for row in sorted(rows)]
+    return Check.of(name, problems, detail, hint="Remove that first, with drop-keys if it is in the checkpoint.")

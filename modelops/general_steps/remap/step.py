@@ -15,7 +15,6 @@ from modelops.base.text import counted, some
 from modelops.checkpoint import state_dicts
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, Headline, Metric, Note, StreamCheck, Watcher
-from modelops.checkpoint.network import Network
 from modelops.checkpoint.places import Place, pattern_for
 from modelops.checkpoint.tree import key_text, like
 from modelops.engine.parent_parameters import Parent
@@ -158,7 +157,7 @@ def _require_ties_to_hold(work: Work) -> None:
         for source in draft.sources if not draft.copy else ():
             results.setdefault(source, []).append(draft)
     changed = {key for key, drafts in results.items() if any(draft.key is None for draft in drafts)}
-    groups = [[key for key in twins if key in tensors and key in results] for twins in _ties(network, changed)]
+    groups = [[key for key in twins if key in tensors and key in results] for twins in network.ties(changed)]
     merged, maker = {**tensors, **{key: tensors[twins[0]] for twins in groups for key in twins}}, Maker()
     for twins in groups:
         made = [[maker.make(draft, merged) for draft in results[key]] for key in twins]
@@ -167,15 +166,6 @@ def _require_ties_to_hold(work: Work) -> None:
                 f"{some(twins)} are tied, but the rules do not change their axes alike.",
                 "give them the same change, for example with `for`, or drop one of them first.",
             )
-
-
-def _ties(network: Network, wanted: set[str]) -> list[list[str]]:
-    if network.config:
-        return network.ties(wanted)
-    groups: dict[object, list[str]] = {}
-    for key, tensor in network.tensors.items():
-        groups.setdefault((tensor.data, tensor.shape), []).append(key)
-    return [keys for keys in groups.values() if len(keys) > 1 and not wanted.isdisjoint(keys)]
 
 
 def _way_back(
