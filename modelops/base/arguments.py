@@ -1,7 +1,6 @@
 """Checking the types of the arguments that callers give to the public functions."""
 
 import inspect
-import re
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -14,6 +13,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
+_WORDS = {"string_type": "text", "bool_type": "True or False", "callable_type": "a function"}
 
 
 def checked_arguments(function: Callable[P, R]) -> Callable[P, R]:
@@ -34,9 +34,13 @@ def checked_arguments(function: Callable[P, R]) -> Callable[P, R]:
             validator()(**arguments)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
-            wanted = re.sub(r"\w+\.", "", inspect.formatannotation(signature.parameters[name].annotation))
-            problem = f"{function.__name__}(): `{name}` must be {wanted}, not {arguments[name]!r:.80}."
-            raise InputError(problem) from None
+            faults = [fault for fault in error.errors() if fault["loc"][0] == name]
+            kinds = [_WORDS.get(fault["type"], fault["msg"].removeprefix("Input should be ")) for fault in faults]
+            kinds += ["None"] if signature.parameters[name].default is None else []
+            wanted = " or ".join(dict.fromkeys(kinds))
+            raise InputError(
+                f"{function.__name__}(): `{name}` must be {wanted}, not {arguments[name]!r:.80}."
+            ) from None
         return function(*args, **kwargs)
 
     return checked

@@ -31,8 +31,14 @@ from modelops.jobs.check.own_metrics import FUNCTION_FORM, Evaluator
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.own_steps import OwnSteps
 from modelops.jobs.plugins.recipes import PathLike, Recipe, RecipeSpec, Surroundings, around, known_in, read_recipe
+from modelops.jobs.plugins.working_folder import Anchor
 from modelops.jobs.source.sidecars import read_given
 from modelops.jobs.write.output import Output, local_output
+
+
+def names_a_function(evaluate: Any) -> bool:
+    """Whether the value of `--eval` is the user's own code, and not a manifest."""
+    return callable(evaluate) or FUNCTION_FORM.fullmatch(str(evaluate).strip()) is not None
 
 
 def _file_name(given: Any) -> PathLike:
@@ -50,12 +56,16 @@ def _plugins(given: Any, info: ValidationInfo) -> OwnSteps:
     return OwnSteps.load(item if isinstance(item, Step) else code(_file_name(item)) for item in several(given))
 
 
-def _sidecars(given: Any, _: ValidationInfo) -> dict[str, bytes]:
-    return read_given(map(_file_name, several(given)))
+def _sidecars(given: Any, info: ValidationInfo) -> dict[str, bytes]:
+    return read_given(_path(item, info) for item in several(given))
+
+
+def _output(given: Any, info: ValidationInfo) -> Output:
+    return Output(local_output(_path(given, info)), info.data.get("overwrite", False))
 
 
 def _evaluation(given: Any, info: ValidationInfo) -> Evaluator | Path | None:
-    if not (callable(given) or FUNCTION_FORM.fullmatch(str(given).strip())):
+    if not names_a_function(given):
         return Path(_path(given, info))
     return Evaluator.parse(given if callable(given) else around(info).code(given))
 
@@ -186,9 +196,7 @@ class CallSpec(JobSpec):
     sidecars: Annotated[dict[str, bytes], read_by(_sidecars)] = Field(default_factory=dict)
     name: Annotated[Text, checked_by(check_model_name)] = None
     overwrite: Flag = False
-    output: Annotated[
-        Output | None, read_by(lambda path, info: Output(local_output(path), info.data.get("overwrite", False)))
-    ] = None
+    output: Annotated[Output | None, read_by(_output)] = None
     dry_run: Flag = False
     force: Flag = False
     tags: Annotated[dict[str, str], read_by(_tags, dict[str, str])] = Field(default_factory=dict)
@@ -197,11 +205,11 @@ class CallSpec(JobSpec):
     """The tags that say which rules made a new version. Only a hook's job has any."""
 
     @classmethod
-    def of(cls, arguments: dict[str, Any]) -> "CallSpec":
+    def of(cls, arguments: dict[str, Any], here: Anchor) -> "CallSpec":
         """Validate those of a function's `arguments` that are fields. None stands for one that was left out."""
         fields = cls.model_fields.items()
         given = {each.alias or name: arguments[name] for name, each in fields if arguments.get(name) is not None}
-        return cls.read(given, "the job cannot run", Surroundings())
+        return cls.read(given, "the job cannot run", Surroundings(here))
 
     def check(self) -> None:
         super().check()

@@ -89,11 +89,23 @@ def doubt_lines(doubts: Sequence[Doubt]) -> Iterator[str]:
         yield f"  {doubt.kind}: {doubt.reason}"
         for side, keys in (("old", doubt.old), ("new", doubt.new)):
             series = list(grouped(keys, lambda key: _INDEX.sub("#", key.rpartition(".")[0] or key)).values())
-            yield from (f"    {side}  {some(same, 2)}" for same in series[:_PATTERNS_LISTED])
+            yield from (f"    {side}  {_summary(same)}" for same in series[:_PATTERNS_LISTED])
             if rest := sum(map(len, series[_PATTERNS_LISTED:])):
                 yield f"    {side}  and {rest:,} more, which --json lists"
     if any(doubt.kind in ("reshaped", "no source") for doubt in doubts):
         yield "  If these keys were fused, split or reshaped, write `remap` rules for them: see `modelops steps remap`."
+
+
+def _summary(keys: Sequence[str]) -> str:
+    """Summarise keys in one line, such as `layers.#.attn.q.{weight, bias} (24 keys)`."""
+    if len(keys) <= 2:
+        return ", ".join(keys)
+    modules, _, leaves = (
+        list(dict.fromkeys(column)) for column in zip(*(key.rpartition(".") for key in keys), strict=True)
+    )
+    module = modules[0] if len(modules) == 1 else _INDEX.sub("#", modules[0])
+    leaf = leaves[0] if len(leaves) == 1 else f"{{{some(leaves)}}}"
+    return f"{module}.{leaf} ({len(keys):,} keys)".lstrip(".")
 
 
 def _comment(text: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from modelops.base.arguments import checked_arguments
 from modelops.base.errors import InputError
+from modelops.base.forms import several
 from modelops.base.progress import meanwhile
 from modelops.base.refs import VersionRef
 from modelops.checkpoint.checkpoint import UNKNOWN
@@ -14,6 +15,7 @@ from modelops.engine.family import is_called
 from modelops.engine.ledger import sidecar_hashes
 from modelops.jobs.check.copies import write_import
 from modelops.jobs.plugins.own_steps import PluginLike
+from modelops.jobs.plugins.working_folder import Anchor
 from modelops.jobs.register import Registration
 from modelops.jobs.results import Result
 from modelops.jobs.source.resolve import RefLike
@@ -73,7 +75,10 @@ def import_checkpoint(
         CheckError: The source is damaged, or the copy failed a check.
         StoreError: The registry or the storage failed.
     """
-    spec, store = CallSpec.of(locals()), Store.at(tracking_uri)
+    sidecars = several(sidecars)  # the items of an iterable cannot be checked until it is read
+    if not all(isinstance(path, str | os.PathLike) for path in sidecars):
+        raise InputError(f"import_checkpoint(): `sidecars` must be paths, not {sidecars!r:.80}.")
+    spec, store = CallSpec.of(locals(), Anchor(None)), Store.at(tracking_uri)
     if task is not None:
         check_task(task)
     with open_source(store, source, file, drop_unknown, spec.keep_classes, "import") as found:

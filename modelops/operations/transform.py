@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from modelops.base.arguments import checked_arguments
 from modelops.base.forms import several
+from modelops.engine.parent_parameters import as_text
 from modelops.engine.step import Step
 from modelops.jobs.check.own_metrics import EvalFunction
-from modelops.jobs.plugins.own_steps import PluginLike
+from modelops.jobs.plugins.own_steps import PluginLike, has_code
+from modelops.jobs.plugins.working_folder import anchored
 from modelops.jobs.results import Result
 from modelops.jobs.source.other_parents import read_fit
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import open_source
-from modelops.jobs.spec import CallSpec
+from modelops.jobs.spec import CallSpec, names_a_function
 from modelops.jobs.transform import run_transform
-from modelops.registry.client.store import Store
 
 
 @checked_arguments
@@ -99,7 +102,11 @@ def transform(
     arguments = dict(locals())
     arguments["steps"] = [item.name if isinstance(item, Step) else item for item in several(apply)]
     arguments["plugins"] = [*several(plugins), *(item for item in several(apply) if isinstance(item, Step))]
-    store, spec = Store.at(tracking_uri), CallSpec.of(arguments)
-    fit = None if spec.fits is None else read_fit(store, spec.fits)
-    with open_source(store, model, spec.file, spec.drop_unknown, spec.keep_classes, "use") as source:
-        return run_transform(store, source, spec, lambda ref: (store, ref), fit)
+    with anchored(runs_own_code=has_code(arguments["plugins"]) or names_a_function(evaluate)) as here:
+        store, spec = here.store(tracking_uri), CallSpec.of(arguments | {"into": into and here.ref(into)}, here)
+        fit = None if fits is None else read_fit(store, here.ref(fits))
+        with open_source(store, here.ref(model), spec.file, spec.drop_unknown, spec.keep_classes, "use") as source:
+            result = run_transform(store, source, spec, lambda ref: (store, as_text(here.ref(ref))), fit)
+    return replace(
+        result, source=here.as_typed(result.source), output=result.output and Path(here.as_typed(result.output))
+    )

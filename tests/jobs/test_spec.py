@@ -9,6 +9,7 @@ import torch
 import modelops
 from modelops import InputError
 from modelops.jobs.plugins.recipes import read_recipe
+from modelops.jobs.plugins.working_folder import Anchor
 from modelops.jobs.spec import CallSpec
 from registry_hooks.rules_file import read_rules
 
@@ -31,13 +32,13 @@ def rule(lines):
 )
 def test_a_rule_and_a_call_make_the_same_job(line, arguments):
     version = SimpleNamespace(name="net", tags={}, is_ours=False, created=1)
-    by_rule, by_call = rule([line]).call_for(version), CallSpec.of(arguments | {"name": "net"})
+    by_rule, by_call = rule([line]).call_for(version), CallSpec.of(arguments | {"name": "net"}, Anchor(None))
     assert by_rule.has_work_without_steps
     assert [name for name in CallSpec.model_fields if getattr(by_rule, name) != getattr(by_call, name)] == ["hook_tags"]
 
 
 def test_a_gate_or_an_alias_alone_is_no_work():
-    assert not CallSpec.of({"require": "wer<=1", "alias": "a"}).has_work_without_steps
+    assert not CallSpec.of({"require": "wer<=1", "alias": "a"}, Anchor(None)).has_work_without_steps
     with pytest.raises(InputError, match="does nothing"):
         rule(["require: wer<=1", "alias: a"])
 

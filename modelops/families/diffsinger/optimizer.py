@@ -48,12 +48,18 @@ def _optimizers(saved: Any) -> list[Optimizer]:
         raise _uncertain(f"{ENTRY} is not a list of one optimizer")
     is_chain = isinstance(saved[0], Mapping) and "optimizers" in saved[0]
     found = list(optimizers_in(saved[0], (ENTRY, 0)) if is_chain else optimizers_in(saved, (ENTRY,)))
-    listed = [slot.state for optimizer in found for slot in optimizer.slots]
-    if len(found) != 1 + is_chain or len(tensors_in(listed, ())) != len(tensors_in(saved, ())):
+    has_own_state = is_chain and holds_tensor(saved[0].get("state"))
+    if len(found) != 1 + is_chain or has_own_state or not all(map(_lists_each_slot_once, found)):
         raise _uncertain(f"{ENTRY} is not a torch optimizer's state, or Muon's followed by AdamW's")
     if (most := max(len(optimizer.groups) for optimizer in found)) > 1:
         raise _uncertain(f"the optimizer has {most} parameter groups, whose order is not recorded")
     return found
+
+
+def _lists_each_slot_once(optimizer: Optimizer) -> bool:
+    ids, state = [slot.id for slot in optimizer.slots], (optimizer.saved or {})["state"]
+    is_once = all(isinstance(id, int) for id in ids) and len(set(ids)) == len(ids)
+    return is_once and isinstance(state, dict) and state.keys() <= set(ids)
 
 
 def _takes(slot: Slot, parameter: Tensor) -> bool:

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import chdir
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -19,6 +18,7 @@ from modelops.checkpoint.findings import Check, Finding, Metric, Note, failures_
 from modelops.engine.gates import BASELINE, DRIFT, PARENT
 from modelops.engine.ledger import ACTIONS
 from modelops.jobs.plugins.scripts import Script, failure_text
+from modelops.jobs.plugins.working_folder import callers_folder, visiting
 from modelops.registry.runs import safe_key
 
 EvalFunction: TypeAlias = Callable[[str], Mapping[str, Any]]
@@ -96,7 +96,7 @@ class Evaluator:
 
     def measure(self, path: Path, taken: Collection[str]) -> Measurement:
         """Call the function on the model at `path`. No metric may have a name in `taken`."""
-        with self.script.running() if self.script else chdir(os.curdir):
+        with self.script.running() if self.script else visiting():
             try:
                 returned = self.function(str(path))
             except (Exception, SystemExit) as error:
@@ -122,7 +122,7 @@ class Evaluator:
 
 def data_label(file: Path, sha256: str, suffix: str = "") -> str:
     """Name a manifest or a script so that no other has the same name: by its path from here, and by its contents."""
-    path = os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
+    path = os.path.abspath(file).removeprefix(os.path.join(callers_folder(), ""))
     return f"{path[-100:]}{suffix} (SHA-256 {sha256[:12]})"
 
 

@@ -9,7 +9,6 @@ from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
 from modelops.base.errors import InputError
-from modelops.base.forms import several
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Layout
 from modelops.checkpoint.file_formats import Reader, Writer
@@ -45,8 +44,7 @@ class OwnSteps:
     @classmethod
     def load(cls, given: PluginLike | Iterable[PluginLike]) -> "OwnSteps":
         """Load the files that `MODELOPS_PLUGINS` lists, and those that are `given`."""
-        listed = map(str.strip, os.environ.get("MODELOPS_PLUGINS", "").split(os.pathsep))
-        items = [*filter(None, listed), *several(given)]
+        items = [*_files_in_environment(), *([given] if isinstance(given, str | os.PathLike | Step) else given)]
         declared = {os.path.realpath(item): item for item in items if not isinstance(item, Step) and _is_family(item)}
         known, plugins = dict(catalogue().steps), list[Plugin]()
         for item in (item for item in items if not _is_family(item)):
@@ -102,6 +100,15 @@ class OwnSteps:
                 )
 
 
+def has_code(given: Iterable[PluginLike]) -> bool:
+    """Whether loading these plug-ins would bring in any of a user's Python code."""
+    return not all(map(_is_family, [*_files_in_environment(), *given]))
+
+
+def _files_in_environment() -> list[str]:
+    return list(filter(None, map(str.strip, os.environ.get("MODELOPS_PLUGINS", "").split(os.pathsep))))
+
+
 def _is_family(item: PluginLike) -> bool:
     return not isinstance(item, Step) and os.fspath(item).lower().endswith(SUFFIXES)
 
@@ -125,7 +132,7 @@ def _of_file(path: str | os.PathLike[str]) -> Plugin:
         tuple(step.name for step in steps.values()),
         script.neighbour_hashes,
     )
-    own = tuple(replace(step, function=script.running()(step.function)) for step in steps.values())
+    own = tuple(replace(step, function=script.in_its_folder(step.function)) for step in steps.values())
     return Plugin(code, own, [script.text, script.neighbour_hashes])
 
 

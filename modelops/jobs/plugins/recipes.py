@@ -19,6 +19,7 @@ from modelops.engine.plan import param_for
 from modelops.engine.step import Step
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.recipe_values import value_for
+from modelops.jobs.plugins.working_folder import Anchor
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 
@@ -41,10 +42,11 @@ class Recipe:
 class Surroundings:
     """What the names in a description refer to. It is the context in which one is validated."""
 
+    anchor: Anchor = field(default_factory=lambda: Anchor(None))
     known: Catalogue = field(default_factory=catalogue)
 
     def path(self, given: PathLike) -> PathLike:
-        return given
+        return self.anchor.path(given)
 
     def code(self, given: PathLike) -> PathLike:
         """The path of a file that will be run."""

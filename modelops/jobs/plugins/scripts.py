@@ -6,20 +6,24 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
+from typing import ParamSpec, TypeVar
 
 from modelops.base.errors import InputError
 from modelops.base.limits import MAX_SIDECAR_BYTES
+from modelops.jobs.plugins.working_folder import actual_folder, callers_folder, visiting
 from modelops.storage.local import LocalLocation
 
-_RUNNING = threading.RLock()
-"""A process has one working folder and one list of modules, so only one file's code runs at a time."""
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_IMPORTS = threading.RLock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +38,12 @@ class Script:
     sha256: str
     module: ModuleType
     _neighbours: dict[str, ModuleType] = field(default_factory=dict)
-    _working_folder: str = os.curdir
-    """The folder that the file changed to as it was loaded, if it did. Its functions are called there."""
+    _working_folder: str | None = None
+    """The folder that the file changed to as it was loaded. Its functions are called there."""
 
     @classmethod
     def load(cls, given: str | os.PathLike[str]) -> "Script":
-        path = Path(os.path.abspath(os.path.expanduser(given)))
+        path = Path(os.path.abspath(os.path.join(callers_folder(), os.path.expanduser(given))))
         if "://" in os.fspath(given) or not path.is_file():
             raise InputError(f"there is no Python file {given} on this machine.")
         raw = LocalLocation(path).read_bytes(MAX_SIDECAR_BYTES)
@@ -50,9 +54,9 @@ class Script:
         try:
             script = cls(path, decode_source(raw), sha256, module)
             with script.running():
-                before = os.getcwd()
+                before = actual_folder()
                 exec(compile(script.text, path, "exec", dont_inherit=True), vars(module))
-                after = os.getcwd()
+                after = actual_folder()
         except (Exception, SystemExit) as error:
             raise InputError(f"{given} could not be loaded: {failure_text(error)}") from error
         return script if after == before else replace(script, _working_folder=after)
@@ -61,7 +65,7 @@ class Script:
     def running(self) -> Iterator[None]:
         """Let the block import from the file's folder, and undo any change of the working folder afterwards."""
         folder = str(self.path.parent)
-        with _RUNNING, chdir(self._working_folder):
+        with _IMPORTS, visiting(self._working_folder):
             known = set(sys.modules)
             sys.path.insert(0, folder)
             sys.modules.update({name: module for name, module in self._neighbours.items() if name not in known})
@@ -73,6 +77,16 @@ class Script:
                 for name, module in list(sys.modules.items()):
                     if name.partition(".")[0] not in known and self._file_beside(name, module):
                         self._neighbours[name] = sys.modules.pop(name)
+
+    def in_its_folder(self, function: Callable[P, R]) -> Callable[P, R]:
+        """`function`, called in the working folder that the file chose, and without effect on ours."""
+
+        @wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            with visiting(self._working_folder):
+                return function(*args, **kwargs)
+
+        return call
 
     @cached_property
     def neighbour_hashes(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -38,7 +38,6 @@ Publish: TypeAlias = Callable[[Written], list[Note]]
 class Output:
     path: Path
     overwrite: bool
-    _start: str = field(default_factory=os.getcwd, compare=False)
 
     def is_folder(self, source: Source, wanted: OutputFormat) -> bool:
         """Whether the output is a folder.
@@ -66,9 +65,6 @@ class Output:
 
     def require_free(self, is_folder: bool, source: Source, others: Sequence[Source] = ()) -> None:
         """Refuse to replace anything but one file or one model, and even that without `overwrite`."""
-        if not self.path.is_absolute() and os.getcwd() != self._start:
-            message = f"the working folder changed to {os.getcwd()} during the job, so {self.path} was not written."
-            raise InputError(message, "a step must not call os.chdir while its tensors are computed.")
         if is_folder:
             require_replaceable_folder(self.path, self.overwrite, source, others)
         else:
@@ -102,7 +98,6 @@ class Output:
         changed = _changed_sidecars(source, derived.outcome)
 
         def publish(written: Written) -> list[Note]:
-            self.require_free(False, source, derived.derivation.others)
             moves = {self.path.name: written.entry} | {f"{self._sidecars.name}/{name}": name for name in changed}
             with os_errors("write", self.path):
                 for path, name in moves.items():

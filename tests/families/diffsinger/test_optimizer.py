@@ -57,7 +57,7 @@ DOUBTS = {
     "2 parameter groups": lambda tree, saved: saved["param_groups"].append({"params": []}),
     "not a list of one": lambda tree, saved: tree["optimizer_states"].append(saved),
     "shapes do not fit": lambda tree, saved: saved["state"][4].update(row_var=torch.ones(5, 1)),
-    "not a torch optimizer": lambda tree, saved: saved["state"].update({99: {"exp_avg": torch.ones(2)}}),
+    "not a torch optimizer": lambda tree, saved: saved["state"].update({99: {}}),
     "did not write": lambda tree, saved: tree.update(optimizer=tree.pop("optimizer_states")[0]),
 }
 

@@ -141,7 +141,7 @@ def test_a_class_that_does_not_fit_is_told_why(encoder, edit, reasons):
     [
         (nn.ReLU, r"building it with \(4, outputs=5, slope=0.3\) raised TypeError"),
         (nn.ReLU(), "not an instance of ReLU"),
-        ("Encoder", "must be Callable.*, not 'Encoder'"),
+        ("Encoder", "must be a function or None, not 'Encoder'"),
         (lambda *args, **kwargs: None, "must give a torch.nn.Module"),
     ],
 )

@@ -252,5 +252,5 @@ def test_optional_steps_are_skipped_only_when_they_have_nothing_to_do(net):
     ],
 )
 def test_argument_of_a_wrong_type_is_an_input_error(call):
-    with pytest.raises(InputError, match=r"\(\): `\w+` must be|^1 is not the name of a file"):
+    with pytest.raises(InputError, match=r"\(\): `\w+` must be"):
         call()

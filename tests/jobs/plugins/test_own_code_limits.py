@@ -1,13 +1,15 @@
 """A user's code can neither redirect a job nor replace its metrics."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 import modelops
-from modelops import CheckError, Effects, InputError, step
+from modelops import CheckError, Effects, step
 from modelops.checkpoint.findings import Metric
 from modelops.testing import check_step
 from tests.support.command_line import fails, ok
@@ -26,9 +28,8 @@ def score(path):
 
 @step("scale", revision=1, effects=Effects(changes="*"))
 def scale(checkpoint):
-    factor = int(open("number.txt").read())
-    os.chdir("/")
-    return checkpoint.map_tensors(lambda path, tensor: tensor.map(lambda values: values * factor))
+    factor, folder = int(open("number.txt").read()), os.getcwd()
+    return checkpoint.map_tensors(lambda path, tensor: tensor.map(lambda values: os.chdir(folder) or values * factor))
 """
 
 
@@ -64,19 +65,38 @@ def test_a_function_object_that_changes_folder_redirects_nothing():
     assert (Path.cwd(), torch.load("out.pt")["fc.weight"].tolist()) == (here, [1, 1])
 
 
-def test_an_output_is_refused_if_computing_a_tensor_changes_folder():
+def test_a_step_object_that_changes_folder_late_redirects_nothing_and_fails_check_step():
     here, tools = Path.cwd(), sorted(os.listdir("tools"))
 
     @step("wander", revision=1, effects=Effects(changes="*"))
     def wander(checkpoint):
         return checkpoint.map_tensors(lambda _, item: item.map(lambda values: os.chdir(here / "tools") or values * 2))
 
-    with pytest.raises(InputError, match="the working folder changed"):
-        modelops.transform("in.pt", apply=wander, output="out.pt")
-    assert (sorted(os.listdir(here / "tools")), (here / "out.pt").exists()) == (tools, False)
-    os.chdir(here)
+    modelops.transform("in.pt", apply=wander, output="out.pt")
+    assert (Path.cwd(), sorted(os.listdir("tools"))) == (here, tools)
+    assert torch.load("out.pt")["fc.weight"].tolist() == [2, 2]
     with pytest.raises(AssertionError, match=r"it called os\.chdir"):
         check_step(wander, {"fc.weight": torch.ones(2)})
+
+
+def test_a_job_keeps_its_folder_while_another_threads_function_is_elsewhere():
+    here, has_moved, may_end = Path.cwd(), threading.Event(), threading.Event()
+
+    def wander(path):
+        os.chdir(here / "tools")
+        has_moved.set()
+        return {"waited": may_end.wait(60)}
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(modelops.transform, "in.pt", **HALF, output="first.pt", evaluate=wander)
+        try:
+            assert has_moved.wait(60)
+            modelops.transform("in.pt", **HALF, output="second.pt")
+        finally:
+            may_end.set()
+        assert first.result().output == Path("first.pt")
+    assert Path.cwd() == here
+    assert [torch.load(name)["fc.weight"].tolist() for name in ("first.pt", "second.pt")] == [[1, 1], [1, 1]]
 
 
 @pytest.mark.parametrize(

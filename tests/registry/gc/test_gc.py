@@ -73,7 +73,7 @@ def test_the_text_says_what_would_go_and_the_python_verb_deletes_only_with_yes(n
     assert "1 folder unused" in text and "was net@v1" in text and "--yes" in text
     listed = modelops.gc(older_than=timedelta())
     assert (listed.deleted, listed.bytes, net.path.exists()) == (False, size, True)
-    with pytest.raises(InputError, match="`yes` must be bool"):
+    with pytest.raises(InputError, match="True or False"):
         modelops.gc(older_than="0", yes="no")
     done = modelops.gc(older_than="0s", yes=True)
     assert (done.deleted, done.bytes, net.path.exists()) == (True, size, False)
