@@ -1,5 +1,6 @@
 """What modelops knows of transformers' classes without asking the library. Add no class here: `library.py` asks."""
 
+import posixpath
 import re
 
 SCALED_IF_TIED = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers", "udop")
@@ -49,3 +50,7 @@ TOKENIZER_FILE = re.compile(
     rf"{VOCABULARY_FILE.pattern}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json|merges\.txt"
     r"|bpe\.codes|chat_template\.(jinja|json)|additional_chat_templates/.*"
 )
+
+
+def is_vocabulary(path: str) -> bool:
+    return VOCABULARY_FILE.fullmatch(posixpath.basename(path)) is not None

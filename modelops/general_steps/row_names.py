@@ -13,7 +13,7 @@ from modelops.base.text import decode_text
 from modelops.base.yaml_text import load_yaml, plain
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import parse_json
-from modelops.checkpoint.known_classes import VOCABULARY_FILE
+from modelops.checkpoint.known_classes import VOCABULARY_FILE, is_vocabulary
 
 _SETTING = re.compile(
     r"id2label|label2id|labels|(label|class)_names|classes|class_to_idx|vocab(ulary)?|speakers|spk_(ids|map)", re.I
@@ -30,12 +30,8 @@ def differing_row_names(ours: Checkpoint, theirs: Checkpoint) -> list[str]:
     first, second = dict(_row_names(ours)), dict(_row_names(theirs))
     found = [name for name in first if None not in (first[name], second.get(name)) and first[name] != second[name]]
     # Tokenizers that have no file in common cannot be shown to be the same.
-    own, other = (set(filter(_is_vocabulary, side)) for side in (first, second))
+    own, other = (set(filter(is_vocabulary, side)) for side in (first, second))
     return found + (sorted(own) if other and own.isdisjoint(other) else [])
-
-
-def _is_vocabulary(path: str) -> bool:
-    return VOCABULARY_FILE.fullmatch(posixpath.basename(path)) is not None
 
 
 def _row_names(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 from modelops.base import limits
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import Config, parse_json
-from modelops.checkpoint.known_classes import TOKENIZER_FILE, VOCABULARY_FILE
+from modelops.checkpoint.known_classes import TOKENIZER_FILE, is_vocabulary
 from modelops.checkpoint.network import Network
 from modelops.formats.containers.folders.folder import may_be_weights
 from modelops.tensors.data import Data
@@ -109,7 +109,7 @@ class Beside:
 
 
 def _has_vocabulary(paths: Iterable[str]) -> bool:
-    return any(VOCABULARY_FILE.fullmatch(posixpath.basename(path)) for path in paths)
+    return any(map(is_vocabulary, paths))
 
 
 def _is_same(one: Network, other: Network) -> bool:
@@ -124,9 +124,7 @@ def _inside(checkpoint: Checkpoint, folder: str) -> dict[str, Data]:
 
 def _tokenizer_folders(checkpoint: Checkpoint, usual: str) -> list[str]:
     """Where the tokenizer is. A pipeline keeps it apart from the weights, and an MLflow model may have it twice."""
-    found = {
-        posixpath.dirname(path) for path in checkpoint.carried if VOCABULARY_FILE.fullmatch(posixpath.basename(path))
-    }
+    found = {posixpath.dirname(path) for path in checkpoint.carried if is_vocabulary(path)}
     return sorted(found if len(found) == 1 else found & {usual, "components/tokenizer"}) or [usual]
 
 

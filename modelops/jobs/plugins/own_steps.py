@@ -9,6 +9,7 @@ from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
 from modelops.base.errors import InputError
+from modelops.base.forms import several
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Layout
 from modelops.checkpoint.file_formats import Reader, Writer
@@ -44,7 +45,7 @@ class OwnSteps:
     @classmethod
     def load(cls, given: PluginLike | Iterable[PluginLike]) -> "OwnSteps":
         """Load the files that `MODELOPS_PLUGINS` lists, and those that are `given`."""
-        items = [*_files_in_environment(), *([given] if isinstance(given, str | os.PathLike | Step) else given)]
+        items = [*_files_in_environment(), *several(given)]
         declared = {os.path.realpath(item): item for item in items if not isinstance(item, Step) and _is_family(item)}
         known, plugins = dict(catalogue().steps), list[Plugin]()
         for item in (item for item in items if not _is_family(item)):
