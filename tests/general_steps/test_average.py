@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from modelops.base.limits import CHUNK_BYTES
 from modelops.testing import check_step
 from tests.formats.containers.models import ARCHITECTURES, edit_json, said, save_as_bin, to_folder
 from tests.support.command_line import fails, ok
+from tests.support.memory import traced
 
 pytestmark = pytest.mark.slow
 
@@ -226,12 +226,7 @@ def test_large_tensors_are_averaged_a_block_at_a_time_whatever_their_types_and_s
     states = [{"w": values[:, :4000].clone()}, {"w": values[:, 1:]}, {"w": values[:, :4000].bfloat16()}]
     command = job(*states)
     ok(*command, "--dry-run")  # so that no import is counted
-    tracemalloc.start()
-    try:
-        ok(*command)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    _, peak = traced(ok, *command)
     assert peak < 20 * CHUNK_BYTES < sum(state["w"].nbytes for state in states)
     torch.testing.assert_close(torch.load("out.pt"), mean(states))
 

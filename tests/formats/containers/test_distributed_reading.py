@@ -7,7 +7,6 @@ import os
 import pickle
 import random
 import shutil
-import tracemalloc
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +38,7 @@ from modelops.tensors import strides
 from modelops.tensors.scanning import distinct
 from tests.support.checkpoints import assert_same, load, saved
 from tests.support.distributed import joined_by_torch, write_sample
+from tests.support.memory import traced
 
 pytestmark = [pytest.mark.filterwarnings("ignore:torch.distributed is disabled"), pytest.mark.slow]
 COLUMNS = "model.columns.weight"
@@ -179,12 +179,7 @@ def test_memory_does_not_grow_with_the_chunks_that_lie_side_by_side(arrange, mon
     whole = torch.ones(2048, 2048)
     folder = write_cut(whole, [(slice(0, 2048), slice(at, at + 64)) for at in range(0, 2048, 64)], arrange)
     with opened(folder) as checkpoint:
-        tracemalloc.start()
-        try:
-            size = sum(map(len, checkpoint.tree["w"].chunks()))
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        size, peak = traced(lambda: sum(map(len, checkpoint.tree["w"].chunks())))
     assert size == whole.nbytes
     assert peak < whole.nbytes / 5
 

@@ -2,7 +2,6 @@
 
 import io
 import struct
-import tracemalloc
 import zipfile
 from types import SimpleNamespace
 
@@ -22,6 +21,7 @@ from modelops.tensors.data import Computed
 from modelops.tensors.streams import MemorySource
 from modelops.tensors.tensor import Tensor
 from tests.support.checkpoints import assert_same, flip_bit, load, read, saved
+from tests.support.memory import traced
 
 pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor found")
 BATCH = torch.linspace(-1, 1, 2 * 2 * 3 * 3).reshape(2, 2, 3, 3)
@@ -240,12 +240,8 @@ def test_contiguous_tensors_are_streamed_and_read_once():
         return Tensor(tensor.shape, Computed(tensor.dtype, tensor.nbytes, 0, make))
 
     after = {name: counted(name, tensor) for name, tensor in edited(before).items()}
-    tracemalloc.start()
-    try:
-        write_patched(source, before, after, SimpleNamespace(write=lambda chunk: sizes.append(len(chunk))))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    sink = SimpleNamespace(write=lambda chunk: sizes.append(len(chunk)))
+    _, peak = traced(write_patched, source, before, after, sink)
     assert reads == ["part", "whole"] and sum(sizes) > 128 * limits.MIB and peak < 32 * limits.MIB
 
 

@@ -1,4 +1,3 @@
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ from modelops.base.limits import MIB
 from modelops.formats.blocks import Block
 from modelops.storage.s3.client import s3_client
 from modelops.tensors import streams
+from tests.support.memory import traced
 
 RULES = {
     "unstack": "{from: {a.w: e o i}, to: {a.<e>.w: o i}}",
@@ -54,12 +54,8 @@ def test_contiguous_rules_hold_no_whole_tensor(remap, monkeypatch, name):
     torch.save(state(4096), "in.pt")
     monkeypatch.setattr(streams, "CHUNK_BYTES", MIB // 8)
     monkeypatch.setattr("modelops.tensors.scanning.CHUNK_BYTES", MIB // 8)
-    tracemalloc.start()
-    try:
-        remap.run("in.pt", "out.safetensors")
-        assert tracemalloc.get_traced_memory()[1] < 6 * MIB
-    finally:
-        tracemalloc.stop()
+    _, peak = traced(remap.run, "in.pt", "out.safetensors")
+    assert peak < 6 * MIB
 
 
 def test_sources_are_not_kept_for_results_that_a_later_rule_drops(remap):
@@ -67,12 +63,8 @@ def test_sources_are_not_kept_for_results_that_a_later_rule_drops(remap):
     rule = "{from: {l.<n>.w: o (x+y)}, to: {l.<n>.x: o x, l.<n>.y: o y}, sizes: {x: 1}}"
     remap.write(rule, "{from: l.<n>.y, to: {}}")
     remap.run("in.pt", "out.safetensors")
-    tracemalloc.start()
-    try:
-        remap.run("in.pt", "out.safetensors")
-        assert tracemalloc.get_traced_memory()[1] < 12 * MIB
-    finally:
-        tracemalloc.stop()
+    _, peak = traced(remap.run, "in.pt", "out.safetensors")
+    assert peak < 12 * MIB
 
 
 REMOTE = {
