@@ -7,7 +7,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-CHUNK_BYTES = 4 * MIB
+CHUNK_BYTES = 2 * MIB
 """How much tensor data moves at a time. A multiple of every element size."""
 
 MAX_DEPTH = 100

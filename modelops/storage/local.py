@@ -7,7 +7,9 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from weakref import WeakSet
 
@@ -18,7 +20,7 @@ from modelops.storage.location import Location, safe_path
 from modelops.tensors.dtypes import Chunk
 from modelops.tensors.streams import Sink, require_range
 
-_WRITE_BACK_BYTES = 32 * MIB
+_STRETCH_BYTES = 64 * MIB
 _USER_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
 _held_open: "WeakSet[LocalFile]" = WeakSet()
 
@@ -134,15 +136,15 @@ class LocalLocation(Location):
         with os_errors("write", self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        sink = _LocalSink(descriptor, self.path)
         try:
-            sink = _LocalSink(descriptor, self.path)
             yield sink
             sink.finish()
         except BaseException:
             self.path.unlink(missing_ok=True)
             raise
         finally:
-            os.close(descriptor)
+            sink.close()
         sync_folder(self.path.parent)
 
     def put(self, file: Path) -> None:
@@ -234,7 +236,7 @@ def _stamp(descriptor: int) -> tuple[int, int, int]:
 
 
 def _release(descriptor: int, size: int) -> None:
-    """Drop the first `size` bytes of a file from the page cache. Linux starts writing those not yet on the disk.
+    """Drop the first `size` bytes of a file from the page cache.
 
     The same few pages then serve a file of any size, so that it pushes nothing else out of the cache.
     """
@@ -243,11 +245,20 @@ def _release(descriptor: int, size: int) -> None:
             os.posix_fadvise(descriptor, 0, size, os.POSIX_FADV_DONTNEED)
 
 
+@cache
+def _syncers(process: int) -> ThreadPoolExecutor:
+    """The threads that wait for the disk. A new one for each file would cost memory, in the allocator's arenas."""
+    return ThreadPoolExecutor(thread_name_prefix="modelops-sync")
+
+
 class _LocalSink:
+    """Writes a file, and syncs one stretch of it while the next is written, so that the last sync is short."""
+
     def __init__(self, descriptor: int, path: Path) -> None:
         self._descriptor, self._path = descriptor, path
         self._small = bytearray()
-        self._written = self._written_back = 0
+        self._written = self._synced = 0
+        self._syncing: Future[None] | None = None
 
     def write(self, chunk: Chunk) -> None:
         if len(self._small) + len(chunk) < MIB:
@@ -258,10 +269,12 @@ class _LocalSink:
 
     def finish(self) -> None:
         self._flush()
-        with os_errors("write", self._path):
-            os.fsync(self._descriptor)
-        if self._written_back:
-            _release(self._descriptor, self._written)
+        self._await_sync()
+        self._sync(self._written)
+
+    def close(self) -> None:
+        wait(filter(None, [self._syncing]))
+        os.close(self._descriptor)
 
     def _flush(self) -> None:
         pending, self._small = self._small, bytearray()
@@ -273,6 +286,17 @@ class _LocalSink:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
         self._written += len(chunk)
-        if self._written - self._written_back >= _WRITE_BACK_BYTES:
-            _release(self._descriptor, self._written)  # which also leaves the final fsync little to wait for
-            self._written_back = self._written
+        if self._written - self._synced >= _STRETCH_BYTES:
+            self._await_sync()
+            self._syncing, self._synced = _syncers(os.getpid()).submit(self._sync, self._written), self._written
+
+    def _await_sync(self) -> None:
+        # Linux reports a failed write to one sync only, so no sync's result may be missed.
+        if self._syncing is not None:
+            self._syncing.result()
+
+    def _sync(self, size: int) -> None:
+        with os_errors("write", self._path):
+            os.fsync(self._descriptor)
+        if size >= _STRETCH_BYTES:
+            _release(self._descriptor, size)

@@ -21,10 +21,11 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return all(length == 1 or stride == dense for length, stride, dense in axes)
 
 
-def slabs(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
-    """Cut a tensor into slices of at most `CHUNK_BYTES` that follow one another in C order."""
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) * size <= CHUNK_BYTES)
-    rows = CHUNK_BYTES // (math.prod(shape[axis + 1 :]) * size)
+def slabs(shape: tuple[int, ...], size: int, most: int | None = None) -> Iterator[tuple[slice, ...]]:
+    """Cut a tensor into slices that follow one another in C order, of at `most` so many bytes, or else a chunk."""
+    most = most or CHUNK_BYTES
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) * size <= most)
+    rows = most // (math.prod(shape[axis + 1 :]) * size)
     inner = [slice(0, length) for length in shape[axis + 1 :]]
     for outer in itertools.product(*map(range, shape[:axis])):
         for row in range(0, shape[axis], rows):

@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from modelops.base.limits import MIB
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import Array, Chunk, DType
 from modelops.tensors.streams import Cursor
@@ -177,7 +178,7 @@ class Arranged(Data):
         shape = [1 if axis == fill.axis else length for axis, length in enumerate(self._arrangement.grid)]
         total, count = np.zeros(shape), np.zeros(shape)
         for starts, values in moved:
-            for slab in slabs(values.shape, 8):
+            for slab in slabs(values.shape, 8, 4 * MIB):  # another size would round the sum otherwise
                 part = self.dtype.decode(values[slab].tobytes()).reshape(values[slab].shape)
                 place = [slice(start + at.start, start + at.stop) for start, at in zip(starts, slab, strict=True)]
                 place[fill.axis] = slice(1)

@@ -1,13 +1,18 @@
 """Local files, of which a model may have more than a process can hold open."""
 
+import errno
+import itertools
 import os
 import resource
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from modelops.base.errors import StoreError
+from modelops.base.limits import MIB
+from modelops.storage import local
 from modelops.storage.files import Files
 from modelops.storage.local import LocalFile, LocalLocation
 
@@ -56,3 +61,43 @@ def test_temporary_copy_outlives_its_path_however_many_files_are_open(shards):
     with closing(LocalFile(Path("copy"))) as file:
         Path("copy").unlink()
         assert file.read(0, 3) == b"abc"
+
+
+@pytest.fixture
+def stretch(monkeypatch):
+    monkeypatch.setattr(local, "_STRETCH_BYTES", MIB)
+    return os.urandom(MIB)
+
+
+def test_a_large_file_is_synced_as_it_grows_and_again_once_it_is_whole(stretch, monkeypatch):
+    sizes, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (sizes.append(os.fstat(file).st_size), fsync(file)))
+    with LocalLocation(Path("large")).create() as sink:
+        for chunk in (stretch, stretch, stretch, b"end"):
+            sink.write(chunk)
+        assert len(sizes) >= 2
+    assert 3 * MIB + 3 in sizes and Path("large").read_bytes() == 3 * stretch + b"end"
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_a_sync_that_fails_once_fails_the_write_and_leaves_no_file(stretch, monkeypatch, failing):
+    numbers = itertools.count()
+
+    def fsync(file):
+        if next(numbers) == failing:
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(StoreError, match="cannot write large"), LocalLocation(Path("large")).create() as sink:
+        for _ in range(3):
+            sink.write(stretch)
+    assert not Path("large").exists()
+
+
+def test_an_interrupted_write_closes_its_file_only_after_the_sync_under_way(stretch, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(os, "fsync", lambda file: (time.sleep(0.1), sizes.append(os.fstat(file).st_size)))
+    with pytest.raises(KeyboardInterrupt), LocalLocation(Path("large")).create() as sink:
+        sink.write(stretch)
+        raise KeyboardInterrupt
+    assert sizes == [MIB]
