@@ -1,16 +1,12 @@
 """The commands that move an alias."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import modelops
 from modelops.cli import options
 from modelops.cli.replies import Reply
-
-if TYPE_CHECKING:
-    from modelops.jobs.promotion import AliasMove
 
 _Alias = Annotated[str, typer.Option("--alias", metavar="ALIAS", help="The alias to move, such as champion.")]
 
@@ -24,9 +20,7 @@ def promote(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Verify a version, then move an alias to it."""
-    from modelops.operations.promote import promote
-
-    return _moved(promote(ref, alias, file=file, force=force, accept=accept or (), tracking_uri=tracking_uri))
+    return _moved(modelops.promote(ref, alias, file=file, force=force, accept=accept or (), tracking_uri=tracking_uri))
 
 
 def rollback(
@@ -35,12 +29,10 @@ def rollback(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Give an alias back to its previous holder."""
-    from modelops.operations.promote import rollback
-
-    return _moved(rollback(name, alias, tracking_uri=tracking_uri))
+    return _moved(modelops.rollback(name, alias, tracking_uri=tracking_uri))
 
 
-def _moved(move: AliasMove) -> Reply:
+def _moved(move: "modelops.AliasMove") -> Reply:
     before = (
         "" if move.previous is None else ", as before" if move.previous == move.version else f" (was v{move.previous})"
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import modelops
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
 from modelops.cli.transform import transform
@@ -21,9 +22,8 @@ def steps(
 ) -> Reply:
     """List the installed steps, or one step's flags."""
     from modelops.jobs.plugins.installed import catalogue
-    from modelops.operations.steps import steps
 
-    found = steps(name, plugins=plugins or ())
+    found = modelops.steps(name, plugins=plugins or ())
     if name is None:
         lines = columns(((step.name, _chosen_by(step), step.summary) for step in found), indent="")
         lines += ["", f"Formats for --as: {', '.join(sorted(catalogue().writers))}"]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import modelops
 from modelops.base.path_patterns import by_pattern
 from modelops.base.text import counted, size_text, some
 from modelops.cli import options
@@ -40,9 +41,7 @@ def import_(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Register a checkpoint or a model folder, with its bytes unchanged."""
-    from modelops.operations.import_checkpoint import import_checkpoint
-
-    result = import_checkpoint(**options.arguments(context))
+    result = modelops.import_checkpoint(**options.arguments(context))
     return Reply(result, result_text(result, tracking_uri, verbose))
 
 
@@ -58,9 +57,7 @@ def pull(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Get a checkpoint and its sidecars, or a model folder, back as plain files."""
-    from modelops.operations.pull import pull
-
-    pulled = pull(**options.arguments(context))
+    pulled = modelops.pull(**options.arguments(context))
     return Reply(pulled, "\n".join([f"pulled {pulled.source}", *(f"  {path}" for path in pulled.files)]))
 
 
@@ -72,9 +69,7 @@ def inspect(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Show a checkpoint's layout, sizes, tensors and settings."""
-    from modelops.operations.inspect import inspect
-
-    found = inspect(ref, file=file, plugins=plugins or (), tracking_uri=tracking_uri)
+    found = modelops.inspect(ref, file=file, plugins=plugins or (), tracking_uri=tracking_uri)
     facts = {
         "kind": found.kind and ", ".join([found.kind, *(f"MLflow flavour {name}" for name in found.flavours)]),
         "parameters": found.kind and f"{found.parameters:,}",

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import modelops
 from modelops.base.text import without_credentials
 from modelops.cli import options
 from modelops.cli.history import Expect
@@ -22,9 +23,7 @@ def copy(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Copy a version to another registry, with its history."""
-    from modelops.operations.copy import copy
-
-    made = copy(**options.arguments(context))
+    made = modelops.copy(**options.arguments(context))
     target = f"{made.ref} in {without_credentials(to_uri)}" if to_uri else made.output
     accepted = ", ".join(check.name for check in made.checks if check.outcome == "accepted")
     facts = {"fingerprint": made.fingerprint, "accepted": accepted, "alias": made.alias}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import modelops
 from modelops.base.errors import CheckError
 from modelops.base.path_patterns import by_pattern
 from modelops.base.text import counted, number_text, some
@@ -28,10 +29,9 @@ def diff(
 ) -> Reply:
     """Compare two checkpoints: renames, changes, additions and removals."""
     from modelops.engine.ledger import Entry, Ledger
-    from modelops.operations.diff import diff
 
     file, after_file = options.two_files(files)
-    found = diff(before, after, file=file, after_file=after_file, tracking_uri=tracking_uri)
+    found = modelops.diff(before, after, file=file, after_file=after_file, tracking_uri=tracking_uri)
     if found.identical and check and found.not_compared:
         message = f"{found.before} and {found.after} may differ in their values of {some(found.not_compared)}."
         raise CheckError(message, "modelops cannot read those. The rest is identical, as `diff` without --check shows.")

@@ -1,17 +1,13 @@
 """The `export` commands."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
+import modelops
 from modelops.base.text import number_text
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns, sections
-
-if TYPE_CHECKING:
-    from modelops.jobs.export import Exported
 
 app = options.command_group("Export speech features or poses, as a run's artifacts or to a folder.")
 
@@ -47,9 +43,7 @@ def features(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Turn Kaldi archives into inputs_N.bin batches."""
-    from modelops.operations.export_features import export_features
-
-    return _reply(export_features(**options.arguments(context)))
+    return _reply(modelops.export_features(**options.arguments(context)))
 
 
 @app.command(cls=options.Command, epilog=options.EPILOG)
@@ -76,12 +70,10 @@ def poses(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Cut poses into chunk_N.npz windows, and measure them."""
-    from modelops.operations.export_poses import export_poses
-
-    return _reply(export_poses(**options.arguments(context)))
+    return _reply(modelops.export_poses(**options.arguments(context)))
 
 
-def _reply(result: Exported) -> Reply:
+def _reply(result: "modelops.Exported") -> Reply:
     facts = {"model": result.model, "run": result.run_id, "folder": result.output}
     metrics = [(name, f"not run: {reason}") for name, reason in result.not_run.items()]
     metrics += [(name, number_text(value)) for name, value in result.metrics.items()]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import modelops
 from modelops.base.errors import CheckError
 from modelops.cli import options
 from modelops.cli.replies import Reply
@@ -21,10 +22,9 @@ Expect = Annotated[str | None, typer.Option("--expect", metavar="FINGERPRINT", h
 
 def lineage(ref: options.Ref, tracking_uri: options.TrackingUri = None) -> Reply:
     """Draw a version's ancestors and descendants."""
-    from modelops.operations.lineage import lineage
     from modelops.registry.relatives import Relative
 
-    found = lineage(ref, tracking_uri=tracking_uri)
+    found = modelops.lineage(ref, tracking_uri=tracking_uri)
     own = Relative(found.ref, found.layout, None, found.made_by, other_parents=tuple(found.other_parents))
     if found.ancestors:
         own = replace(own, parent=found.ancestors[0].ref, parent_registry=found.ancestors[0].registry)
@@ -70,6 +70,7 @@ def _label(relative: Relative) -> str:
 
 
 def verify(
+    context: typer.Context,
     ref: options.Ref,
     expect: Expect = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also derive it again from its parents.")] = False,
@@ -78,9 +79,7 @@ def verify(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """Read every stored file of a version against what was recorded."""
-    from modelops.operations.verify import verify
-
-    found = verify(ref, expect=expect, replay=replay, plugins=plugins or (), file=file, tracking_uri=tracking_uri)
+    found = modelops.verify(**options.arguments(context))
     if found.ok:
         fingerprint = [f"fingerprint: {found.fingerprint}"] if found.fingerprint else []
         return Reply(found, "\n".join([f"ok: {found.ref}", *check_lines(found.checks), *fingerprint]))

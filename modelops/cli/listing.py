@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import modelops
 from modelops.base.text import size_text
 from modelops.cli import options
 from modelops.cli.replies import Reply, columns
@@ -14,9 +15,7 @@ def list_(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """List the registered models, or one model's versions."""
-    from modelops.operations.list_models import list_models
-
-    found = list_models(name, tracking_uri=tracking_uri)
+    found = modelops.list_models(name, tracking_uri=tracking_uri)
     rows: list[tuple[object, ...]] = []
     if name is None:
         header: tuple[str, ...] = ("model", "versions", "latest", "aliases")

@@ -1,9 +1,8 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from threading import Event, Thread
 
 from modelops.base.progress import Advance, Unit
@@ -14,25 +13,22 @@ _SECONDS_BETWEEN_FRAMES = 0.1
 _SECONDS_BETWEEN_LINES = 10
 
 
-def show_progress(label: str, total: int, unit: Unit) -> AbstractContextManager[Advance]:
-    return (_bar if sys.stderr.isatty() else _lines)(label, total, unit)
-
-
 @contextmanager
-def _bar(label: str, total: int, unit: Unit) -> Iterator[Advance]:
+def show_progress(label: str, total: int, unit: Unit) -> Iterator[Advance]:
     done, ended = 0, Event()
 
     def advance(amount: int) -> None:
         nonlocal done
         done += amount
 
-    drawing = Thread(target=_draw, args=(label, total, unit, lambda: done, ended), name="modelops-bar", daemon=True)
-    drawing.start()
+    show = _draw if sys.stderr.isatty() else _log
+    showing = Thread(target=show, args=(label, total, unit, lambda: done, ended), name="modelops-progress", daemon=True)
+    showing.start()
     try:
         yield advance
     finally:
         ended.set()
-        drawing.join()
+        showing.join()
 
 
 def _draw(label: str, total: int, unit: Unit, done: Callable[[], int], ended: Event) -> None:
@@ -59,15 +55,6 @@ def _draw(label: str, total: int, unit: Unit, done: Callable[[], int], ended: Ev
             bar.update(task, completed=done(), refresh=True)
 
 
-@contextmanager
-def _lines(label: str, total: int, unit: Unit) -> Iterator[Advance]:
-    done, last = 0, time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, last
-        done += amount
-        if total and time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            say(f"{label}: {done / total:.0%}", sys.stderr)
-
-    yield advance
+def _log(label: str, total: int, unit: Unit, done: Callable[[], int], ended: Event) -> None:
+    while total and not ended.wait(_SECONDS_BETWEEN_LINES):
+        say(f"{label}: {done() / total:.0%}", sys.stderr)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import modelops
 from modelops.base.errors import CheckError
 from modelops.base.text import counted
 from modelops.cli import options
@@ -22,10 +23,9 @@ def suggest(
 ) -> Reply:
     """Write the recipe that gives OLD the keys of NEW. Exits 3 if any key is in doubt."""
     from modelops.jobs.suggested_recipe import doubt_lines
-    from modelops.operations.suggest import suggest
 
     file, new_file = options.two_files(files)
-    found = suggest(
+    found = modelops.suggest(
         old, new, output=output, overwrite=overwrite, file=file, new_file=new_file, tracking_uri=tracking_uri
     )
     if found.status == "unchanged":

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+import modelops
 from modelops.base.errors import InputError
 from modelops.cli import options
 from modelops.cli.replies import Reply
@@ -77,10 +78,8 @@ def transform(
     With none of --to, --apply and --recipe it goes to the family's newest layout. The parameters of the chosen
     steps are flags too: see `modelops steps STEP`.
     """
-    from modelops.operations.transform import transform
-
     arguments = options.arguments(context)
-    result = transform(params=step_settings(context.args, arguments.pop("settings", ())), **arguments)
+    result = modelops.transform(params=step_settings(context.args, arguments.pop("settings", ())), **arguments)
     return Reply(result, result_text(result, tracking_uri, verbose))
 
 

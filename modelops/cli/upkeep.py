@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import modelops
 from modelops.base.errors import CheckError, InputError, StoreError
 from modelops.base.text import command, counted, some
 from modelops.cli import options
@@ -19,9 +20,7 @@ def status(
     tracking_uri: options.TrackingUri = None,
 ) -> Reply:
     """List the versions whose layout is behind, and whether they have been migrated."""
-    from modelops.operations.status import status
-
-    found = status(name, plugins=plugins or (), tracking_uri=tracking_uri)
+    found = modelops.status(name, plugins=plugins or (), tracking_uri=tracking_uri)
     rows = []
     for item in found.behind:
         errors = "".join(f"; the rule {rule} failed: {' '.join(error.split())}" for rule, error in item.errors.items())
@@ -70,9 +69,7 @@ def ui(
 
 def doctor(tracking_uri: options.TrackingUri = None) -> Reply:
     """Check the store, its artifacts, S3 and the webhook, and say how to mend each."""
-    from modelops.operations.doctor import doctor
-
-    health, rows = doctor(tracking_uri=tracking_uri), []
+    health, rows = modelops.doctor(tracking_uri=tracking_uri), []
     for check in health.checks:
         rows.append((check.name, str(check.outcome), check.detail))
         rows += [("", "", f"hint: {check.hint}")] if check.hint else []

@@ -77,3 +77,11 @@ def test_work_that_ends_first_shows_no_bar(screen, monkeypatch):
     with progress_bars.show_progress("Counting", 7, "items") as advance:
         advance(7)
     assert screen.text() == ""
+
+
+def test_a_log_gets_a_line_now_and_then(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", log := io.StringIO())
+    monkeypatch.setattr(progress_bars, "_SECONDS_BETWEEN_LINES", 0.01)
+    with progress_bars.show_progress("Counting", 8, "items") as advance:
+        advance(2)
+        wait_for(lambda: "Counting: 25%\n" in log.getvalue(), "a line in the log")
