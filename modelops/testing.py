@@ -19,7 +19,7 @@ from modelops.engine.ledger import Contents
 from modelops.engine.plan import Planned, parse_params
 from modelops.engine.runner import apply_plan, measure
 from modelops.engine.step import Params, Step
-from modelops.formats.detection import read_checkpoint
+from modelops.formats.detection import read_file
 from modelops.formats.torch.write import write_torch
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.other_parents import Opener, bind_parents
@@ -80,7 +80,7 @@ def check_step(
         problems += [f"it is not repeatable: {text}" for text in first.differences(second)]
     if problems:
         raise AssertionError(listed(f"{chosen.name} breaks its contract", dict.fromkeys(problems)))
-    stored = known.classify(read_checkpoint(MemorySource("the result", first.written))[0])
+    stored = known.classify(read_file(MemorySource("the result", first.written))[0])
     return replace(stored, sidecars=first.sidecars, findings=tuple(first.findings))
 
 
@@ -113,7 +113,7 @@ def _load(checkpoint: Any, files: ExitStack) -> Checkpoint:
     import torch
 
     torch.save(checkpoint, saved := io.BytesIO())
-    return read_checkpoint(MemorySource("the checkpoint", saved.getvalue()))[0]
+    return read_file(MemorySource("the checkpoint", saved.getvalue()))[0]
 
 
 def _run(known: Catalogue, step: Step, source: Checkpoint, params: Params, may_read: bool) -> _Run:

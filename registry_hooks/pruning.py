@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from modelops.jobs.reclaim import Pruned
 from modelops.registry.client.census import every_version
 from modelops.registry.client.hook_tags import outcomes
 from modelops.registry.client.store import Store
@@ -11,11 +10,11 @@ from modelops.registry.runs import Run
 from registry_hooks.queue import QueuedJob, open_queue
 
 
-def prune(store: Store, before: int, delete: bool) -> Pruned:
+def prune(store: Store, before: int, delete: bool) -> tuple[dict[str, int], list[str]]:
     """Count, or delete, the finished jobs and unheld lock files from `before` (milliseconds since 1970) or earlier."""
     with open_queue() as queue:
         if not queue.database.exists:
-            return Pruned()
+            return {}, []
         finished = [job for job in queue.jobs() if job.finished is not None]
         versions = {version.id: version for version in every_version(store)} if finished else {}
         old = [job for job in finished if (job.finished or 0) <= before]
@@ -25,7 +24,7 @@ def prune(store: Store, before: int, delete: bool) -> Pruned:
             warnings.append(f"No job in {queue.database!r} is known to be for this store, so none is pruned.")
         spent = [job for job in old if not _is_needed(job, versions.get(job.task.version_id))]
         jobs = queue.forget_jobs(spent) if delete else len(spent)
-        return Pruned({"hook job": jobs, "lock file": queue.database.prune_locks(before, delete=delete)}, warnings)
+        return {"hook job": jobs, "lock file": queue.database.prune_locks(before, delete=delete)}, warnings
 
 
 def _is_for(store: Store, jobs: Sequence[QueuedJob], versions: dict[str, Version]) -> bool:

@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError, core_schema
 
 from modelops.base.errors import InputError, listed
-from modelops.base.yaml_text import YamlMap, parsed
+from modelops.base.yaml_text import YamlMap, located, parsed
 
 T = TypeVar("T")
 
@@ -63,10 +63,8 @@ class Form(BaseModel):
     @contextmanager
     def about(self, *keys: str) -> Iterator[None]:
         """Note an error as a problem on the line of the first of `keys` that was written, and carry on."""
-        try:
+        with noting(self._problems, self._written.where(next(filter(self._written.__contains__, keys), None))):
             yield
-        except InputError as error:
-            self._problems.append(self._written.locate(error, next(filter(self._written.__contains__, keys), None)))
 
     def complain(self, key: str, message: str, hint: str | None = None) -> None:
         self._problems.append(self._written.locate(InputError(message, hint), key))
@@ -92,6 +90,15 @@ class Form(BaseModel):
         if problems := problems or form._problems:
             raise _Problems(*problems)
         return form
+
+
+@contextmanager
+def noting(problems: list[InputError], where: str = "") -> Iterator[None]:
+    """Add an error in the block to `problems`, with `where` it was written, and carry on."""
+    try:
+        yield
+    except InputError as error:
+        problems.append(located(where, error))
 
 
 def raise_all(heading: str, problems: Iterable[InputError]) -> None:

@@ -35,10 +35,6 @@ class YamlMap(dict[Any, Any]):
     null_words: frozenset[Any] = frozenset()
     """The keys whose value is written as `null` or `~`, and not just left out."""
 
-    def parsed(self, key: Any, default: Any = None) -> Any:
-        """Return the value of a key that takes numbers or booleans, and not text."""
-        return parsed(self.get(key, default))
-
     def where(self, key: Any = None, index: int | None = None) -> str:
         """Return the file and line of the mapping, of one of its keys, or of an item in that key's list."""
         items = self.item_lines.get(key, ())
@@ -46,10 +42,7 @@ class YamlMap(dict[Any, Any]):
         return f"{self.file}, line {line}" if self.file else ""
 
     def locate(self, error: InputError, key: Any = None, index: object = None) -> InputError:
-        """Return `error` with `where` before its message, unless it names a line of this file already."""
-        if not self.file or error.message.startswith(f"{self.file}, line"):
-            return error
-        return InputError(f"{self.where(key, index if isinstance(index, int) else None)}: {error.message}", error.hint)
+        return located(self.where(key, index if isinstance(index, int) else None), error)
 
     def with_known_keys(self, known: Iterable[str], problems: list[InputError]) -> "YamlMap":
         """A copy whose keys are spelled as in `known`, whatever their case. Other keys are added to `problems`."""
@@ -69,6 +62,12 @@ class YamlMap(dict[Any, Any]):
                 result[name], lines[name] = value, self.lines.get(key, self.line)
                 item_lines[name] = self.item_lines.get(key, ())
         return result
+
+
+def located(where: str, error: InputError) -> InputError:
+    """Return `error` with `where` before its message, unless it names a line of that file already."""
+    is_located = error.message.startswith(f"{where.rpartition(', line ')[0]}, line")
+    return InputError(f"{where}: {error.message}", error.hint) if where and not is_located else error
 
 
 def load_yaml(raw: bytes, name: str, *, repeated_keys: bool = False, as_typed: bool = False) -> Any:

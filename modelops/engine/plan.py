@@ -11,7 +11,7 @@ from pydantic import RootModel, ValidationError
 
 from modelops.base.bounds import check_bounds, load_json
 from modelops.base.errors import InputError, NoMatchError, listed
-from modelops.base.forms import raise_all
+from modelops.base.forms import noting, raise_all
 from modelops.base.text import command, suggest
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.engine.calls import Call
@@ -86,7 +86,7 @@ def make_plan(
     chosen: list[tuple[Step, dict[str, Any], Call]] = [(step, {}, Call(step.name)) for step in route]
     current = route[-1].to if route else layout
     for call in calls:
-        try:
+        with noting(problems, call.where):
             step = catalogue.step(call.step)
             if current is not None and not (call.optional or step.works_on(current)):
                 raise not_for_layout(step, source, current)
@@ -94,20 +94,16 @@ def make_plan(
             current = step.to or call.to or (None if current == UNKNOWN.name else current)
             current = None if call.optional and step.to else current
             chosen.append((step, {param_for(key): value for key, value in call.params.items()}, call))
-        except InputError as error:
-            problems.append(located(call.where, error))
     # If a step could not be found, its settings would only cause a second error about the same mistake.
     like: tuple[dict[str, Any], Any] | None = None
     for key, value in settings.items() if not problems else ():
-        try:
+        with noting(problems):
             owners, name = _owners(catalogue, key, chosen), param_for(key.rpartition(".")[2])
             if name == _LIKE:
                 like = owners[-1], value
             else:
                 for params in owners:
                     params[name] = value
-        except InputError as error:
-            problems.append(error)
     plan = []
     for step, params, call in chosen:
         late: dict[str, Any] = {}
@@ -115,10 +111,8 @@ def make_plan(
             late, like = {_LIKE: like[1]}, None
         elif like and call.reverse and _NEEDS_LIKE in step.params.model_fields:
             late = {_NEEDS_LIKE: None}
-        try:
+        with noting(problems, call.where):
             plan.append(Planned(step, params_of(step, replace(call, params=params), late), call.optional, call.to))
-        except InputError as error:
-            problems.append(located(call.where, error))
     raise_all("the job cannot run", problems)
     return tuple(plan)
 
@@ -245,8 +239,3 @@ def _how_to_choose(step: Step) -> str:
 
 def _layout_text(layout: str) -> str:
     return "of no known layout" if layout == UNKNOWN.name else layout
-
-
-def located(where: str, error: InputError) -> InputError:
-    is_located = error.message.startswith(f"{where.rpartition(', line ')[0]}, line ")
-    return InputError(f"{where}: {error.message}", error.hint) if where and not is_located else error

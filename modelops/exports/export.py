@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from modelops.base.errors import InputError
 from modelops.exports.writer import FileWriter
-from modelops.records.export_manifest import MANIFEST, Account, ExportInput, ExportManifest
+from modelops.records.export_manifest import MANIFEST, Account, ExportManifest, Input
 from modelops.records.job_key import job_key
 from modelops.storage.local import LocalLocation
 
@@ -21,7 +21,7 @@ class Exporter(Protocol):
     @property
     def settings(self) -> Mapping[str, Any]: ...
 
-    def inputs(self) -> Sequence[ExportInput]:
+    def inputs(self) -> Sequence[Input]:
         """List the files that the export reads. Identifying them may mean reading them, unless `write` has already."""
 
     def write(self, files: FileWriter) -> Account: ...

@@ -10,7 +10,7 @@ from modelops.base import limits
 from modelops.base.errors import CheckError, InputError, UnsupportedError
 from modelops.tensors.data import Data
 from modelops.tensors.dtypes import Chunk, DType
-from modelops.tensors.streams import ByteSource, read_chunks, require_range
+from modelops.tensors.streams import ByteSource, Cursor, read_chunks, require_range
 from modelops.tensors.strides import dense_strides, is_dense
 from modelops.tensors.tensor import PLAIN, Form, Tensor
 
@@ -126,7 +126,7 @@ class View(Data):
                 else:
                     yield from self._gather(start, shape[1:], strides[1:])
             return
-        raw = b"".join(self.block.chunks(offset * size, span * size))
+        raw = Cursor(self.block.chunks(offset * size, span * size), span * size).take(span * size).data
         element = np.dtype(f"<u{size}" if size <= 8 else "<c16")
         view = np.ndarray(shape, element, raw, strides=[stride * size for stride in strides])
         for piece in np.nditer(view, ["external_loop", "buffered"], order="C", buffersize=limits.CHUNK_BYTES // size):

@@ -8,7 +8,7 @@ from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.file_formats import Reader
 from modelops.checkpoint.findings import warning
-from modelops.checkpoint.reading import ClassPolicy, class_patterns
+from modelops.checkpoint.reading import STRICT, ClassPolicy
 from modelops.formats import safetensors
 from modelops.formats.blocks import Block
 from modelops.formats.torch import pt2
@@ -21,15 +21,10 @@ _PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\
 LFS_POINTER = b"version https://git-lfs"
 
 
-def read_checkpoint(
-    source: ByteSource, readers: Iterable[Reader] = (), drop_unknown: bool = False, keep_classes: Iterable[str] = ()
+def read_file(
+    source: ByteSource, readers: Iterable[Reader] = (), policy: ClassPolicy = STRICT
 ) -> tuple[Checkpoint, str]:
-    """The checkpoint in a file, with its tensors left unread, and the name of its format."""
-    return read_file(source, readers, ClassPolicy(drop_unknown, class_patterns(keep_classes)))
-
-
-def read_file(source: ByteSource, readers: Iterable[Reader], policy: ClassPolicy) -> tuple[Checkpoint, str]:
-    """Like `read_checkpoint`, but takes a `ClassPolicy`.
+    """The checkpoint in a file, with its tensors left unread, and the name of its format.
 
     The `readers` of families and plug-ins can drop unknown values, but cannot keep them.
     """

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from modelops.base.errors import InputError
+from modelops.base.forms import noting
 from modelops.base.text import counted, some, suggest
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Headline
@@ -137,12 +138,10 @@ def _as_entry(place: Place) -> str:
 
 
 def _entries(checkpoint: Checkpoint, params: DropKeys) -> list[Place]:
-    places, problems = [], []
+    places, problems = [], list[InputError]()
     for path in params.entry:
-        try:
+        with noting(problems):
             places.append(_place_of(checkpoint, path))
-        except InputError as error:
-            problems.append(error)
     has_any = bool(places) or any(matching_keys(pattern, checkpoint.anatomy.networks) for pattern in params.pattern)
     require_matches("the entries do not fit the checkpoint", problems, has_any=has_any)
     return list(dict.fromkeys(places))

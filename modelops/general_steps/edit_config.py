@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from modelops.base.bounds import load_json
 from modelops.base.errors import InputError, NothingToDoError
-from modelops.base.forms import raise_all
+from modelops.base.forms import noting, raise_all
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.config import dump_json, parse_json
@@ -64,9 +64,9 @@ def _edit_config(checkpoint: Checkpoint, params: EditConfig) -> Checkpoint:
     if not entries:
         raise InputError(f"the checkpoint has no {_CONFIG}.", f"give it with --with {_CONFIG}.")
     old, new = ({path: parse_json(checkpoint.sidecars[path], path) for path in entries} for _ in range(2))
-    problems, added = [], []
+    problems, added = list[InputError](), []
     for name in {**params.fields, **params.was}:
-        try:
+        with noting(problems):
             for path, holder, key in _places(name, entries, new):
                 if name in params.was and not _is_same(holder.get(key), params.was[name]):
                     found, stated = (json.dumps(value) for value in (holder.get(key), params.was[name]))
@@ -74,8 +74,6 @@ def _edit_config(checkpoint: Checkpoint, params: EditConfig) -> Checkpoint:
                 if name in params.fields:
                     added += [name] * (key not in holder)
                     holder[key] = params.fields[name]
-        except InputError as error:
-            problems.append(error)
     raise_all("the config cannot be edited", problems)
     edited = {path: dump_json(config) for path, config in new.items() if dump_json(config) != dump_json(old[path])}
     if not edited:

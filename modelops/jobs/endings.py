@@ -21,7 +21,7 @@ from modelops.engine.left_out import with_left_out
 from modelops.engine.runner import Outcome, measure
 from modelops.jobs.check.integrity import check_source
 from modelops.jobs.planning import Transform
-from modelops.jobs.register import Draft, with_tags_and_alias
+from modelops.jobs.register import Delivery, with_tags_and_alias
 from modelops.jobs.results import Result, Status
 from modelops.jobs.revalidation import revalidate
 from modelops.jobs.write.derivation import Derived
@@ -31,7 +31,7 @@ from modelops.records.written import Written
 from modelops.registry.runs import Run
 
 
-def as_version(job: Transform, derived: Derived) -> AbstractContextManager[Draft]:
+def as_version(job: Transform, derived: Derived) -> AbstractContextManager[Delivery]:
     result, arrangement = derived.outcome.result, derived.package or job.source.container
     description = job.registration.job("transform", result, arrangement, job.steps, job.derivation.into)
     description = replace(description, planned_ledger=_planned_ledger(job, derived.outcome))
@@ -39,7 +39,7 @@ def as_version(job: Transform, derived: Derived) -> AbstractContextManager[Draft
 
 
 @contextmanager
-def as_output(job: Transform, output: Output, derived: Derived) -> Iterator[Draft]:
+def as_output(job: Transform, output: Output, derived: Derived) -> Iterator[Delivery]:
     def commit(written: Written) -> Result:
         _require_passed(job, written.findings)
         assert written.manifest is not None and written.ledger is not None
@@ -53,7 +53,7 @@ def as_output(job: Transform, output: Output, derived: Derived) -> Iterator[Draf
         )
 
     with (output.staging_file if job.writes_one_file else output.staging_folder)(derived) as (folder, publish):
-        yield Draft(folder, commit)
+        yield folder, commit
 
 
 def dry_run(job: Transform) -> Result:

@@ -20,7 +20,7 @@ from modelops.exports.poses.chunks import Chunking, PoseExporter, PoseFile
 from modelops.jobs.export_inputs import InputFile, RecipeRoot, find_config, find_poses, find_reference
 from modelops.jobs.source.resolve import RefLike, resolve_version
 from modelops.jobs.write.output import local_output
-from modelops.records.export_manifest import MANIFEST, ExportInput, ExportManifest
+from modelops.records.export_manifest import MANIFEST, ExportManifest, Input
 from modelops.records.file_table import size_problems
 from modelops.records.job_key import job_key
 from modelops.registry.artifacts.locate import artifact_location
@@ -82,7 +82,7 @@ def run_feature_export(
     found = find_config(store, conf, file, root)
     content = found.location.read_bytes(MAX_SIDECAR_BYTES)
     config = parse_config(content, found.name)
-    read = ExportInput("config", found.name, found.location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}")
+    read = Input("config", found.name, found.location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}")
     with closing(KaldiRecipe(config, read, RecipeRoot.of(store, root, found, config.valid_scp_path))) as recipe:
         return _deliver(store, FeatureExporter(recipe, batching), found, to)
 

@@ -1,10 +1,10 @@
 """Deciding which of modelops' stored folders are unused, and deleting them."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from modelops.base.errors import CheckError, InputError, ModelopsError, PermanentError, StoreError, listed
 from modelops.base.progress import track
@@ -22,6 +22,9 @@ from modelops.registry.gc.holdings import (
 )
 from modelops.registry.gc.references import References, registries_of
 from modelops.registry.publish.attempts import refresh_pages
+
+Prune: TypeAlias = Callable[[Store, int, bool], tuple[dict[str, int], list[str]]]
+"""Prunes what lies outside the store. It returns counts by a singular noun such as `hook job`, and warnings."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,18 +65,7 @@ class Cleanup:
     warnings: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Pruned:
-    """What was, or would be, pruned outside the store."""
-
-    counts: Mapping[str, int] = field(default_factory=dict)
-    """How many items of each kind, keyed by a singular noun such as `hook job`."""
-    warnings: Sequence[str] = ()
-
-
-def reclaim(
-    store: Store, older_than: timedelta, prune: Callable[[Store, int, bool], Pruned], *, delete: bool
-) -> tuple[Cleanup, ModelopsError | None]:
+def reclaim(store: Store, older_than: timedelta, prune: Prune, *, delete: bool) -> tuple[Cleanup, ModelopsError | None]:
     """Find the unused folders, and delete them if `delete` is set.
 
     Returns the report, and the error that the command should end with, if any.
@@ -97,9 +89,9 @@ def reclaim(
         refresh_pages(store, work.stale_pages())
     hidden = work.why_hidden()
     try:
-        pruned = prune(store, before, deletes and hidden is None)
+        pruned, warnings = prune(store, before, deletes and hidden is None)
     except ModelopsError as failure:  # the report of what was done to the store must not be lost over this
-        pruned = Pruned(warnings=[f"Pruning the hooks failed: {failure.message}"])
+        pruned, warnings = {}, [f"Pruning the hooks failed: {failure.message}"]
     doubts = [f"This list may be wrong: {partial}."] if partial else []
     if hidden and not delete:
         doubts.append(f"--yes would delete nothing: {hidden}. {HIDDEN_HINT}")
@@ -110,8 +102,8 @@ def reclaim(
         unused=[folder for folder in folders if folder.status != "spared"],
         spared=[folder for folder in folders if folder.status == "spared"],
         in_use=len(holdings) - len(loose),
-        pruned=dict.fromkeys(pruned.counts, 0) if deletes and hidden else dict(pruned.counts),
-        warnings=[*doubts, *pruned.warnings],
+        pruned=dict.fromkeys(pruned, 0) if deletes and hidden else pruned,
+        warnings=[*doubts, *warnings],
     )
     if delete and partial:
         return cleanup, InputError(f"nothing was deleted: {partial}.", "run it as an admin, or on the database's URI.")

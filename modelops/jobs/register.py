@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, TypeAlias
 
 from modelops.base.errors import CheckError, InputError
 from modelops.base.text import size_text, some
@@ -43,11 +43,8 @@ from modelops.storage.location import Location
 log = logging.getLogger(__name__)
 
 
-class Draft(NamedTuple):
-    """A place to write a result into, and the function that delivers the result once it has been checked."""
-
-    folder: Location
-    commit: Callable[[Written], Result]
+Delivery: TypeAlias = tuple[Location, Callable[[Written], Result]]
+"""A folder to write a result into, and the function that commits the result once it has been checked."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +148,7 @@ class Registration:
         return f"Repacked as {wanted.format}" if wanted.format else "Rewritten as one torch file"
 
     @contextmanager
-    def draft(self, job: Job, result: Checkpoint, arrangement: Arrangement) -> Iterator[Draft]:
+    def draft(self, job: Job, result: Checkpoint, arrangement: Arrangement) -> Iterator[Delivery]:
         """A run and a logged model to write the version into, which are cleaned up if the block fails."""
 
         def commit(written: Written) -> Result:
@@ -164,7 +161,7 @@ class Registration:
 
         with ExitStack() as stack:
             draft = stack.enter_context(draft_version(self.store, job))
-            yield Draft(draft.folder, commit)
+            yield draft.folder, commit
 
     def _with_alias_checks(self, written: Written, result: Checkpoint, arrangement: Arrangement) -> Written:
         if self.spec.alias is None or written.manifest is None:

@@ -17,13 +17,13 @@ from pydantic import BeforeValidator, Field, ValidationInfo
 from modelops.base.errors import InputError
 from modelops.base.forms import Count, Flag, Form, Text, checked_by, read_by, several
 from modelops.base.refs import check_alias, check_model_name
-from modelops.base.yaml_text import parsed
+from modelops.base.yaml_text import located, parsed
 from modelops.checkpoint.checkpoint import UNKNOWN
 from modelops.checkpoint.reading import class_patterns
 from modelops.engine.calls import reversed_calls
 from modelops.engine.gates import BASELINE
 from modelops.engine.parent_parameters import as_text, parents_in
-from modelops.engine.plan import located, make_plan, params_of
+from modelops.engine.plan import make_plan, params_of
 from modelops.engine.step import Step
 from modelops.formats.containers.output_format import OutputFormat, parse_size
 from modelops.jobs.check.behaviour import Validation

@@ -33,10 +33,10 @@ def _make(job: Transform) -> Result:
     outcome = job.apply()
     derived = job.pack(outcome)
     # A draft is cleaned up on any failure.
-    with as_version(job, derived) if output is None else as_output(job, output, derived) as draft:
-        table, seen = derived.write(draft.folder)
-        written = check_result(derived, draft.folder, table, seen, job.validation)
-        return draft.commit(written)
+    with as_version(job, derived) if output is None else as_output(job, output, derived) as (folder, commit):
+        table, seen = derived.write(folder)
+        written = check_result(derived, folder, table, seen, job.validation)
+        return commit(written)
 
 
 def _reported(job: Transform, result: Result) -> Result:

@@ -98,8 +98,8 @@ def import_checkpoint(
             return _with_layout(store, reused, checkpoint.layout.name, is_told=layout is not None)
         job = registration.job("import", checkpoint, wrapping.arrangement)
         job = replace(job, run_tags={ORIGIN: origin} if origin else {})
-        with registration.draft(job, checkpoint, wrapping.arrangement) as draft:
-            return draft.commit(write_import(opened, spec.sidecars, draft.folder, wrapping))
+        with registration.draft(job, checkpoint, wrapping.arrangement) as (folder, commit):
+            return commit(write_import(opened, spec.sidecars, folder, wrapping))
 
 
 def _with_layout(store: Store, reused: Result, layout: str, *, is_told: bool) -> Result:

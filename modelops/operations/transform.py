@@ -19,6 +19,7 @@ from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import open_source
 from modelops.jobs.spec import CallSpec, names_a_function
 from modelops.jobs.transform import run_transform
+from modelops.registry.client.store import Store
 
 
 @checked_arguments
@@ -103,7 +104,8 @@ def transform(
     arguments["steps"] = [item.name if isinstance(item, Step) else item for item in several(apply)]
     arguments["plugins"] = [*several(plugins), *(item for item in several(apply) if isinstance(item, Step))]
     with anchored(runs_own_code=has_code(arguments["plugins"]) or names_a_function(evaluate)) as here:
-        store, spec = here.store(tracking_uri), CallSpec.of(arguments | {"into": into and here.ref(into)}, here)
+        store = Store.at(tracking_uri, here.folder)
+        spec = CallSpec.of(arguments | {"into": into and here.ref(into)}, here)
         fit = None if fits is None else read_fit(store, here.ref(fits))
         with open_source(store, here.ref(model), spec.file, spec.drop_unknown, spec.keep_classes, "use") as source:
             result = run_transform(store, source, spec, lambda ref: (store, as_text(here.ref(ref))), fit)

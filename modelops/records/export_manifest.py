@@ -15,8 +15,8 @@ _MAKER = "modelops"
 
 
 @dataclass(frozen=True)
-class ExportInput:
-    """One file that an export read."""
+class Input:
+    """Something that an export or another run read. The UI shows it as a dataset."""
 
     role: str
     name: str
@@ -50,7 +50,7 @@ class ExportManifest:
     """A hash of the inputs and settings, by which a rerun finds this export."""
     model: str | None
     settings: Mapping[str, Any]
-    inputs: Sequence[ExportInput]
+    inputs: Sequence[Input]
     account: Account
     files: Mapping[str, str]
     """The SHA-256 of every file except the manifest, by path."""

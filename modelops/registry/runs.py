@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from modelops.records.export_manifest import Input
 from modelops.records.job_key import job_key
 from modelops.registry.artifacts.locate import artifact_location
 from modelops.registry.client.experiments import WRITE_RIGHT
@@ -16,16 +17,6 @@ from modelops.registry.client.failures import DeniedError, NotFoundError
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import paged
 from modelops.storage.transfer import upload_files
-
-
-@dataclass(frozen=True)
-class Input:
-    """Something that a run read, shown in the UI as a dataset."""
-
-    name: str
-    uri: str
-    identity: str
-    context: str
 
 
 @dataclass(frozen=True)
@@ -109,7 +100,7 @@ class Run:
             source = json.dumps({"url" if kind == "http" else "uri": item.uri})
             # MLflow keeps the first source that it sees for a name and digest, so the digest covers the place.
             dataset = Dataset(item.name[-500:], job_key(item.uri, item.identity)[:32], kind, source)
-            datasets.append(DatasetInput(dataset, [InputTag("mlflow.data.context", item.context)]))
+            datasets.append(DatasetInput(dataset, [InputTag("mlflow.data.context", item.role)]))
         if model_id:
             # The link to a logged model needs EDIT on that model's experiment, and the model must still exist.
             with suppress(DeniedError, NotFoundError):

@@ -18,7 +18,7 @@ _LARGE_BYTES = 16 * MIB
 class Files:
     """A folder's files, or a lone file as a set of one. Each is opened when needed, and stays open until `close`."""
 
-    def __init__(self, root: Location, *, is_read_once: bool = False) -> None:
+    def __init__(self, root: Location) -> None:
         sizes = root.files()
         self.root = root
         self.is_folder = sizes is not None
@@ -26,7 +26,7 @@ class Files:
         """The size of each file by path, as the folder's listing gives it."""
         self.paths = list(self.sizes) if self.is_folder else [root.name]
         self.unlisted, self.broken = list(root.unlisted), list(root.broken)
-        self._prefix, self._is_read_once = "", is_read_once
+        self._prefix = ""
         self._opened: dict[str, OpenFile] = {}
         self._hashes: dict[str, str] = {}
 
@@ -50,8 +50,7 @@ class Files:
 
     def open(self, path: str) -> OpenFile:
         if (key := self._prefix + path) not in self._opened:
-            place = self.location(path)
-            self._opened[key] = place.open_once() if self._is_read_once else place.open()
+            self._opened[key] = self.location(path).open()
         return self._opened[key]
 
     def sizes_with(self, paths: Iterable[str]) -> dict[str, int]:

@@ -48,14 +48,20 @@ def os_errors(action: str, path: object) -> Iterator[None]:
         raise os_error(error, action, path) from error
 
 
+@contextmanager
+def descriptor_of(path: Path) -> Iterator[int]:
+    """Open a folder or a file, to sync it or to lock it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def sync_folder(path: Path) -> None:
     """Make the folder's entries durable, where the file system can."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with suppress(OSError), descriptor_of(path) as descriptor:
+        os.fsync(descriptor)
 
 
 def sync_disk(folder: Path) -> None:
@@ -64,13 +70,9 @@ def sync_disk(folder: Path) -> None:
     if not hasattr(libc, "syncfs"):
         os.sync()
         return
-    with os_errors("write", folder):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            if libc.syncfs(descriptor):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        finally:
-            os.close(descriptor)
+    with os_errors("write", folder), descriptor_of(folder) as descriptor:
+        if libc.syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class LocalLocation(Location):
@@ -127,9 +129,6 @@ class LocalLocation(Location):
 
     def open(self) -> "LocalFile":
         return LocalFile(self.path, may_reopen=True)
-
-    def open_once(self) -> "LocalFile":
-        return _PassingFile(self.path, may_reopen=True)
 
     @contextmanager
     def create(self, size: int = 0) -> Iterator[Sink]:
@@ -222,27 +221,9 @@ class LocalFile:
         )
 
 
-class _PassingFile(LocalFile):
-    def _read(self, descriptor: int, offset: int, length: int) -> Chunk:
-        content = super()._read(descriptor, offset, length)
-        if length >= MIB:
-            _release(descriptor, offset + length)
-        return content
-
-
 def _stamp(descriptor: int) -> tuple[int, int, int]:
     status = os.fstat(descriptor)
     return status.st_size, status.st_mtime_ns, status.st_ino
-
-
-def _release(descriptor: int, size: int) -> None:
-    """Drop the first `size` bytes of a file from the page cache.
-
-    The same few pages then serve a file of any size, so that it pushes nothing else out of the cache.
-    """
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):  # it is only advice
-            os.posix_fadvise(descriptor, 0, size, os.POSIX_FADV_DONTNEED)
 
 
 @cache
@@ -298,5 +279,7 @@ class _LocalSink:
     def _sync(self, size: int) -> None:
         with os_errors("write", self._path):
             os.fsync(self._descriptor)
-        if size >= _STRETCH_BYTES:
-            _release(self._descriptor, size)
+        # Dropped from the cache, the same few pages serve a file of any size, so that it pushes nothing else out.
+        if size >= _STRETCH_BYTES and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # it is only advice
+                os.posix_fadvise(self._descriptor, 0, size, os.POSIX_FADV_DONTNEED)

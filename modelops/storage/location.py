@@ -55,10 +55,6 @@ class Location(ABC):
     @abstractmethod
     def open(self) -> OpenFile: ...
 
-    def open_once(self) -> OpenFile:
-        """Like `open`, for a single pass from front to back, after which nothing of the file need stay cached."""
-        return self.open()
-
     def beside(self, pattern: re.Pattern[str]) -> "list[Location] | None":
         """The files in this file's folder whose names match, or None if this storage cannot tell cheaply."""
         return None

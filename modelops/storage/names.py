@@ -61,9 +61,6 @@ class EscapedNames(Location):
     def open(self) -> OpenFile:
         return self._stored.open()
 
-    def open_once(self) -> OpenFile:
-        return self._stored.open_once()
-
     def create(self, size: int = 0) -> AbstractContextManager[Sink]:
         return self._stored.create(size)
 

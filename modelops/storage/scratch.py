@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from modelops.storage.local import os_errors
+from modelops.storage.local import descriptor_of, os_errors
 
 _PREFIX = ".modelops-tmp-"
 _OURS = re.compile(r"(^|/)(\.modelops-(tmp|replaced)-[^/]*|\.[^/]*\.[0-9a-f]{8}\.replaced)/")
@@ -23,12 +23,9 @@ def is_scratch(path: str) -> bool:
 @contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold a folder's lock. The system releases it when the process ends, however that happens."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with descriptor_of(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
-    finally:
-        os.close(descriptor)
 
 
 def sweep_scratch(parent: Path | None = None) -> None:

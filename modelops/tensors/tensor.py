@@ -11,6 +11,7 @@ from modelops.base.errors import CheckError, InputError
 from modelops.tensors.data import Computed, Data
 from modelops.tensors.dtypes import BY_NUMPY, Array, Chunk, DType, dtype_named
 from modelops.tensors.parts import Trace
+from modelops.tensors.streams import Cursor
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +67,7 @@ class Tensor:
         Raises:
             InputError: NumPy has no such type, as with float8.
         """
-        raw = np.empty(self.nbytes, "u1")
-        filled = 0
-        for chunk in self.chunks():
-            raw[filled : filled + len(chunk)] = np.frombuffer(chunk, "u1")
-            filled += len(chunk)
+        raw = Cursor(self.chunks(), self.nbytes).take(self.nbytes)
         return self.dtype.decode(raw.data).reshape(self.shape)
 
     def equals(self, other: "Tensor") -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from modelops.formats.detection import read_checkpoint
+from modelops.checkpoint.reading import ClassPolicy, class_patterns
+from modelops.formats.detection import read_file
 from modelops.formats.torch.write import write_torch
 from modelops.jobs.plugins.installed import catalogue
 from modelops.tensors.streams import MemorySource
@@ -21,12 +22,12 @@ def saved(tree, legacy=False, protocol=2):
 
 
 def read(raw, drop_unknown=False, keep=()):
-    return read_checkpoint(MemorySource("test.pt", raw), (), drop_unknown, keep)[0]
+    return read_file(MemorySource("test.pt", raw), (), ClassPolicy(drop_unknown, class_patterns(keep)))[0]
 
 
 def index(file, drop_unknown):
     """As a job reads a file: with every installed reader, and with the layout detected."""
-    checkpoint, found = read_checkpoint(file, catalogue().readers.values(), drop_unknown)
+    checkpoint, found = read_file(file, catalogue().readers.values(), ClassPolicy(drop_unknown))
     return catalogue().classify(checkpoint), found
 
 

@@ -16,7 +16,7 @@ from modelops.exports.features.config import Config
 from modelops.exports.features.recipe import KaldiRecipe
 from modelops.exports.features.tables import UNKNOWN_ID, Entry
 from modelops.exports.writer import FileWriter, Piece
-from modelops.records.export_manifest import PREVIEW, Account, ExportInput
+from modelops.records.export_manifest import PREVIEW, Account, Input
 from modelops.tensors.dtypes import Array
 
 Remainder: TypeAlias = Literal["drop", "keep", "pad"]
@@ -79,7 +79,7 @@ class FeatureExporter:
         # With only full batches, the export is the one that `drop` gives, and is found under the same key.
         return asdict(self._batching) | {"remainder": self._batching.remainder or "drop"} | numbers
 
-    def inputs(self) -> Sequence[ExportInput]:
+    def inputs(self) -> Sequence[Input]:
         return self._recipe.origins()
 
     def write(self, files: FileWriter) -> Account:

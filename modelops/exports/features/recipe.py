@@ -10,7 +10,7 @@ from modelops.base.text import without_credentials
 from modelops.exports.features.config import Config
 from modelops.exports.features.kaldi import MatrixError, read_matrix
 from modelops.exports.features.tables import Entry, is_command, parse_labels, parse_scp, parse_vocabulary
-from modelops.records.export_manifest import ExportInput
+from modelops.records.export_manifest import Input
 from modelops.storage.location import Location, OpenFile
 from modelops.tensors.dtypes import Array
 
@@ -28,11 +28,11 @@ class Root(Protocol):
 
 
 class KaldiRecipe:
-    def __init__(self, config: Config, config_file: ExportInput, root: Root) -> None:
+    def __init__(self, config: Config, config_file: Input, root: Root) -> None:
         self.config, self._root = config, root
         self._origins = [config_file]
         self._open: dict[str, tuple[OpenFile, str]] = {}
-        self._archives: list[ExportInput] | None = None
+        self._archives: list[Input] | None = None
         self.vocabulary = parse_vocabulary(*self._table("vocabulary", config.vocab_file, "vocab_file"))
         scp, self.scp_name = self._table("scp", config.valid_scp_path, "valid_scp_path")
         self.entries = parse_scp(scp, self.scp_name)
@@ -67,7 +67,7 @@ class KaldiRecipe:
             for path, (uri, identity) in seen.items()
         ]
 
-    def origins(self) -> list[ExportInput]:
+    def origins(self) -> list[Input]:
         if self._archives is None:
             self._archives = self._named_by_storage()
         if self._archives is None:
@@ -79,7 +79,7 @@ class KaldiRecipe:
         while self._open:
             self._open.popitem()[1][0].close()
 
-    def _named_by_storage(self) -> list[ExportInput] | None:
+    def _named_by_storage(self) -> list[Input] | None:
         """Identify the archives without reading them, or return None if any of them has no ETag or the like."""
         found = []
         for entry in {entry.path: entry for entry in self.entries}.values():
@@ -98,7 +98,7 @@ class KaldiRecipe:
         except InputError as error:
             raise self._not_found(f"{self._origins[0].name}, {key}", path, error) from None
         name = without_credentials(path)
-        self._origins.append(ExportInput(role, name, location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}"))
+        self._origins.append(Input(role, name, location.uri, f"sha256:{hashlib.sha256(content).hexdigest()}"))
         return content, name
 
     def _archive(self, entry: Entry) -> tuple[OpenFile, str]:
@@ -122,5 +122,5 @@ class KaldiRecipe:
         return InputError(f"{where}: {error.message}", advice or error.hint)
 
 
-def _archive_origin(path: str, uri: str, identity: str) -> ExportInput:
-    return ExportInput("archive", without_credentials(path), uri, identity)
+def _archive_origin(path: str, uri: str, identity: str) -> Input:
+    return Input("archive", without_credentials(path), uri, identity)

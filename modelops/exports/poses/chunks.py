@@ -19,7 +19,7 @@ from modelops.exports.export import require_count
 from modelops.exports.poses.clips import Clip, Clips
 from modelops.exports.poses.metrics import NAMES, Metrics
 from modelops.exports.writer import FileWriter
-from modelops.records.export_manifest import PREVIEW, Account, ExportInput
+from modelops.records.export_manifest import PREVIEW, Account, Input
 from modelops.storage.local import LocalFile, os_errors
 from modelops.storage.location import OpenFile
 from modelops.storage.scratch import scratch_folder
@@ -61,9 +61,9 @@ class PoseFile:
     name: str
     uri: str
 
-    def as_input(self, role: str) -> ExportInput:
+    def as_input(self, role: str) -> Input:
         identity = self.file.identity or f"sha256:{sha256_of(self.file)}"
-        return ExportInput(role, self.name, self.uri, identity)
+        return Input(role, self.name, self.uri, identity)
 
 
 class PoseExporter:
@@ -79,11 +79,11 @@ class PoseExporter:
         del settings["keep_classes"]  # it joins the export's key only where it is used
         return settings | ({"keep_classes": sorted(kept)} if (kept := self._chunking.policy.keep) else {})
 
-    def inputs(self) -> Sequence[ExportInput]:
+    def inputs(self) -> Sequence[Input]:
         return self._inputs
 
     @cached_property
-    def _inputs(self) -> list[ExportInput]:
+    def _inputs(self) -> list[Input]:
         files = {"poses": self._source, "reference": self._reference}
         return [file.as_input(role) for role, file in files.items() if file is not None]
 

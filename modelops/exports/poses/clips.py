@@ -15,7 +15,7 @@ from modelops.checkpoint.reading import ClassPolicy
 from modelops.exports.poses.sides import Name, Side, pair_across, pair_within
 from modelops.formats.detection import read_file
 from modelops.tensors.dtypes import Array
-from modelops.tensors.streams import ByteSource
+from modelops.tensors.streams import ByteSource, Cursor
 from modelops.tensors.tensor import Tensor
 
 _NUMBERS = (int, float, np.integer, np.floating)
@@ -153,14 +153,9 @@ def _arrays(side: Any) -> Iterator[Array]:
             yield _float32([leaf.numpy() for leaf in leaves] if leaves and isinstance(leaves[0], Tensor) else leaves)
         return
     # A stacked tensor is cut up as it is read, so that it is never in memory as a whole.
-    size, pending, chunks = side.nbytes // side.shape[0], bytearray(), side.chunks()
+    cursor = Cursor(side.chunks(), side.nbytes)
     for _ in range(side.shape[0]):
-        while len(pending) < size:
-            pending += next(chunks)
-        yield _float32(side.dtype.decode(bytes(pending[:size])))
-        del pending[:size]
-    for _ in chunks:  # its CRC is checked at the very end
-        pass
+        yield _float32(side.dtype.decode(cursor.take(side.nbytes // side.shape[0]).data))
 
 
 def _float32(values: Any) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from modelops.base.errors import InputError
-from modelops.base.forms import raise_all
+from modelops.base.forms import noting, raise_all
 from modelops.base.text import counted, some, suggest
 
 Speaker: TypeAlias = int | str
@@ -30,12 +30,10 @@ def parse_speakers(value: object) -> tuple[Speaker, ...]:
 
 def listed_rows(flag: str, speakers: Iterable[Speaker], count: int, names: Mapping[str, int] | None) -> set[int]:
     """Return the rows that `speakers` name in a table of `count` rows. All unknown speakers are reported at once."""
-    listed, problems = set(), []
+    listed, problems = set(), list[InputError]()
     for speaker in speakers:
-        try:
+        with noting(problems):
             listed.add(_row_of(flag, speaker, count, names))
-        except InputError as error:
-            problems.append(error)
     raise_all(f"{flag} does not fit the checkpoint", problems)
     return listed
 

@@ -53,7 +53,7 @@ def why_not_patchable(file: ByteSource, before: Mapping[str, Tensor], after: Map
 
     Args:
         file: The checkpoint file.
-        before: Its tensors by path, as `read_checkpoint` gave them.
+        before: Its tensors by path, as `read_file` gave them.
         after: The tensors after some steps. One counts as changed unless it has the same `Data` as before.
     """
     try:

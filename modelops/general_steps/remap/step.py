@@ -24,7 +24,7 @@ from modelops.general_steps.remap.applying import Work, apply_rules
 from modelops.general_steps.remap.drafts import Draft, Maker
 from modelops.general_steps.remap.order import keep_order_of_traded_names, refuse_to_guess, take_order
 from modelops.general_steps.remap.rule import Rule
-from modelops.general_steps.remap.templates import Matcher, Template
+from modelops.general_steps.remap.templates import Matcher
 from modelops.tensors.tensor import Tensor
 
 _Pair = tuple[str, Tensor, Tensor]
@@ -53,8 +53,7 @@ class Remap(Params):
         if not (self.rules or self.like or self.needs_like):
             raise ValueError("it needs `rules`, or `like` for a change of order alone")
         for text in self.untrained:
-            if any(placeholder.arithmetic for placeholder in Template.parse(text).placeholders):
-                raise ValueError(f"'{text}' in `untrained` cannot compute")
+            Matcher.of(text)
         return self
 
 
@@ -114,7 +113,7 @@ def _remap(checkpoint: Checkpoint, params: Remap) -> Checkpoint:
     changes = {place: _change(work, maker) for place, work in works.items()}
     for work in works.values():
         _require_ties_to_hold(work)
-    untrained = [Matcher(Template.parse(text)) for text in params.untrained]
+    untrained = list(map(Matcher.of, params.untrained))
     result = followed(checkpoint, changes, lambda key: any(each.readings(key) for each in untrained), params.slots)
     verb = "Remapped back" if params.needs_like else "Remapped"
     return result.with_findings(

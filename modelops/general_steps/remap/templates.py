@@ -80,6 +80,14 @@ class Matcher:
         # The two differ only if a key can be read in more than one way.
         self._expressions = [self._compile(numbers, is_lazy) for is_lazy in (False, True)]
 
+    @classmethod
+    def of(cls, text: str) -> "Matcher":
+        """A matcher for a template outside any rule, where no `for` gives values to compute with."""
+        template = Template.parse(text)
+        if any(placeholder.arithmetic for placeholder in template.placeholders):
+            raise InputError(f"'{text}' computes, which a template outside a rule cannot.", "write <i>.")
+        return cls(template)
+
     def readings(self, key: str) -> list[Values]:
         """The placeholders' values for each way in which the template gives `key`."""
         found: list[Values] = []

@@ -65,7 +65,7 @@ def write_import(source: Source, given: Mapping[str, bytes], folder: Location, w
     if any(table[name].sha256 != container.files.sha256(path) for name, path in _copied(source, given).items()):
         raise StoreError(f"{source.label} changed while it was being read.", "run it again.")
     table = with_small_files({posixpath.join(inner, name): table[name] for name in table}, wrapping.files, folder)
-    with closing(Files(folder, is_read_once=True)) as files:
+    with closing(Files(folder)) as files:
         copy = found_again(files, wrapping.arrangement, container.decoder)
         contents = Contents.of(copy.checkpoint)
         carried = original.carried if given or inner else contents.carried

@@ -9,14 +9,14 @@ from typing import Annotated, TypeAlias
 from pydantic import ValidationInfo
 
 from modelops.base.errors import InputError
-from modelops.base.forms import Form, Several, Text, raise_all, read_by
+from modelops.base.forms import Form, Several, Text, noting, raise_all, read_by
 from modelops.base.limits import MAX_SIDECAR_BYTES
 from modelops.base.yaml_text import YamlMap, load_yaml
 from modelops.checkpoint.checkpoint import UNKNOWN, Checkpoint
 from modelops.engine.catalogue import Catalogue
 from modelops.engine.family import Family, Generation
-from modelops.engine.plan import located, params_of
-from modelops.general_steps.remap.templates import Matcher, Template
+from modelops.engine.plan import params_of
+from modelops.general_steps.remap.templates import Matcher
 from modelops.jobs.plugins.recipes import FORMAT, FileFormat, StepsSpec, Surroundings
 from modelops.storage.local import LocalLocation
 
@@ -29,15 +29,8 @@ def _word(given: str, _: ValidationInfo) -> str:
     return word
 
 
-def _template(text: str, _: ValidationInfo) -> tuple[str, Matcher]:
-    template = Template.parse(text)
-    if any(placeholder.arithmetic for placeholder in template.placeholders):
-        raise InputError(f"'{text}' computes, which a template under `has` or `lacks` cannot.", "write <i>.")
-    return text, Matcher(template)
-
-
 _Name: TypeAlias = Annotated[str, read_by(_word, Text)]
-_Templates: TypeAlias = Several[Annotated[tuple[str, Matcher], read_by(_template, Text)]]
+_Templates: TypeAlias = Several[Annotated[tuple[str, Matcher], read_by(lambda text, _: (text, Matcher.of(text)), Text)]]
 
 
 class _LayoutSpec(StepsSpec):
@@ -88,12 +81,10 @@ def read_family(path: str | os.PathLike[str], known: Catalogue) -> Family:
     if not isinstance(document, YamlMap):
         raise InputError(f"{file} is not a family: it has no `family:` key.")
     spec = _FamilyFile.read(document, heading := f"{file} is not a valid family", Surroundings(known=known))
-    problems = []
+    problems: list[InputError] = []
     for call in (call for layout in spec.layouts for call in layout.calls):
-        try:
+        with noting(problems, call.where):
             params_of(known.step(call.step), call)
-        except InputError as error:
-            problems.append(located(call.where, error))
     if spec.family in (layout.family for layout in known.layouts.values()):
         problems.append(InputError(f"{spec._written.where('family')}: there is a family {spec.family} already."))
     raise_all(heading, problems)

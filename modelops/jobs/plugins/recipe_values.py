@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pydantic import BaseModel, RootModel
 
 from modelops.base.errors import InputError
-from modelops.base.forms import raise_all
+from modelops.base.forms import noting, raise_all
 from modelops.base.yaml_text import Bare, YamlMap, parsed, plain
 
 
@@ -34,12 +34,10 @@ def _read(options: list[Any], value: Any) -> Any:
 
 
 def _list(options: list[Any], values: list[Any]) -> list[Any]:
-    items, problems = [], []
+    items, problems = [], list[InputError]()
     for index, item in enumerate(values):
-        try:
+        with noting(problems):
             items.append(_read(_items(options, index), item))
-        except InputError as error:
-            problems.append(error)
     raise_all("these items are not valid", problems)
     return items
 

@@ -8,11 +8,10 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelops.base.refs import FileRef, parse_ref
-from modelops.registry.client.store import Store
 
 _LOCK = threading.RLock()
 _VISITS: list[tuple[int, str]] = []
@@ -78,16 +77,6 @@ class Anchor:
     def as_typed(self, path: str | Path) -> str:
         """A path that `path` or `ref` returned, in the form in which it was given."""
         return self._typed.get(str(path), str(path))
-
-    def store(self, tracking_uri: str | None) -> Store:
-        store = Store.at(tracking_uri)
-        uri = (tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db").strip()
-        if self.folder is None or not uri.startswith("sqlite:///") or uri.startswith("sqlite:////"):
-            return store
-        folder = self.folder.replace("%", "%25").replace("?", "%3F")
-        uri = f"sqlite:///{folder}/{uri.removeprefix('sqlite:///')}"
-        registry = uri if store.registry_uri == store.tracking_uri else store.registry_uri
-        return replace(store, tracking_uri=uri, registry_uri=registry)
 
 
 @contextmanager

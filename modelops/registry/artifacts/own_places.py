@@ -37,14 +37,15 @@ def fenced_to_source(store: Store, version: Version, allowed: Sequence[str]) -> 
 
 def widened_to_results(store: Store) -> Store:
     """A fenced store that also reaches the place where the job writes its result."""
-    return store.within([*(store.fence.prefixes or ()), experiment_location(store)])
+    return store.within([*(store.fence.prefixes or ()), str(store.experiment.location)])
 
 
 def widened_to(store: Store, result: Version) -> Store:
     """A store that also reaches a result that another process made, perhaps in another experiment."""
-    if store.fence.prefixes is None:
-        return store
-    return store.within([*store.fence.prefixes, *filter(None, [own_folder(store, result)])])
+    with suppress(NotFoundError, DeniedError):
+        if store.fence.prefixes is not None and (folder := _own_folder_at(store, result, version_uri(store, result))):
+            return store.within([*store.fence.prefixes, folder])
+    return store
 
 
 def artifact_roots(store: Store) -> list[str]:
@@ -67,11 +68,6 @@ def default_root(store: Store) -> str | None:
     return None
 
 
-def experiment_location(store: Store) -> str:
-    """Where new versions and runs are written."""
-    return str(store.experiment.location)
-
-
 def future_location(store: Store) -> str | None:
     """The experiment's location, or the root that it will be created under, found without creating it."""
     if location := store.planned_experiment().location:
@@ -80,14 +76,8 @@ def future_location(store: Store) -> str | None:
     return default_root(store) if database is None else (database.parent / "mlruns").as_uri()
 
 
-def own_folder(store: Store, version: Version) -> str | None:
-    """The folder of the run or logged model that holds the version's files, if that is on a disk or in a bucket."""
-    with suppress(NotFoundError, DeniedError):
-        return _own_folder_at(store, version, version_uri(store, version))
-    return None
-
-
 def _own_folder_at(store: Store, version: Version, uri: str) -> str | None:
+    """The folder of the run or logged model that holds the version's files, if that is on a disk or in a bucket."""
     if not (ids := _ID_FOLDER.findall(uri)):
         return None
     with store.client(f"find the files of {version.ref}") as client:

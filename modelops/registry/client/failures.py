@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from modelops.base.errors import InputError, ModelopsError, PermanentError, StoreError
 from modelops.base.text import without_credentials
@@ -53,33 +52,26 @@ class NoEndpointError(PermanentError):
     """The server does not have this part of MLflow's API."""
 
 
-class Call(NamedTuple):
-    """What was being done when MLflow failed."""
+def explain(error: Exception, action: str, store: str, user: str | None, right: str | None) -> ModelopsError:
+    """Our error for one that MLflow raised, or let through from SQLAlchemy, requests or the system.
 
-    action: str
-    store: str
-    user: str | None
-    right: str | None
-    """The permission that the call needs on a server with authentication, such as "EDIT on the model jasper"."""
-
-
-def explain(error: Exception, call: Call) -> ModelopsError:
-    """Our error for one that MLflow raised, or let through from SQLAlchemy, requests or the system."""
+    `right` is the permission that `action` needs on a server with authentication, such as "EDIT on the model jasper".
+    """
     code, text = getattr(error, "error_code", None), " ".join(str(error).partition("\n[SQL")[0].split())
     reason = without_credentials(re.sub(r"(?i)Response (body|text): '?<(!doctype|html).*", "", text))[:400].rstrip(". ")
-    status, heading = _status(error, code, text), f"cannot {call.action} in {call.store}"
+    status, heading = _status(error, code, text), f"cannot {action} in {store}"
     if code == "RESOURCE_DOES_NOT_EXIST":
-        return NotFoundError(f"cannot {call.action}: {reason}.")
+        return NotFoundError(f"cannot {action}: {reason}.")
     if code == "RESOURCE_ALREADY_EXISTS":
         return AlreadyExistsError(f"{heading}: {reason}.")
     if "disk is full" in reason or "No space left" in reason:
-        return StoreError(f"cannot {call.action}: the disk is full (no space left).", "free some space.")
+        return StoreError(f"cannot {action}: the disk is full (no space left).", "free some space.")
     if status == 401:
-        cause = f"did not accept the credentials of '{call.user}'" if call.user else "wants valid credentials"
+        cause = f"did not accept the credentials of '{user}'" if user else "wants valid credentials"
         return PermanentError(f"{heading}: the server {cause} (401).", CREDENTIALS_HINT)
     if status == 403:
-        whom = f" to '{call.user}'" if call.user else ""
-        return DeniedError(f"{heading}: permission was denied{whom} (403).", _right_hint(call, text))
+        whom = f" to '{user}'" if user else ""
+        return DeniedError(f"{heading}: permission was denied{whom} (403).", _right_hint(right, f"{action} {text}"))
     if status in (405, 501) or (status == 404 and "API request to endpoint" in text) or code == "ENDPOINT_NOT_FOUND":
         return NoEndpointError(
             f"{heading}: the server does not have that part of MLflow's API ({status}).",
@@ -106,10 +98,10 @@ def _status(error: Exception, code: str | None, text: str) -> int:
     return int(found[1] or found[2]) if found else 0
 
 
-def _right_hint(call: Call, text: str) -> str:
-    if call.right:
-        return f"this needs {call.right}."
-    if found := _PROXIED_EXPERIMENT.search(f"{call.action} {text}"):
+def _right_hint(right: str | None, text: str) -> str:
+    if right:
+        return f"this needs {right}."
+    if found := _PROXIED_EXPERIMENT.search(text):
         return f"these files belong to experiment {found[1]}: READ on it reads them, EDIT writes and MANAGE deletes."
     return "ask the server's admin for that right; docs/reference/stores.md lists what each command needs."
 

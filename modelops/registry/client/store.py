@@ -17,8 +17,8 @@ from modelops.base.errors import ModelopsError, StoreError
 from modelops.base.text import without_credentials
 from modelops.registry.client import servers
 from modelops.registry.client.experiments import Experiment, Experiments
-from modelops.registry.client.failures import Call, explain
 from modelops.registry.client.failures import NotFoundError as NotFoundError
+from modelops.registry.client.failures import explain
 from modelops.registry.client.provenance import user
 from modelops.storage.atomic import move_into_place
 from modelops.storage.fence import NO_FENCE, Fence
@@ -42,11 +42,11 @@ class Store:
     """The storage URIs of the versions that the fence was built for, by id, to save looking them up again."""
 
     @classmethod
-    def at(cls, tracking_uri: str | None = None) -> Store:
-        """The store at `tracking_uri`, else the one that the environment names, else `mlflow.db` here."""
-        tracking = _absolute(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db")
+    def at(cls, tracking_uri: str | None = None, folder: str | None = None) -> Store:
+        """The store at `tracking_uri`, else the environment's, else `mlflow.db`. A path starts at `folder`, or here."""
+        tracking = _absolute(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db", folder)
         registry = None if tracking_uri else os.environ.get("MLFLOW_REGISTRY_URI")
-        return cls(tracking, _absolute(registry) if registry else tracking, NO_FENCE)
+        return cls(tracking, _absolute(registry, folder) if registry else tracking, NO_FENCE)
 
     def within(self, prefixes: Sequence[str], places: Mapping[str, str] | None = None) -> Store:
         """The same store and connection, for a job that may read only below these paths and URIs."""
@@ -160,7 +160,7 @@ class Store:
         except Exception as error:  # MLflow lets errors of SQLAlchemy, requests and the system through
             if type(error).__module__ == "builtins" and not isinstance(error, OSError | ImportError):
                 raise  # a TypeError or the like is a bug, which no retry mends
-            raise explain(error, Call(action, repr(self), servers.login_name(self.registry_uri), right)) from error
+            raise explain(error, action, repr(self), servers.login_name(self.registry_uri), right) from error
 
 
 def registry_of(client: MlflowClient) -> ModelRegistryClient:
@@ -189,17 +189,19 @@ def sqlite_path(uri: str) -> Path | None:
     return Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])) if uri.startswith("sqlite:///") else None
 
 
-def _absolute(uri: str) -> str:
+def _absolute(uri: str, folder: str | None = None) -> str:
     # MLflow caches stores by URI, so a relative one would keep its meaning after a change of folder.
     uri = uri.strip()
     if not uri.startswith("sqlite:///") or uri.startswith("sqlite:////"):
         return uri
-    folder = os.getcwd().replace("%", "%25").replace("?", "%3F")
-    return f"sqlite:///{folder}/{uri.removeprefix('sqlite:///')}"
+    return f"{_sqlite_uri(folder or os.getcwd())}/{uri.removeprefix('sqlite:///')}"
+
+
+def _sqlite_uri(path: str | Path) -> str:
+    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 
 
 def _create_database(path: Path, artifacts: Path) -> None:
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    quoted = str(path).replace("%", "%25").replace("?", "%3F")
-    SqlAlchemyStore(f"sqlite:///{quoted}", artifacts.as_uri()).engine.dispose()
+    SqlAlchemyStore(_sqlite_uri(path), artifacts.as_uri()).engine.dispose()

@@ -16,6 +16,7 @@ from modelops.base.errors import CheckError, ModelopsError, StoreError
 from modelops.base.text import without_credentials
 from modelops.checkpoint.findings import Check, Note, Picture, failures_in, pictures_in, require_passed
 from modelops.engine.ledger import Ledger
+from modelops.records.export_manifest import Input
 from modelops.records.file_table import StoredFile
 from modelops.records.lineage import Record
 from modelops.records.written import Written
@@ -28,7 +29,7 @@ from modelops.registry.client.versions import Version, edit_on, job_versions, ot
 from modelops.registry.pages import report
 from modelops.registry.publish.attempts import Attempt, attempt, refresh_pages
 from modelops.registry.publish.destination import create_model, links_to, require_registrable
-from modelops.registry.runs import Input, Run, param_text, safe_key
+from modelops.registry.runs import Run, param_text, safe_key
 from modelops.storage.location import Location
 from modelops.storage.names import EscapedNames
 from modelops.storage.transfer import staging, upload_folder
@@ -235,7 +236,7 @@ def _fill_run(
     ]
     for (parent, identity), version in zip(parents, (job.parent, *job.other_parents), strict=True):
         uri = parent.label if version is None else f"models:/{version.name}/{version.number}"
-        run.log_inputs([Input(parent.label, uri, identity, "parent")], version.model_id if version else None)
+        run.log_inputs([Input("parent", parent.label, uri, identity)], version.model_id if version else None)
     if model_id is not None:
         with run.store.client("log the model") as client:
             from mlflow.entities import LoggedModelOutput

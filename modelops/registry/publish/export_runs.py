@@ -7,7 +7,7 @@ and setting that one FINISHED commits it. The others lose their files and end KI
 from pathlib import Path
 
 from modelops.base.text import counted, some, without_credentials
-from modelops.records.export_manifest import MANIFEST, PREVIEW, ExportManifest
+from modelops.records.export_manifest import MANIFEST, PREVIEW, ExportManifest, Input
 from modelops.registry.artifacts.locate import artifact_location
 from modelops.registry.client import tags
 from modelops.registry.client.provenance import provenance
@@ -16,7 +16,7 @@ from modelops.registry.client.versions import Version
 from modelops.registry.pages import markdown as md
 from modelops.registry.publish.attempts import attempt
 from modelops.registry.publish.export_election import elect
-from modelops.registry.runs import Input, Run, search_runs
+from modelops.registry.runs import Run, search_runs
 from modelops.storage.local import LocalLocation
 from modelops.storage.transfer import upload_folder
 
@@ -48,9 +48,9 @@ def publish_export(
 
 
 def _describe(run: Run, export: ExportManifest, model: Version | None) -> None:
-    inputs = [Input(item.name, item.uri, item.identity, item.role) for item in export.inputs]
+    inputs = list(export.inputs)
     if model is not None:
-        inputs.append(Input(model.ref, f"models:/{model.name}/{model.number}", model.id, "model"))
+        inputs.append(Input("model", model.ref, f"models:/{model.name}/{model.number}", model.id))
     run.log_inputs(inputs, model.model_id if model else None)
     params = {"export": export.kind, **export.settings, "model": model.ref if model else None}
     given = {key: value for key, value in params.items() if value is not None}

@@ -14,7 +14,7 @@ from torch.utils.serialization import config
 
 from modelops import CheckError, InputError
 from modelops.base import limits
-from modelops.formats.detection import read_checkpoint
+from modelops.formats.detection import read_file
 from modelops.formats.torch.patching import why_not_patchable, write_patched
 from modelops.formats.torch.zip_write import AlignedZip
 from modelops.tensors.data import Computed
@@ -230,7 +230,7 @@ def test_a_weight_that_a_module_also_keeps_in_a_list_follows():
 def test_contiguous_tensors_are_streamed_and_read_once():
     flat = torch.zeros(16 * limits.MIB)
     source = MemorySource("test.pt", saved({"part": flat[1:], "whole": torch.zeros(16 * limits.MIB)}))
-    before, reads, sizes = read_checkpoint(source)[0].tensors(), [], []
+    before, reads, sizes = read_file(source)[0].tensors(), [], []
 
     def counted(name, tensor):
         def make():
@@ -254,7 +254,7 @@ def test_deciding_reads_no_tensor_data():
         return raw[offset : offset + length]
 
     source = SimpleNamespace(name="test.pt", size=len(raw), read=counting)
-    before = read_checkpoint(source)[0].tensors()
+    before = read_file(source)[0].tensors()
     assert why_not_patchable(source, before, edited(before)) is None
     assert sum(lengths) < 10_000
 
@@ -265,7 +265,7 @@ def test_a_damaged_storage_fails_even_if_its_values_are_replaced(tmp_path, entry
     (path := tmp_path / "weights.pt").write_bytes(saved(state))
     flip_bit(path, entry)
     source = MemorySource("test.pt", path.read_bytes())
-    before = read_checkpoint(source)[0].tensors()
+    before = read_file(source)[0].tensors()
     after = {name: Tensor.from_numpy(tensor.numpy()) for name, tensor in state.items()} | {"kept": before["kept"]}
     with pytest.raises(CheckError, match=f"{entry} fails its CRC check"):
         write_patched(source, before, after, sink := io.BytesIO())

@@ -162,8 +162,7 @@ class Assembled(Data):
             block = view.block if piece == CHUNK_BYTES else _InPieces(view.block, piece)
             yield from block.chunks(view.offset * self.dtype.size, view.size)
         else:
-            pieces = _reordered(view.block, view.offset, box.shape, view.strides, self.dtype.size)
-            yield from pieces if spill is None else spill.through(pieces, piece)
+            yield from view.produce() if spill is None else spill.through(view.produce(), piece)
 
     def _open(self, box: Box) -> View:
         """Load a box's record, and return its tensor's view of the storage there."""
@@ -185,15 +184,6 @@ def _most_abreast(boxes: Sequence[Box]) -> int:
     """Return the most boxes that are partly read at the same time, when the tensor is read in C order."""
     events = [(box.starts, False) for box in boxes] + [(tuple(stop - 1 for stop in box.stops), True) for box in boxes]
     return max(itertools.accumulate(-1 if is_end else 1 for _, is_end in sorted(events)), default=0)
-
-
-def _reordered(block: Block, offset: int, shape: tuple[int, ...], strides: Sequence[int], size: int) -> Iterator[Chunk]:
-    """Yield a transposed chunk's bytes in C order. Every row spans the storage, so all of it is loaded, once."""
-    raw = Cursor(block.chunks(0, block.size), block.size).take(block.size)
-    steps = [stride * size if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
-    values = np.ndarray(shape, f"V{size}", raw.data, offset * size, steps)
-    for slab in slabs(shape, size):
-        yield values[slab].tobytes()
 
 
 class _InPieces(Block):
