@@ -17,7 +17,7 @@ from modelops.formats.containers.container import Arrangement
 from modelops.formats.containers.mlmodel import MLMODEL
 from modelops.formats.pickles.write import Pickler
 from modelops.jobs.check.behaviour import Validation, bundle_of
-from modelops.jobs.check.succession import ABOUT_THE_ALIAS, Loading, succession_checks
+from modelops.jobs.check.succession import ABOUT_THE_ALIAS, Interface, succession_checks
 from modelops.jobs.check.verification import DamageError, require_listed, require_sound
 from modelops.jobs.promotion import How, move_alias
 from modelops.jobs.results import Result, Status
@@ -167,9 +167,9 @@ class Registration:
         if self.spec.alias is None or written.manifest is None:
             return written
         flavours = (PYFUNC,) if written.bundle else arrangement.flavours
-        loading = Loading(flavours, written.format, written.is_program, layout=result.layout.name)
+        interface = Interface(flavours, written.format, written.is_program, layout=result.layout.name)
         non_finite = metrics_in(written.findings).get("non_finite")
-        checks = succession_checks(self.store, self.name, self.spec.alias, loading, result, non_finite)
+        checks = succession_checks(self.store, self.name, self.spec.alias, interface, result, non_finite)
         return replace(written, findings=[*written.findings, *checks])
 
     def _finish(self, version: Version, own_run: Run, record: Record, written: Written) -> Result:

@@ -40,7 +40,7 @@ _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 @dataclass(frozen=True)
-class Rule:
+class SuggestedRule:
     """One line of a suggested recipe."""
 
     step: Literal["drop-keys", "rename-keys"]
@@ -50,23 +50,25 @@ class Rule:
     evidence: str
 
 
-def rules_for(migration: Migration, old: States) -> list[Rule]:
+def rules_for(migration: Migration, old: States) -> list[SuggestedRule]:
     """The drops, and then the renames."""
     dropped = set(migration.dropped)
     targets = {key: migration.target(key) for state in old.values() for key in state if key not in dropped}
     rules = [
-        Rule("drop-keys", pattern, len(keys), "with no place in the new model")
+        SuggestedRule("drop-keys", pattern, len(keys), "with no place in the new model")
         for pattern, keys in drop_patterns(migration.dropped, targets).items()
     ]
     for rewrite in rewrites(targets):
         tally = Counter(_EVIDENCE[migration.pairs[key].evidence] for key in rewrite.keys).most_common()
         evidence = ", ".join(f"by {kind} ({count:,})" if len(tally) > 1 else f"by {kind}" for kind, count in tally)
         text = f"{rewrite.pattern} -> {rewrite.replacement}".rstrip()
-        rules.append(Rule("rename-keys", text, len(rewrite.keys), f"paired {evidence}"))
+        rules.append(SuggestedRule("rename-keys", text, len(rewrite.keys), f"paired {evidence}"))
     return rules
 
 
-def recipe_text(old: str, new: str, rules: Sequence[Rule], doubts: Sequence[Doubt], warnings: Sequence[str]) -> str:
+def recipe_text(
+    old: str, new: str, rules: Sequence[SuggestedRule], doubts: Sequence[Doubt], warnings: Sequence[str]
+) -> str:
     """The recipe, headed by its doubts and warnings. `old` and `new` name the two checkpoints."""
     lines = [_comment(f"Suggested by modelops, to give {old} the keys of {new}.")]
     if doubts:

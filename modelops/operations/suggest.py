@@ -14,7 +14,7 @@ from modelops.checkpoint.findings import Check, checks_in, notes_in, require_pas
 from modelops.checkpoint.places import keys_of, name_of
 from modelops.jobs.source.resolve import RefLike
 from modelops.jobs.source.source import Source, open_source
-from modelops.jobs.suggested_recipe import Rule, prove, recipe_text, rules_for
+from modelops.jobs.suggested_recipe import SuggestedRule, prove, recipe_text, rules_for
 from modelops.jobs.write.output import local_output
 from modelops.jobs.write.replacing import require_replaceable_files
 from modelops.pairing.keys import Doubt, Pair
@@ -37,7 +37,7 @@ class Suggestion:
     """The recipe's YAML text, or None if there is no rule to write."""
     output: Path | None
     """The file that the recipe was written to, or None."""
-    rules: Sequence[Rule]
+    rules: Sequence[SuggestedRule]
     kept: int
     """How many keys keep their names."""
     renamed: Sequence[Pair]

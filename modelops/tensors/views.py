@@ -45,7 +45,7 @@ class Fill:
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class Tiling:
     """How a result is made. Its elements in C order form an array of the shape `grid`, which the boxes cover."""
 
     grid: tuple[int, ...]
@@ -70,7 +70,7 @@ class Demand:
     """Where the last of their runs ends, in elements, or None if the source has to be held whole."""
 
 
-class Reader:
+class SharedRead:
     """One pass over a source, which its views take in turns. The source is hashed and its CRC checked on the way."""
 
     def __init__(self, source: Data, demand: Demand) -> None:
@@ -120,11 +120,11 @@ class Reader:
         return Cursor(source.produce() if isinstance(source, Arranged) else source.chunks(), source.size)
 
 
-_waiting: deque[WeakSet[Reader]] = deque()
+_waiting: deque[WeakSet[SharedRead]] = deque()
 _waiting_lock = threading.Lock()
 
 
-def _keep(readers: Sequence[Reader]) -> None:
+def _keep(readers: Sequence[SharedRead]) -> None:
     """Let only the latest readers wait for their other views, since a later step may have dropped those."""
     with _waiting_lock:
         for group in _waiting:
@@ -138,12 +138,12 @@ def _keep(readers: Sequence[Reader]) -> None:
 
 
 class Arranged(Data):
-    def __init__(self, dtype: DType, arrangement: Arrangement, readers: Sequence[Reader]) -> None:
-        self._arrangement, self._readers = arrangement, readers
-        self._runs = arrangement.runs if all(reader.demand.end is not None for reader in readers) else None
+    def __init__(self, dtype: DType, tiling: Tiling, readers: Sequence[SharedRead]) -> None:
+        self._tiling, self._readers = tiling, readers
+        self._runs = tiling.runs if all(reader.demand.end is not None for reader in readers) else None
         starts = [readers[run.source].source.position + run.offset * dtype.size for run in self._runs or ()]
         position = min(starts or [reader.source.position for reader in readers], default=0)
-        super().__init__(dtype, math.prod(arrangement.grid) * dtype.size, position)
+        super().__init__(dtype, math.prod(tiling.grid) * dtype.size, position)
 
     def produce(self) -> Iterator[Chunk]:
         if self._runs is not None:
@@ -154,7 +154,7 @@ class Arranged(Data):
         _keep(self._readers)
 
     def _gathered(self) -> Iterator[Chunk]:
-        plan, size = self._arrangement, self.dtype.size
+        plan, size = self._tiling, self.dtype.size
         element = np.dtype(f"<u{size}" if size <= 8 else "<c16")
         boxes: list[tuple[tuple[int, ...], Array]] = []
         for move in plan.moves:
@@ -175,7 +175,7 @@ class Arranged(Data):
     def _filler(self, fill: Fill, moved: Sequence[tuple[tuple[int, ...], Array]], element: np.dtype) -> Array:
         if fill.value != "mean":
             return np.broadcast_to(np.frombuffer(constant(self.dtype, fill.value), element), fill.shape)
-        shape = [1 if axis == fill.axis else length for axis, length in enumerate(self._arrangement.grid)]
+        shape = [1 if axis == fill.axis else length for axis, length in enumerate(self._tiling.grid)]
         total, count = np.zeros(shape), np.zeros(shape)
         for starts, values in moved:
             for slab in slabs(values.shape, 8, 4 * MIB):  # another size would round the sum otherwise

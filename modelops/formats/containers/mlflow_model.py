@@ -14,7 +14,7 @@ from modelops.engine.ledger import Contents
 from modelops.formats.containers.container import Arrangement, Package, no_shards, tensor_bytes
 from modelops.formats.containers.family_files import family_files, read_small
 from modelops.formats.containers.folders.folder import ModelFolder
-from modelops.formats.containers.folders.networks import Network
+from modelops.formats.containers.folders.networks import NetworkFiles
 from modelops.formats.containers.folders.package import FolderPackage
 from modelops.formats.containers.mlmodel import MLMODEL, as_sidecar, read_mlmodel
 from modelops.formats.containers.one_file import file_package, out_of_folder
@@ -76,7 +76,7 @@ class MlflowModel(ModelFolder):
         moved = replace(result, sidecars=sidecars, carried=carried, configs=self._inside(result.configs))
         return moved.with_warning(f"The result is the {self.kind} folder alone, without {some(left, 30)}.")
 
-    def _moved_to_top(self, network: Network) -> Network:
+    def _moved_to_top(self, network: NetworkFiles) -> NetworkFiles:
         shards = {key: path.removeprefix(self._start) for key, path in network.shards.items()}
         entry = network.entry.removeprefix(self._start)
         return replace(network, entry=entry, shards=shards, metadata=self._inside(network.metadata))
@@ -162,7 +162,7 @@ class _PatchedProgram(FolderPackage):
     rearranges_bytes = True
 
     def _write_weights(
-        self, part: Checkpoint, network: Network, file: Location, path: str
+        self, part: Checkpoint, network: NetworkFiles, file: Location, path: str
     ) -> tuple[StoredFile, list[str]]:
         with file.create(self.archive.size + tensor_bytes(part)) as sink:
             write_patched(self.archive, self.before, part.tensors(), tally := TallyingSink(sink))

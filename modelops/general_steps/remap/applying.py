@@ -135,7 +135,7 @@ def _results(setting: Setting, match: Match, work: Work) -> _Keyed:
     mover = Mover(setting, match, state)
     results = mover.results()
     work.discarded.add((mark, mover.discarded if drafts and drafts[0].dtype else 0))
-    fills = (fill for _, draft in results if draft not in drafts for fill in draft.arrangement.fills)
+    fills = (fill for _, draft in results if draft not in drafts for fill in draft.tiling.fills)
     work.filled.add((mark, sum(math.prod(fill.shape) for fill in fills)))
     work.fills += [(key, state[key], draft) for key, draft in mover.as_filled()]
     work.copies += [(key, state[key], draft) for key, draft in mover.as_copied()]

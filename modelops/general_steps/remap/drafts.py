@@ -11,7 +11,7 @@ from modelops.tensors.data import Data
 from modelops.tensors.dtypes import DType
 from modelops.tensors.parts import Trace
 from modelops.tensors.tensor import PLAIN, Tensor
-from modelops.tensors.views import Arranged, Arrangement, Demand, Reader
+from modelops.tensors.views import Arranged, Demand, SharedRead, Tiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Draft:
     """None for an entry that is not a tensor."""
     key: str | None = None
     """Its key in the step's input, if it is that entry unchanged."""
-    arrangement: Arrangement = field(default=Arrangement((), ()))
+    tiling: Tiling = field(default=Tiling((), ()))
     inputs: tuple["Draft", ...] = ()
     demands: tuple[Demand, ...] = ()
     """For each input, what all the results of the match need of it."""
@@ -47,7 +47,7 @@ class Maker:
     def __init__(self) -> None:
         self._tensors: dict[object, Tensor] = {}
         self._data: dict[object, Data] = {}
-        self._readers: dict[object, Reader] = {}
+        self._readers: dict[object, SharedRead] = {}
 
     def make(self, draft: Draft, tensors: Mapping[str, Tensor], zero_fill: bool = False) -> Tensor:
         if draft.key is not None:
@@ -58,7 +58,7 @@ class Maker:
         return self._tensors[identity]
 
     def _arranged(self, draft: Draft, tensors: Mapping[str, Tensor], zero_fill: bool) -> Tensor:
-        inputs, plan = [self.make(each, tensors, zero_fill) for each in draft.inputs], draft.arrangement
+        inputs, plan = [self.make(each, tensors, zero_fill) for each in draft.inputs], draft.tiling
         origins = tuple(dict.fromkeys(origin for tensor in inputs for origin in tensor.origins))
         if len({tensor.dtype for tensor in inputs}) > 1:
             raise InputError(f"{some(origins)} differ in type, so they cannot be joined.", "cast them first.")
@@ -67,7 +67,7 @@ class Maker:
         if zero_fill:
             plan = replace(plan, fills=tuple(replace(fill, value=0) for fill in plan.fills))
         needs = zip((tensor.data for tensor in inputs), draft.demands, strict=True)
-        data: Data = Arranged(dtype, plan, [self._readers.setdefault(need, Reader(*need)) for need in needs])
+        data: Data = Arranged(dtype, plan, [self._readers.setdefault(need, SharedRead(*need)) for need in needs])
         if inputs:
             data = self._data.setdefault((plan, draft.copy, *(tensor.data for tensor in inputs)), data)
         moved = zip(plan.moves, draft.parts, strict=False)

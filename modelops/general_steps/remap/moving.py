@@ -17,7 +17,7 @@ from modelops.general_steps.remap.rule import Piece, Term
 from modelops.tensors.dtypes import DTYPES, FLOATS, DType
 from modelops.tensors.parts import Bands, Trace
 from modelops.tensors.strides import dense_strides
-from modelops.tensors.views import Arrangement, Demand, Fill, Filler, Move, constant
+from modelops.tensors.views import Demand, Fill, Filler, Move, Tiling, constant
 
 Indices: TypeAlias = Mapping[str, int]
 """The position in each stack, or among the copies, that a key stands for."""
@@ -129,7 +129,7 @@ class Mover:
             raise InputError(f"{self._subject} cannot become {list(shape)}, with {self._lengths}.")
         boxes: list[Move | Fill] = [*moves, *fills]
         parts = tuple(part for box, part in zip(boxes, moved + filled, strict=True) if 0 not in box.shape)
-        plan = Arrangement(
+        plan = Tiling(
             self._lengths.of(factors) or (1,),
             tuple(move for move in moves if 0 not in move.shape),
             tuple(fill for fill in fills if 0 not in fill.shape),
@@ -172,7 +172,7 @@ class Mover:
             axis += len(self._lengths.rest or ()) if factors == ((REST,),) else 1
         return ", ".join(texts)
 
-    def _dtype(self, inputs: Mapping[str, Draft], plan: Arrangement, shape: Shape) -> DType:
+    def _dtype(self, inputs: Mapping[str, Draft], plan: Tiling, shape: Shape) -> DType:
         dtypes = {draft.dtype for draft in inputs.values()} or {self._state[key].dtype for key in self._match.keys[:1]}
         if len(dtypes) > 1:
             found = some({draft.dtype: f"{key} is {draft.dtype}" for key, draft in inputs.items()}.values())
@@ -213,7 +213,7 @@ def _sharing(drafts: Sequence[Draft]) -> list[Draft]:
     seen: Counter[object] = Counter()
     numbered = []
     for draft in drafts:
-        identity = draft.inputs if (is_whole := _is_unchanged(draft)) else (draft.arrangement, draft.inputs)
+        identity = draft.inputs if (is_whole := _is_unchanged(draft)) else (draft.tiling, draft.inputs)
         numbered.append(draft.inputs[0] if is_whole and not seen[identity] else replace(draft, copy=seen[identity]))
         seen[identity] += 1
     sources = {source for draft in drafts for source in draft.inputs}
@@ -230,7 +230,7 @@ def _sharing(drafts: Sequence[Draft]) -> list[Draft]:
 def _is_unchanged(draft: Draft) -> bool:
     if len(draft.inputs) != 1 or draft.shape != draft.inputs[0].shape:
         return False
-    runs, at = draft.arrangement.runs, 0
+    runs, at = draft.tiling.runs, 0
     for run in runs or ():
         if run.offset != at:
             return False
@@ -240,11 +240,11 @@ def _is_unchanged(draft: Draft) -> bool:
 
 def _ends(views: Sequence[Draft]) -> dict[Draft, int]:
     """Where the last run of each source ends, if the views can take their runs from one pass over each, in order."""
-    if any(view.arrangement.runs is None for view in views):
+    if any(view.tiling.runs is None for view in views):
         return {}
     ends: dict[Draft, int] = {}
-    for view in sorted(views, key=lambda view: [run.offset for run in view.arrangement.runs or ()]):
-        for run in view.arrangement.runs or ():
+    for view in sorted(views, key=lambda view: [run.offset for run in view.tiling.runs or ()]):
+        for run in view.tiling.runs or ():
             if run.offset < ends.get(source := view.inputs[run.source], 0):
                 return {}
             ends[source] = run.offset + math.prod(run.shape)

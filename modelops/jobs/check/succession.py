@@ -24,7 +24,7 @@ ABOUT_THE_ALIAS = ("nan", "loader")
 
 
 @dataclass(frozen=True)
-class Loading:
+class Interface:
     """What the programs that load a version may rely on."""
 
     flavours: tuple[str, ...]
@@ -34,7 +34,7 @@ class Loading:
     """The version's layout, if its only flavour is the pyfunc that modelops adds for that layout."""
     layout: str | None = None
 
-    def lost_in(self, new: "Loading") -> Iterator[str]:
+    def lost_in(self, new: "Interface") -> Iterator[str]:
         is_other_layout = self.bundled_layout not in (None, new.layout)
         if not is_other_layout and (lost := [name for name in self.flavours if name not in new.flavours]):
             yield f"the MLflow flavour {some(lost)}"
@@ -49,7 +49,7 @@ def _is_safetensors(formats: str) -> bool:
 
 
 def succession_checks(
-    store: Store, name: str, alias: str, new: Loading, checkpoint: Checkpoint, non_finite: float | None
+    store: Store, name: str, alias: str, new: Interface, checkpoint: Checkpoint, non_finite: float | None
 ) -> list[Check]:
     """Check a checkpoint that is to take `alias`. `non_finite` is its metric of that name, if that is known."""
     broken = [] if non_finite == 0 else [path for path, item in checkpoint.anatomy.weights.items() if _is_nan(item)]
@@ -58,7 +58,7 @@ def succession_checks(
         title = f"it loads as {holder.ref} does, which holds '{alias}'"
         try:
             with closing(resolve(widened_to(store, holder), holder)) as origin:
-                lost = [f"it lacks {what}" for what in _loading_of(origin, None).lost_in(new)]
+                lost = [f"it lacks {what}" for what in _interface_of(origin, None).lost_in(new)]
             checks.append(Check.of(title, lost, id="loader"))
         except (InputError, CheckError, PermanentError) as error:  # a damaged holder must be replaceable
             checks.append(Check(title, "not run", error.message, "loader"))
@@ -75,7 +75,7 @@ def stored_succession_checks(store: Store, version: Version, alias: str, file: s
         checkpoint = Checkpoint({})
         with suppress(InputError):  # an intact import stays promotable, even if this release no longer reads it
             checkpoint = Source.pick(origin, file, drop_unknown=True, purpose="look" if record else "use").checkpoint
-        own = succession_checks(store, version.name, alias, _loading_of(origin, file), checkpoint, non_finite)
+        own = succession_checks(store, version.name, alias, _interface_of(origin, file), checkpoint, non_finite)
     return [*checks_in(checkpoint.findings), *own]
 
 
@@ -86,14 +86,14 @@ def _holder(store: Store, name: str, alias: str) -> Version | None:
     return None
 
 
-def _loading_of(origin: Origin, file: str | None) -> Loading:
+def _interface_of(origin: Origin, file: str | None) -> Interface:
     flavours = tuple(name for name in origin.flavours if name != FLAVOUR)
     layout = origin.folder.flavour.layout if origin.folder else None
-    loading = Loading(flavours, bundled_layout=None if origin.other_flavours else layout, layout=layout)
+    interface = Interface(flavours, bundled_layout=None if origin.other_flavours else layout, layout=layout)
     with suppress(InputError):  # a model that is no checkpoint still has its flavours
         container = Source.pick(origin, file, drop_unknown=True).container
-        return replace(loading, format=container.format, is_program=container.checkpoint.is_program)
-    return loading
+        return replace(interface, format=container.format, is_program=container.checkpoint.is_program)
+    return interface
 
 
 def _is_nan(tensor: Tensor) -> bool:

@@ -36,7 +36,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Listing:
+class Links:
     """The versions and runs that one version's page lists."""
 
     children: Sequence[Version]
@@ -44,7 +44,7 @@ class Listing:
     """The runs of exports, evaluations and failed attempts, newest first."""
 
     @classmethod
-    def of(cls, store: Store, version: Version) -> "Listing":
+    def of(cls, store: Store, version: Version) -> "Links":
         exported = f"tags.`{tags.PARENT_ID}` = '{version.id}' AND tags.`{tags.EXPORT}` != ''"
         conditions = (f"{exported} AND attributes.status = 'FINISHED'", f"tags.`{tags.LISTED}{version.id}` != ''")
         return cls(children_of(store, version), search_runs(store, *conditions, everywhere=True)[::-1])

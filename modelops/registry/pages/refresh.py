@@ -11,7 +11,7 @@ from modelops.registry.client.failures import DeniedError
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version, edit_on, find_version, get_version, versions_from_run
 from modelops.registry.pages import markdown as md
-from modelops.registry.pages.lists import Listing, Section
+from modelops.registry.pages.lists import Links, Section
 from modelops.registry.runs import search_runs
 
 _BEGIN, _END = "<!-- modelops:begin -->", "<!-- modelops:end -->"
@@ -31,18 +31,18 @@ def refresh_page(store: Store, version: Version, child: Version | None = None) -
     On a page that lists nothing yet, a new `child` is written first, so that one search is enough to confirm the page.
     """
     if child is not None and _BEGIN not in version.description:
-        _update(store, version, Listing([child], []))
+        _update(store, version, Links([child], []))
     # Descriptions have no compare-and-swap, so look again after writing, in case another writer got in between.
     for _ in range(3):
-        if not _update(store, version, Listing.of(store, version)):
+        if not _update(store, version, Links.of(store, version)):
             return
 
 
-def _update(store: Store, version: Version, listing: Listing) -> bool:
-    """Make the page show this listing. Returns whether it had to be written."""
+def _update(store: Store, version: Version, links: Links) -> bool:
+    """Make the page show these links. Returns whether it had to be written."""
     # Read last, so that an edit by its owner is least likely to be overwritten.
     current = get_version(store, VersionRef(version.name, version.number))
-    wanted = _with_block(_with_parents_found(store, current), listing.sections(current))
+    wanted = _with_block(_with_parents_found(store, current), links.sections(current))
     if wanted == current.description or current.id != version.id:
         return False
     with store.registry(f"update the page of {version.ref}", edit_on(version.name)) as registry:

@@ -33,7 +33,7 @@ _BUFFER_BYTES = 4 * CHUNK_BYTES
 
 
 @dataclass(frozen=True)
-class Record:
+class Extent:
     """The bytes of one chunk or value within a data file, which are a whole `torch.save` file."""
 
     files: Files
@@ -51,7 +51,7 @@ class Record:
         return self.files.open(self.path).read(self.start + offset, length)
 
     def load(self, keys: Sequence[str | int] = (), policy: ClassPolicy = STRICT) -> Checkpoint:
-        """Read the value that is saved in this record. `keys` is its place in the whole checkpoint."""
+        """Read the value that is saved in this extent. `keys` is its place in the whole checkpoint."""
         if bytes(self.read(0, min(self.size, 2))) != b"PK":
             raise InputError(
                 f"{self.name} is not in torch.save's format.",
@@ -93,7 +93,7 @@ class Box:
 
     starts: tuple[int, ...]
     shape: tuple[int, ...]
-    record: Record
+    extent: Extent
 
     @property
     def stops(self) -> tuple[int, ...]:
@@ -165,16 +165,16 @@ class Assembled(Data):
             yield from view.produce() if spill is None else spill.through(view.produce(), piece)
 
     def _open(self, box: Box) -> View:
-        """Load a box's record, and return its tensor's view of the storage there."""
-        tensor = box.record.load().tree
+        """Load a box's extent, and return its tensor's view of the storage there."""
+        tensor = box.extent.load().tree
         if not (isinstance(tensor, Tensor) and isinstance(view := tensor.data, View)):
             raise UnsupportedError(
-                f"{box.record.name} is not a plain tensor.",
+                f"{box.extent.name} is not a plain tensor.",
                 "modelops does not assemble sparse, quantized or conjugated chunks; use torch's dcp_to_torch_save.",
             )
         if (tensor.dtype, tensor.shape) != (self.dtype, box.shape):
             raise InputError(
-                f"{box.record.name} is {tensor!r}, but .metadata says that it is {self.dtype}{list(box.shape)}.",
+                f"{box.extent.name} is {tensor!r}, but .metadata says that it is {self.dtype}{list(box.shape)}.",
                 "the files may come from different saves; copy the whole folder again.",
             )
         return view

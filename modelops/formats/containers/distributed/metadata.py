@@ -16,7 +16,7 @@ from modelops.checkpoint.reading import ClassPolicy
 from modelops.checkpoint.tree import path_of
 from modelops.formats.blocks import damaged
 from modelops.formats.containers.assembly import assembled
-from modelops.formats.containers.distributed.chunks import Assembled, Box, Record, miscovered
+from modelops.formats.containers.distributed.chunks import Assembled, Box, Extent, miscovered
 from modelops.formats.pickles.parse import Mentions, parse
 from modelops.formats.pickles.read import Interpreter
 from modelops.formats.pickles.stand_ins import ORDINARY
@@ -28,7 +28,7 @@ from modelops.tensors.streams import ByteSource
 from modelops.tensors.tensor import Tensor
 
 _Keys: TypeAlias = tuple[str | int, ...]
-_Records: TypeAlias = Mapping[tuple[str, tuple[int, ...] | None], Record]
+_Extents: TypeAlias = Mapping[tuple[str, tuple[int, ...] | None], Extent]
 """Where each value or chunk is stored, keyed by its flat name and, for a tensor, by the chunk's offsets."""
 
 _METADATA = ".metadata"
@@ -69,11 +69,11 @@ def read_distributed(files: Files, policy: ClassPolicy) -> Checkpoint:
         state = _state(metadata, "Metadata")
         if not _of_type(state.get("version") or "1.", str).startswith("1."):
             raise UnsupportedError(f"{source.name} has format version {state['version']!r}; modelops reads version 1.")
-        records = _records(files, source, _of_type(state["storage_data"], dict))
+        extents = _extents(files, source, _of_type(state["storage_data"], dict))
         # To order reads, positions are numbered as if the data files were concatenated.
         starts = dict(zip(files.sizes, itertools.accumulate(files.sizes.values(), initial=0), strict=False))
         entries = {
-            _of_type(name, str): _entry(source, name, entry, records, starts)
+            _of_type(name, str): _entry(source, name, entry, extents, starts)
             for name, entry in _of_type(state["state_dict_metadata"], dict).items()
         }
         places = _places(source, entries, state.get("planner_data"))
@@ -84,12 +84,12 @@ def read_distributed(files: Files, policy: ClassPolicy) -> Checkpoint:
 
     parts, findings = [reader.with_account(Checkpoint(None))], []
     for name, entry in entries.items():
-        if isinstance(entry, Record):
+        if isinstance(entry, Extent):
             parts.append(entry.load(places[name], policy))
             entries[name] = parts[-1].tree
-    if unlisted := sorted({*places, *(name for name, _ in records)} - {*entries}):
+    if unlisted := sorted({*places, *(name for name, _ in extents)} - {*entries}):
         findings.append(warning(f"{source.name} mentions {some(unlisted)} but has no such entry, so none is read."))
-    used = {record.path for record in records.values()}
+    used = {extent.path for extent in extents.values()}
     if stale := [
         path for path, size in files.sizes.items() if size and _DATA_FILE.fullmatch(path) and path not in used
     ]:
@@ -118,9 +118,9 @@ def _open_metadata(files: Files) -> ByteSource:
     return files.open(_METADATA)
 
 
-def _records(files: Files, source: ByteSource, storage_data: Mapping[Any, Any]) -> _Records:
+def _extents(files: Files, source: ByteSource, storage_data: Mapping[Any, Any]) -> _Extents:
     """Return where each value and chunk is stored, after checking that each data file exists and is long enough."""
-    records, ends = {}, dict[str, int]()
+    extents, ends = {}, dict[str, int]()
     for raw_index, raw_info in storage_data.items():
         info, index = _state(raw_info, "_StorageInfo"), _state(raw_index, "MetadataIndex")
         name, path = _of_type(index["fqn"], str), _of_type(info["relative_path"], str)
@@ -135,9 +135,9 @@ def _records(files: Files, source: ByteSource, storage_data: Mapping[Any, Any]) 
             raise InputError(f"{source.name} names {path!r}, which is not a plain path inside its folder.") from None
         start, size = _counts((info["offset"], info["length"]))
         key = name, None if index.get("offset") is None else _size(index["offset"])
-        if key in records:
+        if key in extents:
             raise ValueError(f"it stores {name!r} twice")
-        records[key], ends[path] = Record(files, path, start, size, name), max(ends.get(path, 0), start + size)
+        extents[key], ends[path] = Extent(files, path, start, size, name), max(ends.get(path, 0), start + size)
     if problems := [
         f"{files.location(path)} is truncated: it has {files.sizes[path]:,} of {end:,} bytes."
         if path in files.sizes
@@ -146,24 +146,24 @@ def _records(files: Files, source: ByteSource, storage_data: Mapping[Any, Any]) 
         if files.sizes.get(path, -1) < end
     ]:
         raise InputError(listed(f"{files.root} is incomplete", problems), "copy the files of every rank again.")
-    for one, other in itertools.pairwise(sorted(records.values(), key=lambda r: (r.path, r.start, r.size))):
+    for one, other in itertools.pairwise(sorted(extents.values(), key=lambda r: (r.path, r.start, r.size))):
         if one.path == other.path and one.start + one.size > other.start:
             raise ValueError(f"it puts {one.entry!r} and {other.entry!r} in the same bytes of {one.path}")
-    return records
+    return extents
 
 
-def _entry(source: ByteSource, name: str, entry: Any, records: _Records, starts: Mapping[str, int]) -> Any:
-    """Resolve one metadata entry: to a `Tensor`, a `Record` for any other value, or `Dropped` for an unknown class."""
+def _entry(source: ByteSource, name: str, entry: Any, extents: _Extents, starts: Mapping[str, int]) -> Any:
+    """Resolve one metadata entry: to a `Tensor`, an `Extent` for any other value, or `Dropped` for an unknown class."""
 
-    def record(offsets: tuple[int, ...] | None) -> Record:
-        if (name, offsets) not in records:
+    def extent(offsets: tuple[int, ...] | None) -> Extent:
+        if (name, offsets) not in extents:
             raise ValueError(f"it does not say where {'a chunk of ' if offsets else ''}{name!r} is stored")
-        return records[name, offsets]
+        return extents[name, offsets]
 
     if isinstance(entry, Dropped):
         return entry
     if isinstance(entry, Object) and entry.maker.name == "BytesStorageMetadata":
-        return record(None)
+        return extent(None)
     state = _state(entry, "TensorStorageMetadata")
     kind, *_ = _state(state["properties"], "TensorProperties", tuple)
     if isinstance(kind, Dropped):
@@ -184,14 +184,14 @@ def _entry(source: ByteSource, name: str, entry: Any, records: _Records, starts:
             raise ValueError(f"a chunk of {list(sizes)} at {list(offsets)} lies outside {name!r}, of {list(shape)}")
         if sum(size < length for size, length in zip(sizes, shape, strict=True)) > _MAX_CUT_AXES:
             raise InputError(f"{source.name} cuts {name!r} on more than {_MAX_CUT_AXES} axes, which is the limit.")
-        boxes.append(Box(offsets, sizes, record(offsets)))
+        boxes.append(Box(offsets, sizes, extent(offsets)))
     if fault := miscovered(shape, boxes):
         raise InputError(
             f"{source.name} lists chunks of {name!r} that {'overlap' if fault[1] else 'leave a gap'} "
             f"at {list(fault[0])}.",
             "save the checkpoint again, with every rank taking part.",
         )
-    position = min((starts[box.record.path] + box.record.start for box in boxes), default=0)
+    position = min((starts[box.extent.path] + box.extent.start for box in boxes), default=0)
     return Tensor(shape, Assembled(dtype, shape, boxes, position))
 
 

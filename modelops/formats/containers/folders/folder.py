@@ -18,7 +18,7 @@ from modelops.engine.ledger import main_origin
 from modelops.formats.containers.assembly import side_by_side
 from modelops.formats.containers.container import Container, Package, has_checkpoint_suffix
 from modelops.formats.containers.family_files import read_small
-from modelops.formats.containers.folders.networks import Network, place_of, read_network
+from modelops.formats.containers.folders.networks import NetworkFiles, place_of, read_network
 from modelops.formats.containers.folders.package import FolderPackage, plan_networks
 from modelops.formats.containers.folders.whole import require_whole
 from modelops.formats.containers.one_file import file_package, out_of_folder
@@ -50,7 +50,7 @@ class ModelFolder(Container):
 
     root: str
     """The sub-folder that the library loads. In an MLflow model this is not the top folder."""
-    found: tuple[Network, ...]
+    found: tuple[NetworkFiles, ...]
     """The networks as far as names and indexes show them."""
     configs: Mapping[str, str]
     """Maps the path of each network's config to the network's name."""
@@ -58,7 +58,7 @@ class ModelFolder(Container):
     packs_as_folder = True
 
     @cached_property
-    def _parts(self) -> list[tuple[Checkpoint, Network]]:
+    def _parts(self) -> list[tuple[Checkpoint, NetworkFiles]]:
         parts, offset = [], 0
         for network in self.found:
             parts.append(read_network(self.files, network, self.decoder.read, offset))
@@ -66,7 +66,7 @@ class ModelFolder(Container):
         return parts
 
     @property
-    def networks(self) -> list[Network]:
+    def networks(self) -> list[NetworkFiles]:
         return [network for _, network in self._parts]
 
     def _read(self) -> tuple[Checkpoint, str]:

@@ -69,7 +69,7 @@ class Naming:
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkFiles:
     name: str
     """The network's key in the checkpoint, if the folder has several networks."""
     entry: str
@@ -105,7 +105,7 @@ class Network:
         return sorted(set(self.shards.values())) if self.is_sharded else [self.entry]
 
 
-def place_of(network: Network, networks: Sequence[Network]) -> tuple[str, ...]:
+def place_of(network: NetworkFiles, networks: Sequence[NetworkFiles]) -> tuple[str, ...]:
     """Return the keys that lead to the state dict of one of a folder's `networks` in its checkpoint."""
     return (network.name,) if len(networks) > 1 else ()
 
@@ -133,7 +133,7 @@ def rank(name: str) -> tuple[bool, bool]:
     return "safetensors" not in name, name.endswith(".json") != name.startswith("diffusion_")
 
 
-def with_index(files: Files, network: Network) -> Network:
+def with_index(files: Files, network: NetworkFiles) -> NetworkFiles:
     """Return the network with `shards` filled in from its index. Every shard that the index lists must exist."""
     if not network.is_sharded:
         return network
@@ -150,8 +150,10 @@ def with_index(files: Files, network: Network) -> Network:
     return replace(network, shards={key: paths[file] for key, file in weight_map.items()}, index=index)
 
 
-def read_network(files: Files, network: Network, read_file: ReadFile, offset: int) -> tuple[Checkpoint, Network]:
-    """Read a network with lazy tensors, and return it with its completed `Network`.
+def read_network(
+    files: Files, network: NetworkFiles, read_file: ReadFile, offset: int
+) -> tuple[Checkpoint, NetworkFiles]:
+    """Read a network with lazy tensors, and return it with its completed `NetworkFiles`.
 
     `offset` is added to the tensors' positions, so that they are read after those of earlier networks.
     """
@@ -168,7 +170,7 @@ def read_network(files: Files, network: Network, read_file: ReadFile, offset: in
     return checkpoint, replace(network, format=found, metadata=metadata, values=values)
 
 
-def _joined(files: Files, network: Network, parts: Mapping[str, Checkpoint]) -> Checkpoint:
+def _joined(files: Files, network: NetworkFiles, parts: Mapping[str, Checkpoint]) -> Checkpoint:
     state: OrderedDict[str, Tensor] = OrderedDict()
     homes: dict[str, str] = {}
     problems = []

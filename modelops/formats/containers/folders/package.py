@@ -18,7 +18,7 @@ from modelops.formats.containers.container import (
     tensor_bytes,
     with_small_files,
 )
-from modelops.formats.containers.folders.networks import Network, place_of
+from modelops.formats.containers.folders.networks import NetworkFiles, place_of
 from modelops.formats.containers.folders.sharding import plan_network
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.formats.safetensors import tie_warnings, write_safetensors
@@ -34,11 +34,13 @@ _WEIGHTS_KEY = "transformers_weights"
 
 @dataclass(frozen=True, kw_only=True)
 class FolderPackage(Package):
-    networks: Sequence[Network]
+    networks: Sequence[NetworkFiles]
     """The networks as they will be written."""
 
     @classmethod
-    def of(cls, result: Checkpoint, networks: Sequence[Network], wanted: OutputFormat, source: Arrangement) -> Self:
+    def of(
+        cls, result: Checkpoint, networks: Sequence[NetworkFiles], wanted: OutputFormat, source: Arrangement
+    ) -> Self:
         """Pack `result` in the place of `networks`, in the same kind of folder as `source`."""
         if wanted.max_shard_bytes is not None and not any(network.can_be_sharded for network in networks):
             raise no_shards()
@@ -68,7 +70,7 @@ class FolderPackage(Package):
         return with_small_files(table, checkpoint.sidecars, folder), list(dict.fromkeys(warnings))
 
     def _write_weights(
-        self, part: Checkpoint, network: Network, file: Location, path: str
+        self, part: Checkpoint, network: NetworkFiles, file: Location, path: str
     ) -> tuple[StoredFile, list[str]]:
         state = part.tree
         with file.create(tensor_bytes(part)) as sink:
@@ -78,7 +80,7 @@ class FolderPackage(Package):
         return stored, tie_warnings(state)
 
 
-def plan_networks(checkpoint: Checkpoint, networks: Sequence[Network], wanted: OutputFormat) -> list[Network]:
+def plan_networks(checkpoint: Checkpoint, networks: Sequence[NetworkFiles], wanted: OutputFormat) -> list[NetworkFiles]:
     """The networks as they will be written. Raises `InputError` if the checkpoint does not fit the folder."""
     names = [network.name for network in networks]
     if len(names) > 1 and not (isinstance(checkpoint.tree, dict) and set(checkpoint.tree) == set(names)):
@@ -94,7 +96,7 @@ def plan_networks(checkpoint: Checkpoint, networks: Sequence[Network], wanted: O
     return planned
 
 
-def _with_weights_named(checkpoint: Checkpoint, old: Network, new: Network) -> Checkpoint:
+def _with_weights_named(checkpoint: Checkpoint, old: NetworkFiles, new: NetworkFiles) -> Checkpoint:
     """Update a config that names its weight file, if that file will be written under another name."""
     path = posixpath.join(old.folder, "config.json")
     if new.entry == old.entry or path not in checkpoint.sidecars:
@@ -108,11 +110,11 @@ def _with_weights_named(checkpoint: Checkpoint, old: Network, new: Network) -> C
     return checkpoint.with_sidecar(path, dump_json(config))
 
 
-def _state_of(checkpoint: Checkpoint, network: Network, networks: Sequence[Network]) -> Any:
+def _state_of(checkpoint: Checkpoint, network: NetworkFiles, networks: Sequence[NetworkFiles]) -> Any:
     return checkpoint.tree[network.name] if place_of(network, networks) else checkpoint.tree
 
 
-def _by_file(network: Network, state: Any) -> dict[str, Any]:
+def _by_file(network: NetworkFiles, state: Any) -> dict[str, Any]:
     if not network.is_sharded:
         return {network.entry: state}
     parts: dict[str, dict[str, Tensor]] = {path: {} for path in network.weight_files}
@@ -121,7 +123,7 @@ def _by_file(network: Network, state: Any) -> dict[str, Any]:
     return {path: like(state, part) for path, part in parts.items()}
 
 
-def _index(network: Network, state: Mapping[str, Tensor]) -> bytes:
+def _index(network: NetworkFiles, state: Mapping[str, Tensor]) -> bytes:
     assert network.naming is not None
     tensors = list(state.values()) if network.naming.is_safetensors else distinct(state.values())
     old = network.index.get("metadata")

@@ -13,7 +13,7 @@ from modelops.formats.containers.folders.networks import (
     SHARD,
     STEMS,
     Naming,
-    Network,
+    NetworkFiles,
     loaded_entry,
     read_json,
 )
@@ -41,7 +41,7 @@ def listed_parts(listing: object) -> dict[str, str]:
     return {str(module.get("path", "")): str(module.get("type", "")) for module in modules}
 
 
-_Found = tuple[str, str, list[Network]]
+_Found = tuple[str, str, list[NetworkFiles]]
 
 
 def held_by_mlflow(files: Files, flavours: Sequence[str], entry: str | None) -> _Found | None:
@@ -60,7 +60,7 @@ def held_by_mlflow(files: Files, flavours: Sequence[str], entry: str | None) -> 
     lone = [path for path in paths if has_checkpoint_suffix(path) and entry in (None, path)]
     if models or len(lone) != 1:
         return models[0] if len(models) == 1 else None
-    return CHECKPOINT, posixpath.dirname(lone[0]), [Network("model", lone[0], None)]
+    return CHECKPOINT, posixpath.dirname(lone[0]), [NetworkFiles("model", lone[0], None)]
 
 
 def model_at(files: Files, root: str, entry: str | None) -> _Found | None:
@@ -99,7 +99,7 @@ def model_at(files: Files, root: str, entry: str | None) -> _Found | None:
     return (kind, root, networks) if networks else None
 
 
-def _networks_in(files: Files, root: str, folder: str, kind: str, entry: str | None) -> Iterator[Network]:
+def _networks_in(files: Files, root: str, folder: str, kind: str, entry: str | None) -> Iterator[NetworkFiles]:
     names = [posixpath.basename(path) for path in files.paths if posixpath.dirname(path) == folder]
     config = _read(files, folder, _CONFIG, dict) if _CONFIG in names else {}
     shown, key = files.location(folder) if folder else files.root, posixpath.relpath(folder or ".", root or ".")
@@ -120,9 +120,11 @@ def _networks_in(files: Files, root: str, folder: str, kind: str, entry: str | N
         naming = Naming.of(base) or Naming("model", None, ".safetensors" in base)
         # sentence-transformers never looks for shards of its small modules, just as none are looked for with adapters.
         can_be_sharded = kind != "sentence-transformers" or "model_type" in config
-        yield Network(name, posixpath.join(folder, base), naming, can_be_sharded)
+        yield NetworkFiles(name, posixpath.join(folder, base), naming, can_be_sharded)
     if adapter is not None:
-        yield Network(name if base is None else f"{name}.adapter", posixpath.join(folder, adapter), Naming.of(adapter))
+        yield NetworkFiles(
+            name if base is None else f"{name}.adapter", posixpath.join(folder, adapter), Naming.of(adapter)
+        )
 
 
 def _read(files: Files, folder: str, name: str, kind: type) -> Any:
@@ -132,13 +134,13 @@ def _read(files: Files, folder: str, name: str, kind: type) -> Any:
     return found
 
 
-def config_of(network: Network) -> str:
+def config_of(network: NetworkFiles) -> str:
     return posixpath.join(
         network.folder, _ADAPTER_CONFIG if network.naming and network.naming.stem == ADAPTER else _CONFIG
     )
 
 
-def is_stale(path: str, files: Files, kind: str, root: str, networks: Sequence[Network]) -> bool:
+def is_stale(path: str, files: Files, kind: str, root: str, networks: Sequence[NetworkFiles]) -> bool:
     """Whether a file that the loader does not use is known to be another copy of the weights."""
     if kind == CHECKPOINT:
         return path == "data/model.pt2"  # beside a model.pth, which is the one that MLflow loads

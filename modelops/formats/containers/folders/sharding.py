@@ -7,13 +7,15 @@ from typing import Any
 
 from modelops.checkpoint.tree import path_of
 from modelops.engine.ledger import main_origin
-from modelops.formats.containers.folders.networks import Network
+from modelops.formats.containers.folders.networks import NetworkFiles
 from modelops.formats.containers.output_format import OutputFormat
 from modelops.tensors.data import Data
 from modelops.tensors.tensor import Tensor
 
 
-def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any], wanted: OutputFormat) -> Network:
+def plan_network(
+    old: NetworkFiles, place: tuple[str, ...], state: Mapping[str, Any], wanted: OutputFormat
+) -> NetworkFiles:
     """Plan the files that will hold `state`. Without a new size limit, each tensor stays in its original shard."""
     assert old.naming is not None
     naming = replace(old.naming, is_safetensors=wanted.format == "safetensors") if wanted.format else old.naming
@@ -33,7 +35,7 @@ def plan_network(old: Network, place: tuple[str, ...], state: Mapping[str, Any],
     return replace(old, entry=entry, naming=naming, shards=shards, metadata=metadata)
 
 
-def _by_origin(old: Network, place: tuple[str, ...], state: Mapping[str, Any]) -> list[list[str]]:
+def _by_origin(old: NetworkFiles, place: tuple[str, ...], state: Mapping[str, Any]) -> list[list[str]]:
     homes = {path_of(*place, key): path for key, path in old.shards.items()}
     groups: dict[str, list[str]] = {path: [] for path in old.weight_files}
     home = old.weight_files[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from modelops.base.errors import InputError, listed
 from modelops.base.text import some
-from modelops.formats.containers.folders.networks import Network, read_json
+from modelops.formats.containers.folders.networks import NetworkFiles, read_json
 from modelops.formats.containers.folders.recognising import listed_parts
 from modelops.formats.detection import LFS_POINTER, refuse_pointer
 from modelops.storage.files import Files
@@ -21,7 +21,9 @@ _WITH_WEIGHTS = (
 """The modules of sentence-transformers that are networks."""
 
 
-def require_whole(files: Files, root: str, networks: Sequence[Network], carried: Sequence[str], label: str) -> None:
+def require_whole(
+    files: Files, root: str, networks: Sequence[NetworkFiles], carried: Sequence[str], label: str
+) -> None:
     """Raise `InputError` if a listed part or a numbered shard is missing, or a file was never fetched."""
     problems = [problem for network in networks for problem in _missing_shards(files, network)]
     for name in ("model_index.json", "modules.json"):
@@ -34,7 +36,7 @@ def require_whole(files: Files, root: str, networks: Sequence[Network], carried:
         refuse_pointer(files.location(path).read_bytes(_MAX_POINTER_BYTES), files.location(path))
 
 
-def _missing_shards(files: Files, network: Network) -> Iterator[str]:
+def _missing_shards(files: Files, network: NetworkFiles) -> Iterator[str]:
     sets: dict[tuple[str, str, int, int], set[int]] = {}
     for found in filter(None, map(_NUMBERED.fullmatch, network.weight_files)):
         naming = found["start"], found["end"], int(found["count"]), len(found["number"])
@@ -48,7 +50,9 @@ def _missing_shards(files: Files, network: Network) -> Iterator[str]:
             yield f"{network.entry} leaves out {some(omitted)}."
 
 
-def _missing_parts(files: Files, networks: Sequence[Network], listing: str, parts: dict[str, str]) -> Iterator[str]:
+def _missing_parts(
+    files: Files, networks: Sequence[NetworkFiles], listing: str, parts: dict[str, str]
+) -> Iterator[str]:
     for part, kind in parts.items():
         folder = posixpath.normpath(posixpath.join(posixpath.dirname(listing), part)).removesuffix(".")
         start, kind = f"{folder}/" if folder else "", str(kind).rpartition(".")[2]
