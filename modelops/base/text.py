@@ -13,6 +13,7 @@ from modelops.base.errors import InputError
 # Azure's URIs have the container where others have the user.
 _USER_INFO = re.compile(r"(\b(?:wasbs?|abfss?)://[^/\s:@]+@(?![^/\s]*@))|(?<=://)[^/\s]*@", re.I)
 _QUERY = re.compile(r"(\b(?:https?|postgres|mysql|mssql)[\w+]*://[^\s?'\"]*|url: /[^\s?'\"]*)\?[^\s'\"]*", re.I)
+LFS_POINTER = b"version https://git-lfs"
 
 
 def decode_text(raw: bytes, name: str) -> str:
@@ -26,6 +27,11 @@ def decode_text(raw: bytes, name: str) -> str:
         line = text.count("\n", 0, found.start()) + 1
         raise InputError(f"{name}, line {line}: {found[0]!a} is not text.", "save the file as plain UTF-8.")
     return text
+
+
+def refuse_pointer(content: bytes, name: object) -> None:
+    if content.startswith(LFS_POINTER):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself.", "fetch it with `git lfs pull`.")
 
 
 def ascii_in(raw: bytes) -> str:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from modelops.base.bounds import load_json
-from modelops.base.errors import InputError
-from modelops.base.text import decode_text, invalid_json
+from modelops.base.text import decode_text, invalid_json, refuse_pointer
 
 Config: TypeAlias = Mapping[str, Any]
 
@@ -42,8 +41,7 @@ def parse_json(raw: bytes, name: str) -> Any:
     try:
         return load_json(decode_text(raw, name), name)
     except json.JSONDecodeError as error:
-        if raw.startswith(b"version https://git-lfs"):
-            raise InputError(f"{name} is a Git LFS pointer.", "fetch it with `git lfs pull`.") from None
+        refuse_pointer(raw, name)
         raise invalid_json(name, error, "copy or download the file again.") from None
 
 

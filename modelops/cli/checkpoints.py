@@ -108,7 +108,7 @@ def _tensor_rows(tensors: "Sequence[TensorInfo]", limit: int | None) -> list[tup
 def _value_rows(values: Mapping[str, str], limit: int | None) -> list[tuple[str, str]]:
     """Return a row for each top-level value, such as the epoch, and rows by pattern for the nested ones."""
     top = [(path, text) for path, text in values.items() if "/" not in path]
-    groups = by_pattern((path for path in values if "/" in path), str, limit and max(limit - len(top), 5))
+    groups = by_pattern([path for path in values if "/" in path], str, limit and max(limit - len(top), 5))
     return top + [
         (name, values[same[0]] if len(same) == 1 else counted(len(same), "value")) for name, same in groups.items()
     ]

@@ -93,12 +93,6 @@ def columns(rows: Iterable[Sequence[object]], indent: str = "  ") -> list[str]:
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def first_rows(rows: Sequence[Sequence[object]], everything: bool, limit: int = 20) -> list[str]:
-    if everything or len(rows) <= limit:
-        return columns(rows)
-    return [*columns(rows[:limit]), f"  and {len(rows) - limit:,} more; --all lists them"]
-
-
 def sections(*parts: tuple[str, Sequence[str]]) -> list[str]:
     """Each heading with its lines, leaving out those that have none."""
     return [line for heading, lines in parts if lines for line in ("", heading, *lines)]

@@ -3,20 +3,22 @@
 import shutil
 from collections.abc import Iterable, Sequence
 
-from modelops.cli.replies import first_rows
+from modelops.cli.replies import columns
 
 _NARROWEST = 12
+_ROWS = 20
 
 
 def fitted(rows: Sequence[Sequence[object]], everything: bool) -> list[str]:
     """Format the first rows to fit the terminal, cutting the middle out of long cells. `everything` cuts nothing."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    if everything or not cells or not (room := _width()):
-        return first_rows(cells, everything)
-    widths = [max(map(len, column)) for column in zip(*cells[:20], strict=True)]
-    while sum(widths) + 2 * len(widths) > room and max(widths) > _NARROWEST:
+    if everything:
+        return columns(rows)
+    cells, room = [[str(cell) for cell in row] for row in rows[:_ROWS]], _width()
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    while 0 < room < sum(widths) + 2 * len(widths) and max(widths) > _NARROWEST:
         widths[widths.index(max(widths))] -= 1
-    return first_rows([list(map(_shortened, row, widths)) for row in cells], everything)
+    more = [f"  and {len(rows) - _ROWS:,} more; --all lists them"] if len(rows) > _ROWS else []
+    return columns([list(map(_shortened, row, widths)) for row in cells]) + more
 
 
 def cut_to_width(lines: Iterable[str], everything: bool) -> str:

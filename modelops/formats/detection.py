@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from modelops.base.errors import InputError, ModelopsError, UnsupportedError
-from modelops.base.text import some
+from modelops.base.text import refuse_pointer, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.file_formats import Reader
 from modelops.checkpoint.findings import warning
@@ -18,7 +18,6 @@ from modelops.tensors.streams import ByteSource
 
 # Pickle protocols 0 and 1 have no header. They start with a dict, a list or a global, and then memoise it.
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]")
-LFS_POINTER = b"version https://git-lfs"
 
 
 def read_file(
@@ -50,11 +49,6 @@ def read_file(
     raise type(refusal)(" ".join([refusal.message, *faults]), refusal.hint)
 
 
-def refuse_pointer(content: bytes, name: object) -> None:
-    if content.startswith(LFS_POINTER):
-        raise InputError(f"{name} is a Git LFS pointer, not the file itself.", "fetch it with `git lfs pull`.")
-
-
 def _read_zip(source: ByteSource, policy: ClassPolicy) -> tuple[Checkpoint, str]:
     entries = read_archive(source)
     if pt2.is_pt2(entries):
@@ -75,8 +69,7 @@ def _not_a_checkpoint(name: str, head: bytes) -> InputError:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return InputError(f"{name} is empty.", "copy or download the file again.")
-    if text.startswith(LFS_POINTER):
-        return InputError(f"{name} is a Git LFS pointer, not the checkpoint itself.", "fetch it with `git lfs pull`.")
+    refuse_pointer(text, name)
     if text.startswith(b"<"):
         return UnsupportedError(
             f"{name} is an HTML or XML page, not a checkpoint.",

@@ -7,7 +7,7 @@ from dataclasses import replace
 from modelops.base.limits import CHUNK_BYTES
 from modelops.tensors.data import Computed
 from modelops.tensors.dtypes import Array, Chunk
-from modelops.tensors.streams import recut
+from modelops.tensors.streams import Cursor
 from modelops.tensors.tensor import Tensor
 
 BLOCK_VALUES = 1 << 17
@@ -16,7 +16,7 @@ BLOCK_VALUES = 1 << 17
 
 def blocks(tensor: Tensor, length: int) -> Iterator[Array]:
     """Yield the tensor's values in flat, read-only arrays of `length`, whatever its chunks. The last may be shorter."""
-    return map(tensor.dtype.decode, recut(tensor.chunks(), length * tensor.dtype.size))
+    return map(tensor.dtype.decode, Cursor(tensor.chunks(), tensor.nbytes).pieces(length * tensor.dtype.size))
 
 
 def row_blocks(tensor: Tensor) -> Iterator[tuple[slice, Array]]:

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 
 from modelops.base.errors import InputError
 from modelops.base.refs import FileRef, parse_ref
-from modelops.engine.ledger import Contents
-from modelops.jobs.check.integrity import content_problems, file_problems, is_intact_import, require_intact
+from modelops.jobs.check.integrity import file_problems, is_intact_import, origin_problems, require_intact
 from modelops.jobs.source.resolve import Origin, RefLike, resolve
-from modelops.jobs.source.source import Source
 from modelops.registry.client.store import Store
 from modelops.registry.client.versions import Version
 from modelops.storage.local import LocalLocation
@@ -91,9 +89,7 @@ def _pick(origin: Origin, file: str | None, usual_names: str, kind: str) -> Inpu
             if (stored.flavour.folder or path == stored.flavour.checkpoint) and not (
                 problems or is_intact_import(origin)
             ):
-                problems = content_problems(
-                    origin, Contents.of(Source.pick(origin, None, drop_unknown=True).checkpoint)
-                )
+                problems = origin_problems(origin)
             require_intact(origin, problems)
     return InputFile(origin, path)
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 import yaml
 
+from modelops.base.path_patterns import grouped
 from modelops.base.text import counted, some
 from modelops.checkpoint.findings import Check, Finding, failures_in
 from modelops.checkpoint.places import Place, name_of
@@ -20,7 +21,7 @@ from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.plugins.recipes import parse_recipe
 from modelops.jobs.source.source import Source
 from modelops.pairing.keys import Doubt
-from modelops.pairing.layers import Evidence, grouped
+from modelops.pairing.layers import Evidence
 from modelops.pairing.migration import Migration, States
 from modelops.pairing.rules import drop_patterns, rewrites
 from modelops.pairing.weights import shape_of

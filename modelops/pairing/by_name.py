@@ -12,7 +12,8 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import Literal, TypeAlias
 
-from modelops.pairing.layers import Evidence, Group, Layer, Link, grouped
+from modelops.base.path_patterns import grouped
+from modelops.pairing.layers import Evidence, Group, Layer, Link
 from modelops.pairing.names import Path, abbreviates, are_alike, named_parts, numbers_in, words_of
 
 _MOST_COMPARISONS = 50_000

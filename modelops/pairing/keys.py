@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from modelops.pairing.layers import COUNTER, Evidence, Group, Link, find_layers, grouped, is_in_declared_order
+from modelops.base.path_patterns import grouped
+from modelops.pairing.layers import COUNTER, Evidence, Group, Link, find_layers, is_in_declared_order
 from modelops.pairing.links import link_layers
 from modelops.pairing.names import Path
 from modelops.pairing.weights import Weight

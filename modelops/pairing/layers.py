@@ -1,12 +1,12 @@
 """Layers, which are what gets paired: a weight moves together with its bias and its running statistics."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Literal, TypeAlias, TypeVar
 
+from modelops.base.path_patterns import grouped
 from modelops.pairing.names import Path, common_start, named_parts, numbers_in, template_of, unwrapped
 from modelops.pairing.weights import Shape, Weight
 
@@ -17,7 +17,6 @@ _ROLES = ("weight", "running_mean", "running_var", "bias", COUNTER)
 _WEIGHT_AND_BIAS = (("gamma", "beta"), ("scale", "bias"), ("scale", "shift"), ("w", "b"), ("g", "b"))
 """Other names for a weight and its bias. They are recognised only when a module has both of a pair."""
 
-_Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -101,13 +100,6 @@ class Group:
     def without(self, links: Iterable[Link]) -> "Group":
         taken = {layer for link in links for layer in (link.old, link.new)}
         return Group([item for item in self.old if item not in taken], [item for item in self.new if item not in taken])
-
-
-def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def find_layers(old: Sequence[Weight], new: Sequence[Weight]) -> Group:

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise, product
 
+from modelops.base.path_patterns import grouped
 from modelops.pairing.blocks import Blocks
-from modelops.pairing.layers import Group, Layer, Link, grouped
+from modelops.pairing.layers import Group, Layer, Link
 from modelops.pairing.names import Path
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from modelops.base.limits import CHUNK_BYTES
 from modelops.tensors.dtypes import Array
 from modelops.tensors.scanning import scan
-from modelops.tensors.streams import ahead, recut
+from modelops.tensors.streams import Cursor, ahead
 from modelops.tensors.tensor import Tensor
 
 _ROWS_LISTED = 100
@@ -123,5 +123,5 @@ def _blocks(tensor: Tensor) -> Generator[Array, None, None]:
     """Yield a tensor's bytes in blocks of a fixed number of elements, whatever its type and its file's chunks."""
     chunks = (chunk for chunk in tensor.data.produce())
     with closing(ahead(chunks) if tensor.nbytes > CHUNK_BYTES else chunks) as arriving:
-        for block in recut(arriving, _BLOCK_ELEMENTS * tensor.dtype.size):
+        for block in Cursor(arriving, tensor.nbytes).pieces(_BLOCK_ELEMENTS * tensor.dtype.size):
             yield np.frombuffer(block, "u1")

@@ -72,23 +72,6 @@ def read_chunks(source: ByteSource, offset: int = 0, length: int | None = None) 
         yield read(start, min(CHUNK_BYTES, stop - start))
 
 
-def recut(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
-    """Yield the same bytes in pieces of `size`. The last may be shorter.
-
-    A full piece that lies within one chunk is not copied.
-    """
-    pending = bytearray()
-    for chunk in chunks:
-        rest = memoryview(chunk)
-        while len(pending) + len(rest) >= size:
-            piece, rest = rest[: size - len(pending)], rest[size - len(pending) :]
-            yield b"".join((pending, piece)) if pending else piece
-            pending.clear()
-        pending += rest
-    if pending:
-        yield bytes(pending)
-
-
 class Cursor:
     """Hands out `chunks`, which hold `size` bytes in all, up to chosen positions."""
 
@@ -111,6 +94,11 @@ class Cursor:
     def skip_to(self, stop: int) -> None:
         for _ in self.until(stop):
             pass
+
+    def pieces(self, size: int) -> Iterator[Chunk]:
+        """Yield the rest in pieces of `size`, of which the last may be shorter. One within a chunk is not copied."""
+        while parts := list(self.until(min(self.at + size, self._size))):
+            yield parts[0] if len(parts) == 1 else b"".join(parts)
 
     def take(self, count: int) -> Array:
         """Return the next `count` bytes as a new array."""

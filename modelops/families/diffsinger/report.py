@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from modelops.base.path_patterns import grouped
 from modelops.base.text import some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Finding, Headline, Metric, Note
@@ -21,9 +22,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     key, tensor = next(iter(speaker_tables(checkpoint).items()))
     table = Table.of(tensor)
     names = _names_by_row(read_names(checkpoint.sidecars, len(table)) or {})
-    twins: dict[bytes, list[int]] = {}
-    for row, raw in enumerate(table.rows):
-        twins.setdefault(raw.tobytes(), []).append(row)
+    twins = grouped(range(len(table)), lambda row: table.rows[row].tobytes())
     speakers = [
         {
             "row": row,

@@ -11,6 +11,7 @@ import numpy as np
 
 from modelops.base.errors import InputError
 from modelops.base.limits import CHUNK_BYTES
+from modelops.base.path_patterns import grouped
 from modelops.base.progress import Advance, track
 from modelops.formats.blocks import Block, View
 from modelops.formats.torch.archive import read_archive
@@ -76,11 +77,9 @@ def write_patched(file: ByteSource, before: Mapping[str, Tensor], after: Mapping
         plan = _plan(file, before, after)
     except _NotPatchableError as reason:
         raise InputError(f"{file.name} cannot be copied with the new weights: {reason}.") from None
-    changed: dict[tuple[object, ...], list[View]] = {}
+    changed = grouped((view for view in plan.changes if view.size), lambda view: _identity(view.block))
     for view, tensor in plan.changes.items():
-        if view.size:
-            changed.setdefault(_identity(view.block), []).append(view)
-        else:
+        if not view.size:
             tensor.sha256()
     total = sum(entry.size for entry in plan.entries.values())
     with track("Writing", total) as advance, AlignedZip(sink, plan.alignment) as archive:
@@ -248,8 +247,7 @@ def _patched(views: Sequence[View], changes: Mapping[View, Tensor]) -> Iterator[
         yield from old.until(region.start)
         if len(region.views) == 1 and region.views[0].is_contiguous:
             yield from changes[region.views[0]].chunks()
-            for _ in old.until(region.stop):
-                pass
+            old.skip_to(region.stop)
         else:
             yield from _scattered(region, old.take(region.stop - region.start), changes)
     yield from old.until(block.size)

@@ -68,8 +68,12 @@ def source_problems(source: Source, contents: Contents) -> list[str]:
     """
     if source.is_part:
         scan(contents.tensors.values(), "Checking")
-        contents = Contents.of(Source.pick(source.origin, None, drop_unknown=True).checkpoint)
+        return origin_problems(source.origin)
     return content_problems(source.origin, contents)
+
+
+def origin_problems(origin: Origin) -> list[str]:
+    return content_problems(origin, Contents.of(Source.pick(origin, None, drop_unknown=True).checkpoint))
 
 
 def check_source(source: Source, contents: Contents, name: str = "the source") -> Check:
@@ -94,7 +98,7 @@ def check_source(source: Source, contents: Contents, name: str = "the source") -
 def _folder_problems(origin: Origin) -> list[str]:
     """Check the tensors of a version's folder, whose file table was checked when it was opened."""
     with closing(origin.as_stored()) as held:
-        return content_problems(held, Contents.of(Source.pick(held, None, drop_unknown=True).checkpoint))
+        return origin_problems(held)
 
 
 def file_problems(folder: VersionFiles, files: Files, paths: Mapping[str, str]) -> list[str]:

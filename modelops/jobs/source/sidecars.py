@@ -8,8 +8,8 @@ from pathlib import Path
 
 from modelops.base import limits
 from modelops.base.errors import InputError
+from modelops.base.text import refuse_pointer
 from modelops.checkpoint.findings import Finding, Note
-from modelops.formats.detection import refuse_pointer
 from modelops.storage.fence import NO_FENCE
 from modelops.storage.locate import locate
 

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 
 from modelops.base.errors import CheckError, InputError, listed
 from modelops.base.refs import VersionRef, parse_ref
-from modelops.base.text import ended, some
+from modelops.base.text import ended, refuse_pointer, some
 from modelops.checkpoint.checkpoint import Checkpoint
 from modelops.checkpoint.findings import Check, Finding, Note, warning
 from modelops.checkpoint.reading import ClassPolicy, class_patterns
@@ -21,7 +21,6 @@ from modelops.formats.containers.container import Container, Decoder
 from modelops.formats.containers.family_files import named_for
 from modelops.formats.containers.finding import stands_for_a_folder, visible
 from modelops.formats.containers.pieces import is_named_as_a_shard, require_values
-from modelops.formats.detection import refuse_pointer
 from modelops.formats.pickles.unknown import UnknownClassError
 from modelops.jobs.plugins.installed import catalogue
 from modelops.jobs.source.choice import choose

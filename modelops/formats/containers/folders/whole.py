@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from modelops.base.errors import InputError, listed
-from modelops.base.text import some
+from modelops.base.text import LFS_POINTER, refuse_pointer, some
 from modelops.formats.containers.folders.networks import NetworkFiles, read_json
 from modelops.formats.containers.folders.recognising import listed_parts
-from modelops.formats.detection import LFS_POINTER, refuse_pointer
 from modelops.storage.files import Files
 
 _NUMBERED = re.compile(r"(?P<start>.*-)(?P<number>[0-9]{1,6})(?P<end>-of-(?P<count>[0-9]{1,6})\..*)")
