@@ -103,7 +103,7 @@ def _children(store: Store, parent: _Node) -> Iterator[_Node]:
         if tags.MADE in run.tags:
             version_id, _, made = run.tags[tags.MADE].partition(" ")
             flag = find_ancestor(store, Ancestor(made, version_id=version_id))[1]
-            yield _Node(Relative(made, made_by=run.params.get("steps"), parent=ref, flag=flag), version_id, None)
+            yield _Node(Relative(made, made_by=_made_by(run), parent=ref, flag=flag), version_id, None)
     if (version := parent.version) is not None and version.has_our_tags:
         for copy in tagged(store, tags.JOB, version.tags[tags.JOB]):
             if copy.copied_from == VersionRef(version.name, version.number) and copy.created > version.created:
@@ -113,6 +113,8 @@ def _children(store: Store, parent: _Node) -> Iterator[_Node]:
 
 def _node(version: Version, parent: str, run: Run | None) -> _Node:
     layout, digest = version.tags.get(tags.LAYOUT), version.tags.get(tags.DIGEST)
-    return _Node(
-        Relative(version.ref, layout, digest, run.params.get("steps") if run else None, parent), version.id, version
-    )
+    return _Node(Relative(version.ref, layout, digest, _made_by(run) if run else None, parent), version.id, version)
+
+
+def _made_by(run: Run) -> str | None:
+    return run.params.get("steps")

@@ -228,7 +228,10 @@ def _stamp(descriptor: int) -> tuple[int, int, int]:
 
 @cache
 def _syncers(process: int) -> ThreadPoolExecutor:
-    """The threads that wait for the disk. A new one for each file would cost memory, in the allocator's arenas."""
+    """The threads that wait for the disk. A new one for each file would cost memory, in the allocator's arenas.
+
+    There is a pool for each `process`, since a forked child inherits none of its parent's threads.
+    """
     return ThreadPoolExecutor(thread_name_prefix="modelops-sync")
 
 
